@@ -1,0 +1,1 @@
+"""carpool makes many small pieces of work travel together."""
