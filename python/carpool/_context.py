@@ -1,0 +1,149 @@
+"""What running code can learn about the pipeline execution that it is in."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from carpool._signal import AMBIENT, SET_ONCE, Scope, Signal, obeyed_signal
+
+if TYPE_CHECKING:
+    from carpool._clock import Clock
+
+__all__ = ["AMBIENT", "Execution", "ExecutionContext", "current_context", "live_ambient"]
+
+
+class Execution:
+    """What all the contexts of one execution share."""
+
+    __slots__ = ("blocking", "call", "calls_made", "clock", "enclosing", "on_event")
+
+    # The function and its arguments; None once the execution is over.
+    call: tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]] | None
+    calls_made: int
+    blocking: bool
+    clock: Clock
+    on_event: Callable[[Any], object] | None
+    enclosing: Signal | None
+
+
+class ExecutionContext:
+    """One attempt of a pipeline execution, as `current_context()` returns it."""
+
+    # Contexts form a tree: a root for the execution, and a branch for each part of it that can be
+    # given up alone. They are made for every call, so they have no __init__ (the pipeline fills
+    # them in) and no signal until someone asks.
+    __slots__ = (
+        "_attempt",
+        "_deadline",
+        "_ended",
+        "_execution",
+        "_obeyed",
+        "_parent",
+        "_reason",
+        "_signal",
+    )
+
+    _execution: Execution
+    _parent: ExecutionContext | Scope | None
+    _attempt: int | None
+    _deadline: float
+    _ended: bool
+    _reason: BaseException | None  # why this very context was given up, not one around it
+    _signal: Signal | None
+    _obeyed: Signal | None  # `_signal`, until the context ends
+
+    @property
+    def attempt(self) -> int:
+        """How many times this execution called the function before, so 0 at first."""
+        return self._execution.calls_made if self._attempt is None else self._attempt
+
+    @property
+    def signal(self) -> Signal:
+        """Aborts when a strategy or the caller gives up on this attempt."""
+        return self._signal or self._make_signal()
+
+    @property
+    def remaining(self) -> float | None:
+        """Seconds to the nearest deadline, those of enclosing executions included; or None."""
+        nearest = math.inf
+        node: ExecutionContext | Scope | None = self
+        while node is not None:
+            if isinstance(node, ExecutionContext) and (node is self or node._is_live()):
+                nearest = min(nearest, node._deadline - node._execution.clock.now())
+            node = node._parent
+        return None if nearest == math.inf else max(nearest, 0.0)
+
+    def __repr__(self) -> str:
+        return f"<ExecutionContext attempt={self.attempt} remaining={self.remaining}>"
+
+    def _is_live(self) -> bool:
+        """Whether tasks started here are still inside. Those of an abandoned attempt stay, and
+        so stay aborted, until the whole execution is over.
+        """
+        return not self._ended or (self._reason is not None and self._execution.call is not None)
+
+    def _trunk(self) -> ExecutionContext | None:
+        """The context that this one branched from, or None for the root."""
+        parent = self._parent
+        if isinstance(parent, ExecutionContext) and parent._execution is self._execution:
+            return parent
+        return None
+
+    def _resolve(self) -> Signal | None:
+        return self.signal if self._is_live() else obeyed_signal(self._parent)
+
+    def _make_signal(self) -> Signal:
+        signal = Signal()
+        trunk = self._trunk()
+        source = self._execution.enclosing if trunk is None else trunk.signal
+        if self._reason is None and source is not None and not self._ended:
+            signal._follow(source)
+        with SET_ONCE:
+            if self._signal is not None:
+                return self._signal
+            self._signal = self._obeyed = signal
+        # Another thread may have given up or ended this context before it could see the signal.
+        if self._reason is not None:
+            signal._abort(self._reason, None)
+        if self._ended:
+            self._obeyed = None
+        return signal
+
+    def _is_aborted(self) -> bool:
+        """`signal.aborted`, without making a signal."""
+        node: ExecutionContext | None = self
+        while node is not None:
+            if node._reason is not None or (node._signal is not None and node._signal.aborted):
+                return True
+            node = node._trunk()
+        enclosing = self._execution.enclosing
+        return enclosing is not None and enclosing.aborted
+
+    def _give_up(self, reason: BaseException) -> None:
+        if self._reason is None:
+            self._reason = reason
+            if self._signal is not None:
+                self._signal._abort(reason, None)
+
+    def _end(self) -> None:
+        self._ended = True
+        if self._signal is not None:
+            self._obeyed = None
+            self._signal._retire()
+
+
+def live_ambient(node: ExecutionContext | Scope | None) -> ExecutionContext | Scope | None:
+    """`node`, or the nearest thing around it that has not ended."""
+    while isinstance(node, ExecutionContext) and not node._is_live():
+        node = node._parent
+    return node
+
+
+def current_context() -> ExecutionContext | None:
+    """The context of the pipeline execution that this code runs in, or None outside any."""
+    node = live_ambient(AMBIENT.get())
+    while isinstance(node, Scope):
+        node = live_ambient(node._parent)
+    return node

@@ -1,0 +1,71 @@
+"""One wake-up for one waiter, from any thread. Here alone async and blocking waits differ."""
+
+from __future__ import annotations
+
+import asyncio
+import math
+import threading
+from typing import TYPE_CHECKING, TypeAlias
+
+if TYPE_CHECKING:
+    from carpool._clock import Clock
+
+
+class LoopGate:
+    __slots__ = ("_future", "_thread")
+
+    def __init__(self) -> None:
+        self._future: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self._thread = threading.get_ident()
+
+    def open(self, _: object = None) -> bool:
+        """Wake the waiter. False if it will never wake, because its loop is closed."""
+        loop = self._future.get_loop()
+        if loop.is_closed():
+            return False
+        if threading.get_ident() == self._thread:
+            self._finish()
+            return True
+        try:
+            loop.call_soon_threadsafe(self._finish)
+        except RuntimeError:  # closed since the check above
+            return False
+        return True
+
+    def _finish(self) -> None:
+        if not self._future.done():
+            self._future.set_result(None)
+
+    async def wait(self, clock: Clock, seconds: float) -> None:
+        if seconds <= 0:
+            await asyncio.sleep(0)
+        elif seconds == math.inf:
+            await self._future
+        else:
+            timers = clock._timers(self._future.get_loop())
+            timer = timers.start(seconds, LoopGate.open, self)
+            try:
+                await self._future
+            finally:
+                timers.stop(timer)
+
+
+class ThreadGate:
+    __slots__ = ("_event",)
+
+    def __init__(self) -> None:
+        self._event = threading.Event()
+
+    def open(self, _: object = None) -> bool:
+        self._event.set()
+        return True
+
+    async def wait(self, clock: Clock, seconds: float) -> None:
+        """Blocks, and never suspends, so it needs no event loop."""
+        if seconds == math.inf:
+            self._event.wait()
+        elif seconds > 0:
+            clock._wait_sync(self._event, seconds)
+
+
+Gate: TypeAlias = LoopGate | ThreadGate

@@ -1,0 +1,24 @@
+"""`on=` and `on_result=`: which outcomes a strategy takes for failures."""
+
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+from carpool._options import ErrorFilter, error_filter, plain_function
+from carpool.resilience._invoke import original
+
+ResultFilter: TypeAlias = Callable[[Any], object]
+
+
+class Judging:
+    """A base for strategies that act on failures.
+
+    They catch `Exception` alone, and ask nothing here once their context has aborted: whatever
+    the call raised then says nothing about the service.
+    """
+
+    def __init__(self, on: ErrorFilter | None, on_result: ResultFilter | None) -> None:
+        self._on = error_filter(Exception if on is None else on, "on")
+        self._on_result = plain_function(on_result, "on_result")
+
+    def _handles(self, error: Exception) -> bool:
+        return bool(self._on(original(error)))

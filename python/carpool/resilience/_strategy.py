@@ -1,0 +1,111 @@
+"""The strategy protocol, and the context through which a strategy waits and reports."""
+
+from __future__ import annotations
+
+import asyncio
+import math
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Any, Protocol, TypeAlias, TypeVar
+
+from carpool._context import ExecutionContext
+from carpool._durations import Duration, to_seconds
+from carpool._errors import AbortedError, RejectedError
+from carpool.resilience._events import Event, report
+from carpool.resilience._gate import Gate, LoopGate, ThreadGate
+from carpool.resilience._outcome import Failure
+
+_E = TypeVar("_E", bound=RejectedError)
+
+# The ways in which a caller stops waiting for a call.
+CANCELLATIONS = (asyncio.CancelledError, KeyboardInterrupt, GeneratorExit)
+
+# Times this close, in seconds, are the same: sums of delays are not exact in floating point.
+SLACK = 1e-9
+
+
+class StrategyContext(ExecutionContext):
+    """A strategy's view of one execution: `attempt`, `signal` and `remaining`, and more."""
+
+    __slots__ = ()
+
+    @property
+    def args(self) -> tuple[Any, ...]:
+        """The positional arguments of the call."""
+        return self._call()[1]
+
+    @property
+    def kwargs(self) -> Mapping[str, Any]:
+        """The keyword arguments of the call."""
+        return self._call()[2]
+
+    @property
+    def blocking(self) -> bool:
+        """True under `execute_sync` and `settle_sync`, where there is no event loop to await."""
+        return self._execution.blocking
+
+    def now(self) -> float:
+        """The time on the pipeline's clock, in seconds."""
+        return self._execution.clock.now()
+
+    async def sleep(self, duration: Duration) -> None:
+        """Wait on the pipeline's clock. Raises the signal's reason as soon as it aborts."""
+        await self._wait(self._gate(), to_seconds(duration, "duration"))
+
+    def emit(self, event: Event) -> None:
+        """Hand `event` to the pipeline's `on_event`."""
+        report(self._execution.on_event, event)
+
+    def _call(self) -> tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]:
+        call = self._execution.call
+        if call is None:
+            raise RuntimeError("this execution is over; a strategy must finish its calls first")
+        return call
+
+    def _branch(self) -> StrategyContext:
+        """A context that can be given up without this one. Its maker must `_end` it."""
+        branch = StrategyContext()
+        branch._execution = self._execution
+        branch._parent = self
+        branch._deadline = math.inf
+        branch._ended = False
+        branch._attempt = branch._reason = branch._signal = branch._obeyed = None
+        return branch
+
+    def _abandon(self, why: str = "the caller was cancelled") -> None:
+        """Abort the signal after a cancellation, with an enclosing reason if there is one."""
+        reason = self.signal.reason if self._is_aborted() else None
+        self._give_up(AbortedError(why) if reason is None else reason)
+
+    def _raise_if_aborted(self) -> None:
+        if self._is_aborted():
+            self.signal.raise_if_aborted()
+
+    def _gate(self) -> Gate:
+        return ThreadGate() if self._execution.blocking else LoopGate()
+
+    async def _wait(self, gate: Gate, seconds: float) -> None:
+        """Wait until `gate` is opened or `seconds` pass, unless the signal aborts."""
+        signal = self.signal
+        try:
+            signal._subscribe(gate, gate.open)
+            await gate.wait(self._execution.clock, seconds)
+        finally:
+            signal._callbacks.pop(gate, None)
+        signal.raise_if_aborted()
+
+    def _rejection(self, strategy: Strategy, error: _E) -> _E:
+        self.emit(Event("rejection", strategy, outcome=Failure(error)))
+        return error
+
+
+Call: TypeAlias = Callable[[StrategyContext], Awaitable[Any]]
+
+
+class Strategy(Protocol):
+    """A rule around a call. Any object with this one method can go in a pipeline."""
+
+    async def run(self, call: Call, context: StrategyContext, /) -> Any:
+        """Return the result. `await call(context)` runs the inner strategies and the function.
+
+        Await nothing else but `context.sleep`, and the strategy works for blocking callers too.
+        """
