@@ -1,0 +1,73 @@
+//! The size estimator behind a lock. Python checks the options and keeps the metrics' names.
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use carpool_core::sizer::{self, Metric, Sample, Suspects, Target};
+use pyo3::prelude::*;
+
+/// `(overhead, [(count, share), ...])`
+type MetricState = (f64, Vec<(f64, f64)>);
+/// `(size, limiting, singles, [(items, cap), ...], metrics)`
+type State = (u64, Option<usize>, u64, Vec<(u64, u64)>, Vec<MetricState>);
+
+/// Only plain Rust values cross the lock, so no Python code runs while it is held.
+#[pyclass(frozen, module = "carpool._native")]
+pub struct Sizer(Mutex<sizer::Sizer>);
+
+impl Sizer {
+    fn lock(&self) -> MutexGuard<'_, sizer::Sizer> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+#[pymethods]
+impl Sizer {
+    /// A `target` of `None` is the automatic one.
+    #[new]
+    fn new(metrics: u16, initial: u64, target: Option<f64>, max_size: u64) -> Self {
+        let target = target.map_or(Target::Auto, Target::Fixed);
+        let sizer = sizer::Sizer::new(metrics.into(), initial, target, max_size);
+        Self(Mutex::new(sizer))
+    }
+
+    #[getter]
+    fn size(&self) -> u64 {
+        self.lock().size
+    }
+
+    #[getter]
+    fn limiting(&self) -> Option<usize> {
+        self.lock().limiting
+    }
+
+    fn record(&self, count: u64, shares: Vec<Option<f64>>) -> u64 {
+        self.lock().record(count, &shares)
+    }
+
+    fn record_failure(&self, count: u64, metric: Option<usize>) -> Option<u64> {
+        self.lock().record_failure(count, metric)
+    }
+
+    fn dump(&self) -> State {
+        let sizer = self.lock();
+        let suspects = sizer.suspects.iter().map(|s| (s.items, s.cap)).collect();
+        let metrics = sizer.metrics.iter().map(|metric| {
+            let history = metric.history.iter().map(|s| (s.count, s.share));
+            (metric.overhead, history.collect())
+        });
+        let metrics = metrics.collect();
+        (sizer.size, sizer.limiting, sizer.singles, suspects, metrics)
+    }
+
+    fn load(&self, state: State) {
+        let (size, limiting, singles, suspects, metrics) = state;
+        let suspects = suspects.into_iter().map(|(items, cap)| Suspects { items, cap });
+        let metrics = metrics.into_iter().map(|(overhead, history)| {
+            let history = history.into_iter().map(|(count, share)| Sample { count, share });
+            Metric { overhead, history: history.collect() }
+        });
+        let mut sizer = self.lock();
+        (sizer.size, sizer.limiting, sizer.singles) = (size, limiting, singles);
+        (sizer.suspects, sizer.metrics) = (suspects.collect(), metrics.collect());
+    }
+}
