@@ -1,6 +1,29 @@
 //! `carpool._native`: PyO3 classes over `carpool-core`.
 
+mod admission;
+mod batch;
+mod batcher;
+mod caller;
+mod context;
+mod entry;
+mod few;
+mod future;
+mod keys;
+mod lane;
+mod load;
+mod lock;
+mod outcome;
+mod sizer;
+mod timers;
+mod wake;
+
 use pyo3::prelude::*;
 
 #[pymodule]
-mod _native {}
+mod _native {
+    #[pymodule_export]
+    use crate::{
+        batch::Batch, batcher::BatcherCore, caller::wire, entry::identity, lane::Lane, load::Load,
+        sizer::Sizer, timers::Timers,
+    };
+}

@@ -1,2 +1,8 @@
 //! The algorithms behind carpool. Nothing here knows Python or reads a clock.
 #![forbid(unsafe_code)]
+
+pub mod list;
+pub mod queue;
+pub mod sizer;
+pub mod slots;
+pub mod wheel;

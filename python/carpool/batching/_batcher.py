@@ -1,0 +1,173 @@
+"""The batcher for asyncio."""
+
+from __future__ import annotations
+
+import asyncio
+import contextvars
+import functools
+from collections.abc import Awaitable, Callable
+from typing import Any, Generic, Self, TypeVar, Unpack
+
+from carpool._clock import call_on
+from carpool._durations import Duration
+from carpool._options import flag, function
+from carpool.batching._base import BaseBatcher
+from carpool.batching._lane import BaseLane
+from carpool.batching._nesting import Run
+from carpool.batching._settings import AsyncResults, Options, Settings
+
+_Item = TypeVar("_Item")
+_Result = TypeVar("_Result")
+
+
+class LoopLane(BaseLane):
+    """Runs each batch as a task."""
+
+    def __init__(
+        self,
+        batcher: BaseBatcher[Any, Any],
+        settings: Settings,
+        loop: asyncio.AbstractEventLoop,
+        timers: Any,
+    ) -> None:
+        super().__init__(batcher, settings, loop, timers)
+        self.loop = loop
+        # A loop holds its tasks weakly, and the batcher holds this lane weakly. Kept on the loop,
+        # a running batch lives even when nothing else refers to it, and no longer than the loop.
+        self._tasks: set[asyncio.Task[None]] = vars(loop).setdefault("_carpool_batches", set())
+
+    def _expire_soon(self, batch: int) -> None:
+        self.loop.call_soon(self._expire, batch, context=contextvars.Context())
+
+    def _launch(self, run: Run) -> asyncio.Task[None]:
+        # Not `create_task`: an eager task factory would run the bulk call inside `load()`.
+        context = self.settings.context.copy()
+        task = asyncio.Task(self._execute(run), loop=self.loop, name="carpool batch", context=context)
+        self._tasks.add(task)
+        task.add_done_callback(functools.partial(self._ended, run), context=context)
+        return task
+
+    def _ended(self, run: Run, task: asyncio.Task[None]) -> None:
+        """Runs however the task ended, even if it was cancelled before its first step."""
+        self._tasks.discard(task)
+        try:
+            task.result()
+        except BaseException as error:
+            if task.cancelled() and task.cancelling():
+                while run.parts:
+                    run.parts.pop().cancel()
+            self._fail(run, error)
+        self._finish(run)
+
+    def _through_pipeline(self, attempt: Callable[..., Any], items: list[Any]) -> Awaitable[Any]:
+        return self.settings.pipeline.execute(attempt, items)
+
+    def _new_lock(self) -> asyncio.Lock:
+        return asyncio.Lock()
+
+    def _holding(self, lock: Any) -> Any:
+        return lock
+
+    def cancel(self) -> None:
+        self.drop_waiting()
+        for task in list(self.runs.values()):
+            task.cancel()
+
+    def on_own_loop(self, action: Callable[[], object]) -> None:
+        if asyncio._get_running_loop() is self.loop:
+            action()
+        else:
+            call_on(self.loop, action)
+
+    async def drained(self) -> None:
+        """Wait, on any loop, until no batch is running."""
+        if asyncio.get_running_loop() is self.loop:
+            while self.runs:
+                await asyncio.wait(self.runs.values())
+        elif (self.pending or self.runs) and self.loop.is_running():
+            there = asyncio.run_coroutine_threadsafe(self.drained(), self.loop)
+            # That loop may cancel the wait as it shuts down, which is no error here.
+            await asyncio.wait([asyncio.wrap_future(there)])
+
+
+class Batcher(BaseBatcher[_Item, _Result], Generic[_Item, _Result]):
+    """Turns many `load()` calls into one call of `run(items)`.
+
+    A batch leaves when it has `max_size` items, or when its oldest has waited `max_wait`. `run`
+    returns a sequence in the order of its items, or a mapping by `key`. Each event loop that uses
+    the batcher has batches of its own.
+
+    Options:
+        key: items with equal keys are fetched once; `carpool.identity` if each is its own key.
+        pipeline: wraps each call of `run`, so a batch is retried or timed out as one call.
+        default, default_factory: the result for a key that a returned mapping lacks.
+        results: False ignores what `run` returns, and gives every caller None.
+        weight, max_weight: a second cap, on the sum of `weight(item)`.
+        partition: items with different `partition(item)` never share a batch.
+        max_concurrency: the most batches that run at once. The others wait, and keep filling.
+        lock: an async context manager that is held around each batch.
+        max_pending: the most unanswered loads; more fail with `QueueFullError`.
+        sizer: a `BatchSizer` that sets the size from each batch's `time` and `weight`.
+        split_on: errors on which the batch's halves are run in its place.
+        clock: a `carpool.testing.FakeClock`, in tests.
+    """
+
+    _lane_type = LoopLane
+
+    def __init__(
+        self,
+        run: Callable[[list[_Item]], AsyncResults[_Result]],
+        *,
+        max_size: int,
+        max_wait: Duration,
+        **options: Unpack[Options],
+    ) -> None:
+        self._run = function(run, "run")
+        self._settings = Settings(False, max_size=max_size, max_wait=max_wait, **options)
+
+    @classmethod
+    def _from_settings(cls, run: Callable[[list[Any]], Any], settings: Settings) -> Self:
+        batcher = cls.__new__(cls)
+        batcher._run, batcher._settings = run, settings
+        return batcher
+
+    def flush(self) -> None:
+        """Send what is waiting, without waiting for `max_wait`."""
+        for lane in self._lanes():
+            lane.on_own_loop(lane.flush)
+
+    async def aclose(self, *, cancel: bool = False) -> None:
+        """Send what is waiting and wait for every batch. Later loads raise `BatcherClosedError`.
+
+        With `cancel`, cancel the waiting loads and the running batches, and wait for those to end.
+        """
+        self._cancelled |= flag(cancel, "cancel")
+        self._close()
+        lanes: list[LoopLane] = self._lanes()
+        # A batch that closes its own batcher cannot wait for itself.
+        reentered = self._is_reentered()
+        for lane in lanes:
+            lane.on_own_loop(lane.cancel if cancel else lane.flush)
+        if not reentered:
+            for lane in lanes:
+                await lane.drained()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        try:
+            await self.aclose(cancel=isinstance(error, asyncio.CancelledError))
+        except asyncio.CancelledError:
+            await self.aclose(cancel=True)
+            raise
+
+    def _lane_for(self, loop: asyncio.AbstractEventLoop | None) -> LoopLane:
+        if loop is None:
+            raise RuntimeError(
+                "a Batcher can only load while an event loop is running. "
+                "In threaded code, use carpool.ThreadBatcher."
+            )
+        settings = self._settings
+        timers = settings.clock._timers(loop) if settings.max_wait else None
+        return self._lane_type(self, settings, loop, timers)

@@ -1,0 +1,164 @@
+"""Starts due batches and sees each through. Subclasses add only how to wait."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from contextlib import AbstractAsyncContextManager
+from typing import TYPE_CHECKING, Any
+
+from carpool._errors import AbortedError, QueueFullError
+from carpool._native import Batch, Lane, Timers
+from carpool.batching._nesting import RUNNING, Holders, Run
+from carpool.batching._results import line_up
+from carpool.batching._settings import Settings
+from carpool.batching._split import Passing
+
+if TYPE_CHECKING:
+    from carpool.batching._base import BaseBatcher
+
+# Raised in a caller, these would look like its own cancellation or the program's end.
+_NOT_FOR_CALLERS = (asyncio.CancelledError, GeneratorExit, KeyboardInterrupt, SystemExit)
+
+
+class BaseLane(Lane):
+    def __init__(
+        self,
+        batcher: BaseBatcher[Any, Any],
+        settings: Settings,
+        loop: asyncio.AbstractEventLoop | None,
+        timers: Timers | None,
+    ) -> None:
+        self.settings = settings
+        self.runs: dict[Run, Any] = {}
+        self.places: dict[int, list[Run]] = {}
+        self._bulk = batcher._run
+        if settings.sizer is not None:
+            self.resize(settings.sizer.size)
+        batcher._adopt(self)
+
+    def _launch(self, run: Run) -> object:
+        """Have `_execute(run)` start soon and `_finish(run)` follow it. Returns a handle."""
+        raise NotImplementedError
+
+    def _through_pipeline(self, attempt: Callable[..., Any], items: list[Any]) -> Awaitable[Any]:
+        raise NotImplementedError
+
+    def _new_lock(self) -> object:
+        raise NotImplementedError
+
+    def _holding(self, lock: Any) -> AbstractAsyncContextManager[object]:
+        raise NotImplementedError
+
+    def _refusal(self, count: int) -> QueueFullError:
+        most = self.settings.max_pending
+        assert most is not None
+        asked = f"more than {most:,}" if count > most else f"{count:,} more"
+        return QueueFullError(
+            f"the batcher has {self.pending:,} unanswered loads and cannot take {asked}: "
+            f"max_pending is {most:,}. Shed this load, or try again later."
+        )
+
+    def _pump(self) -> None:
+        """Start every due batch that there is a place for."""
+        if self.settings.sizer is not None:
+            self.resize(self.settings.sizer.size)
+        while len(self.places) < self.settings.places:
+            if (batch := self.take()) is None:
+                return
+            self._start(batch, [])
+        for place in list(self.places.values()):
+            if place and (place[-1].loads or self.settings.holders):
+                self._lend(place)
+
+    def _lend(self, place: list[Run]) -> None:
+        for load in place[-1].awaited_loads():
+            if (batch := self.take(load)) is not None:
+                return self._start(batch, place)
+
+    def _start(self, batch: Batch, place: list[Run]) -> None:
+        run = Run(self, batch, place)
+        place.append(run)
+        self.places[id(place)] = place
+        # Listed first, because a thread may start on it before `_launch` returns.
+        self.runs[run] = None
+        self.runs[run] = self._launch(run)
+
+    def _finish(self, run: Run) -> None:
+        del self.runs[run]
+        run.place.remove(run)
+        if not run.place:
+            del self.places[id(run.place)]
+        self._pump()
+
+    def _fail(self, run: Run, error: BaseException) -> None:
+        """Answer whoever is left, after something other than an `Exception` ended the run."""
+        if isinstance(error, _NOT_FOR_CALLERS):
+            cause, error = error, AbortedError(f"the bulk call raised {type(error).__name__}")
+            error.__cause__ = cause
+        while run.parts:
+            run.parts.pop().fail(error)
+
+    async def _execute(self, run: Run) -> None:
+        RUNNING.set(run)
+        parts, holders = run.parts, self.settings.holders
+        while parts:
+            batch = parts[-1]
+            try:
+                call = self._call(batch) if holders is None else self._call_locked(run, holders)
+                batch.resolve(line_up(await call, batch, self.settings))
+            except Exception as error:
+                if halves := self._split_or_fail(batch, error):
+                    parts[-1:] = reversed(halves)
+                    continue
+            parts.pop()
+
+    def _split_or_fail(self, batch: Batch, error: Exception) -> tuple[Batch, Batch] | None:
+        split_on, sizer = self.settings.split_on, self.settings.sizer
+        if len(batch) == 1 or split_on is None or not split_on(error):
+            batch.fail(error)
+            return None
+        if sizer is not None:
+            self.resize(sizer.record_failure(len(batch)))
+        return batch.halve()
+
+    async def _call(self, batch: Batch) -> Any:
+        settings = self.settings
+        started = None
+
+        def attempt(items: list[Any]) -> Any:
+            nonlocal started
+            started = settings.clock.now()
+            return self._bulk(items.copy())
+
+        try:
+            results = await self._through_pipeline(attempt, list(batch.items))
+        except Passing as passing:
+            error = passing.error
+        else:
+            # Only the last attempt is timed: delays and waits say nothing about the size.
+            if settings.sizer is not None and started is not None:
+                usage = {"time": settings.clock.now() - started, "weight": batch.weight}
+                measured = usage.keys() & settings.sizer.limits
+                self.resize(settings.sizer.record(len(batch), {m: usage[m] for m in measured}))
+            return results
+        raise error
+
+    async def _call_locked(self, run: Run, holders: Holders) -> Any:
+        """Callers are answered after the lock is left, so an error in leaving it reaches them."""
+        while True:
+            lender = holders.lender_to(run)
+            async with self._holding(self.settings.lock if lender is None else lender.loan):
+                if lender is not None and lender not in holders:
+                    continue
+                run.loan = self._new_lock()
+                holders.append(run)
+                try:
+                    return await self._call(run.parts[-1])
+                finally:
+                    holders.remove(run)
+                    if run.loan.locked():
+                        async with self._holding(run.loan):
+                            pass
+            # The lock swallowed the bulk call's error.
+            return None

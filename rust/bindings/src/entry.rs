@@ -1,0 +1,97 @@
+//! A batcher's options, and what they make of an item before it is queued.
+
+use pyo3::exceptions::PyValueError;
+use pyo3::prelude::*;
+use pyo3::{PyTraverseError, PyVisit};
+
+/// Returns its argument. As `key=identity` it is recognised, and never called.
+#[pyfunction]
+#[pyo3(signature = (item, /))]
+pub fn identity(item: Py<PyAny>) -> Py<PyAny> {
+    item
+}
+
+/// Read from the attributes of the Python object that checked them.
+#[derive(FromPyObject)]
+pub struct Options {
+    pub max_size: usize,
+    pub max_wait: f64,
+    pub max_weight: Option<f64>,
+    pub max_pending: Option<usize>,
+    pub adaptive: bool,
+    /// Whether there is a `max_concurrency`.
+    pub capped: bool,
+    pub item_is_key: bool,
+    pub key: Option<Py<PyAny>>,
+    pub weight: Option<Py<PyAny>>,
+    pub partition: Option<Py<PyAny>>,
+}
+
+pub struct Item {
+    pub value: Py<PyAny>,
+    /// `None` where the item is its own key, or has none.
+    pub key: Option<Py<PyAny>>,
+}
+
+impl Item {
+    #[inline]
+    pub fn key(&self) -> &Py<PyAny> {
+        self.key.as_ref().unwrap_or(&self.value)
+    }
+}
+
+/// An item with all that user code has to say about it.
+pub struct Entry {
+    pub item: Item,
+    pub hash: Option<u64>,
+    pub weight: f64,
+    pub partition: Option<(Py<PyAny>, u64)>,
+}
+
+#[inline]
+fn hashed(key: &Bound<'_, PyAny>) -> PyResult<u64> {
+    key.hash().map(|hash| hash as u64)
+}
+
+fn weigh(weight: Bound<'_, PyAny>) -> PyResult<f64> {
+    match weight.extract::<f64>() {
+        Ok(number) if (0.0..f64::INFINITY).contains(&number) => Ok(number),
+        _ => Err(PyValueError::new_err(format!(
+            "weight must return a finite number of zero or more, not {:.80}",
+            weight.repr()?.to_string_lossy()
+        ))),
+    }
+}
+
+impl Options {
+    #[inline]
+    pub fn entry(&self, item: Bound<'_, PyAny>) -> PyResult<Entry> {
+        let call = |function: &Py<PyAny>| function.bind(item.py()).call1((&item,));
+        let (key, hash) = match &self.key {
+            None => (None, None),
+            Some(_) if self.item_is_key => (None, Some(hashed(&item)?)),
+            Some(function) => {
+                let key = call(function)?;
+                let hash = hashed(&key)?;
+                (Some(key.unbind()), Some(hash))
+            }
+        };
+        let weight = match &self.weight {
+            None => 0.0,
+            Some(function) => weigh(call(function)?)?,
+        };
+        let partition = match &self.partition {
+            None => None,
+            Some(function) => {
+                let key = call(function)?;
+                let hash = hashed(&key)?;
+                Some((key.unbind(), hash))
+            }
+        };
+        Ok(Entry { item: Item { value: item.unbind(), key }, hash, weight, partition })
+    }
+
+    pub fn traverse(&self, visit: PyVisit<'_>) -> Result<(), PyTraverseError> {
+        [&self.key, &self.weight, &self.partition].into_iter().try_for_each(|each| visit.call(each))
+    }
+}

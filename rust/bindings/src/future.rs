@@ -1,0 +1,243 @@
+//! What asyncio asks of a future, for [`Load`]. A pyclass cannot extend `asyncio.Future`.
+//!
+//! There is no `send` or `throw` on purpose: with them asyncio would take it for a coroutine.
+
+use std::mem::take;
+use std::sync::atomic::Ordering::Relaxed;
+
+use pyo3::exceptions::asyncio::{CancelledError, InvalidStateError};
+use pyo3::exceptions::{PyBaseException, PyStopIteration};
+use pyo3::prelude::*;
+use pyo3::types::PyType;
+use pyo3::{PyTraverseError, PyVisit};
+
+use crate::context;
+use crate::few::Few;
+use crate::load::{Callback, Load};
+use crate::lock::Lock;
+use crate::outcome::{Failure, Outcome};
+use crate::wake;
+
+fn cancelled_error(message: Option<Py<PyAny>>) -> PyErr {
+    message
+        .map_or_else(|| CancelledError::new_err(()), |message| CancelledError::new_err((message,)))
+}
+
+fn not_done() -> PyErr {
+    InvalidStateError::new_err("the load has no result yet")
+}
+
+impl Load {
+    fn peek(&self, py: Python<'_>) -> Option<Outcome> {
+        self.state.locked().outcome.as_ref().map(|outcome| outcome.clone_ref(py))
+    }
+
+    /// The value, or `None` while the load is pending.
+    #[inline]
+    pub fn poll(&self, py: Python<'_>) -> PyResult<Option<Py<PyAny>>> {
+        match &self.state.locked().outcome {
+            None => return Ok(None),
+            Some(Outcome::Value(value)) => return Ok(Some(value.clone_ref(py))),
+            Some(_) => {}
+        }
+        Err(self.exception(py)?.map_or_else(not_done, PyErr::from_value))
+    }
+
+    fn force(slf: &Bound<'_, Self>, outcome: Outcome) -> PyResult<()> {
+        let set = Self::give_up(slf, outcome)?;
+        set.then_some(()).ok_or_else(|| InvalidStateError::new_err("the load has already ended"))
+    }
+}
+
+#[pymethods]
+impl Load {
+    fn __await__(slf: Py<Self>) -> Py<Self> {
+        slf
+    }
+
+    fn __iter__(slf: Py<Self>) -> Py<Self> {
+        slf
+    }
+
+    fn __next__(slf: Bound<'_, Self>) -> PyResult<Bound<'_, Self>> {
+        if let Some(value) = slf.get().poll(slf.py())? {
+            // In a tuple of its own, or a tuple result would be taken for the arguments.
+            return Err(PyStopIteration::new_err((value,)));
+        }
+        slf.get().blocking.store(true, Relaxed);
+        Ok(slf)
+    }
+
+    pub fn done(&self) -> bool {
+        self.state.locked().outcome.is_some()
+    }
+
+    fn cancelled(&self) -> bool {
+        matches!(self.state.locked().outcome, Some(Outcome::Cancelled(_)))
+    }
+
+    fn result(&self, py: Python<'_>) -> PyResult<Py<PyAny>> {
+        self.poll(py)?.ok_or_else(not_done)
+    }
+
+    fn exception<'py>(&self, py: Python<'py>) -> PyResult<Option<Bound<'py, PyAny>>> {
+        let mut state = self.state.locked();
+        state.unseen = false;
+        let outcome = match &state.outcome {
+            Some(Outcome::Value(_)) => return Ok(None),
+            other => other.as_ref().map(|outcome| outcome.clone_ref(py)),
+        };
+        drop(state);
+        match outcome {
+            Some(Outcome::Failed(failure)) => failure.restored(py).map(Some),
+            Some(Outcome::Cancelled(message)) => Err(cancelled_error(message)),
+            _ => Err(not_done()),
+        }
+    }
+
+    #[pyo3(signature = (msg = None))]
+    fn cancel(slf: &Bound<'_, Self>, msg: Option<Py<PyAny>>) -> PyResult<bool> {
+        slf.get().state.locked().unseen = false;
+        Self::give_up(slf, Outcome::Cancelled(msg))
+    }
+
+    #[pyo3(signature = (result, /))]
+    fn set_result(slf: &Bound<'_, Self>, result: Py<PyAny>) -> PyResult<()> {
+        Self::force(slf, Outcome::Value(result))
+    }
+
+    #[pyo3(signature = (exception, /))]
+    fn set_exception(slf: &Bound<'_, Self>, exception: Bound<'_, PyAny>) -> PyResult<()> {
+        let error =
+            if exception.is_instance_of::<PyType>() { exception.call0()? } else { exception };
+        Self::force(slf, Outcome::Failed(Failure::new(error.cast()?)?))
+    }
+
+    /// A signal's callback, on any thread. Whoever aborts knows the reason, so it is not logged.
+    #[pyo3(signature = (reason, /))]
+    pub fn _abort(slf: &Bound<'_, Self>, reason: &Bound<'_, PyBaseException>) -> PyResult<()> {
+        if Self::give_up(slf, Outcome::Failed(Failure::new(reason)?))? {
+            slf.get().state.locked().unseen = false;
+        }
+        Ok(())
+    }
+
+    fn get_loop(&self, py: Python<'_>) -> Option<Py<PyAny>> {
+        self.event_loop.as_ref().map(|event_loop| event_loop.clone_ref(py))
+    }
+
+    #[pyo3(signature = (function, /, *, context = None))]
+    fn add_done_callback(
+        slf: &Bound<'_, Self>,
+        function: Py<PyAny>,
+        context: Option<Py<PyAny>>,
+    ) -> PyResult<()> {
+        let this = slf.get();
+        let context = match context {
+            None if this.event_loop.is_some() => Some(context::copy_current(slf.py())?.unbind()),
+            given => given,
+        };
+        let mut state = this.state.locked();
+        state.callbacks.push(Callback { function, context });
+        if state.outcome.is_none() {
+            return Ok(());
+        }
+        drop(state);
+        let mut woken = wake::Woken::default();
+        woken.push(slf.clone().unbind());
+        woken.schedule(slf.py(), this.event_loop.as_ref())
+    }
+
+    #[pyo3(signature = (function, /))]
+    fn remove_done_callback(&self, function: &Bound<'_, PyAny>) -> PyResult<usize> {
+        let py = function.py();
+        let added: Vec<_> =
+            self.state.locked().callbacks.iter().map(|each| each.function.clone_ref(py)).collect();
+        let mut equal = Vec::new();
+        for each in added {
+            if each.is(function) || function.eq(&each)? {
+                equal.push(each);
+            }
+        }
+        let (mut kept, mut removed) = (Few::default(), Vec::new());
+        let mut state = self.state.locked();
+        take(&mut state.callbacks).for_each(|callback| {
+            if equal.iter().any(|each| each.is(&callback.function)) {
+                removed.push(callback);
+            } else {
+                kept.push(callback);
+            }
+        });
+        state.callbacks = kept;
+        drop(state);
+        Ok(removed.len())
+    }
+
+    #[getter]
+    fn _asyncio_future_blocking(&self) -> bool {
+        self.blocking.load(Relaxed)
+    }
+
+    #[setter(_asyncio_future_blocking)]
+    fn set_blocking(&self, blocking: bool) {
+        self.blocking.store(blocking, Relaxed);
+    }
+
+    #[getter]
+    fn _cancel_message(&self, py: Python<'_>) -> Option<Py<PyAny>> {
+        match self.peek(py) {
+            Some(Outcome::Cancelled(message)) => message,
+            _ => None,
+        }
+    }
+
+    fn _make_cancelled_error(&self, py: Python<'_>) -> Py<PyBaseException> {
+        cancelled_error(self._cancel_message(py)).into_value(py)
+    }
+
+    /// `asyncio.shield` reads this when it logs an error.
+    #[getter]
+    fn _source_traceback(&self) {}
+
+    /// The lane that still owes this load an answer.
+    #[getter]
+    fn _lane(&self, py: Python<'_>) -> Option<Py<crate::lane::Lane>> {
+        self.lane(py)
+    }
+
+    fn __repr__(&self, py: Python<'_>) -> &'static str {
+        match self.peek(py) {
+            None => "<Load pending>",
+            Some(Outcome::Value(_)) => "<Load finished>",
+            Some(Outcome::Failed(_)) => "<Load failed>",
+            Some(Outcome::Cancelled(_)) => "<Load cancelled>",
+        }
+    }
+
+    fn __traverse__(&self, visit: PyVisit<'_>) -> Result<(), PyTraverseError> {
+        visit.call(&self.event_loop)?;
+        self.state.locked().traverse(visit)
+    }
+
+    fn __clear__(&self) {
+        drop(self.state.taken());
+    }
+}
+
+impl Drop for Load {
+    fn drop(&mut self) {
+        if let Ok(state) = self.state.get_mut()
+            && state.unseen
+            && let (Some(Outcome::Failed(failure)), Some(event_loop)) =
+                (&state.outcome, &self.event_loop)
+        {
+            Python::try_attach(|py| {
+                // This may be running while another exception unwinds the stack.
+                let unwinding = PyErr::take(py);
+                let error = PyErr::from_value(failure.error().bind(py).clone().into_any());
+                wake::report(py, Some(event_loop), "a load's exception was never retrieved", error);
+                unwinding.into_iter().for_each(|error| error.restore(py));
+            });
+        }
+    }
+}
