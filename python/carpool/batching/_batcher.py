@@ -42,7 +42,9 @@ class LoopLane(BaseLane):
     def _launch(self, run: Run) -> asyncio.Task[None]:
         # Not `create_task`: an eager task factory would run the bulk call inside `load()`.
         context = self.settings.context.copy()
-        task = asyncio.Task(self._execute(run), loop=self.loop, name="carpool batch", context=context)
+        task = asyncio.Task(
+            self._execute(run), loop=self.loop, name="carpool batch", context=context
+        )
         self._tasks.add(task)
         task.add_done_callback(functools.partial(self._ended, run), context=context)
         return task
@@ -112,8 +114,6 @@ class Batcher(BaseBatcher[_Item, _Result], Generic[_Item, _Result]):
         clock: a `carpool.testing.FakeClock`, in tests.
     """
 
-    _lane_type = LoopLane
-
     def __init__(
         self,
         run: Callable[[list[_Item]], AsyncResults[_Result]],
@@ -170,4 +170,4 @@ class Batcher(BaseBatcher[_Item, _Result], Generic[_Item, _Result]):
             )
         settings = self._settings
         timers = settings.clock._timers(loop) if settings.max_wait else None
-        return self._lane_type(self, settings, loop, timers)
+        return LoopLane(self, settings, loop, timers).open(self, self._run)

@@ -5,37 +5,40 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager
-from typing import TYPE_CHECKING, Any
+from typing import Any, Self
 
 from carpool._errors import AbortedError, QueueFullError
-from carpool._native import Batch, Lane, Timers
+from carpool._native import Batch, BatcherCore, Lane, Timers
 from carpool.batching._nesting import RUNNING, Holders, Run
 from carpool.batching._results import line_up
 from carpool.batching._settings import Settings
 from carpool.batching._split import Passing
-
-if TYPE_CHECKING:
-    from carpool.batching._base import BaseBatcher
 
 # Raised in a caller, these would look like its own cancellation or the program's end.
 _NOT_FOR_CALLERS = (asyncio.CancelledError, GeneratorExit, KeyboardInterrupt, SystemExit)
 
 
 class BaseLane(Lane):
+    _bulk: Callable[[list[Any]], Any]
+
     def __init__(
         self,
-        batcher: BaseBatcher[Any, Any],
+        _batcher: object,
         settings: Settings,
-        loop: asyncio.AbstractEventLoop | None,
-        timers: Timers | None,
+        _loop: asyncio.AbstractEventLoop | None,
+        _timers: Timers | None,
     ) -> None:
         self.settings = settings
         self.runs: dict[Run, Any] = {}
         self.places: dict[int, list[Run]] = {}
-        self._bulk = batcher._run
-        if settings.sizer is not None:
-            self.resize(settings.sizer.size)
+
+    def open(self, batcher: BatcherCore[Any, Any], bulk: Callable[[list[Any]], Any]) -> Self:
+        """Start to take the batcher's loads, for the bulk call `bulk`."""
+        self._bulk = bulk
+        if self.settings.sizer is not None:
+            self.resize(self.settings.sizer.size)
         batcher._adopt(self)
+        return self
 
     def _launch(self, run: Run) -> object:
         """Have `_execute(run)` start soon and `_finish(run)` follow it. Returns a handle."""
@@ -97,7 +100,10 @@ class BaseLane(Lane):
             cause, error = error, AbortedError(f"the bulk call raised {type(error).__name__}")
             error.__cause__ = cause
         while run.parts:
-            run.parts.pop().fail(error)
+            self._reject(run.parts.pop(), error)
+
+    def _reject(self, batch: Batch, error: BaseException) -> None:
+        batch.fail(error)
 
     async def _execute(self, run: Run) -> None:
         RUNNING.set(run)
@@ -116,7 +122,7 @@ class BaseLane(Lane):
     def _split_or_fail(self, batch: Batch, error: Exception) -> tuple[Batch, Batch] | None:
         split_on, sizer = self.settings.split_on, self.settings.sizer
         if len(batch) == 1 or split_on is None or not split_on(error):
-            batch.fail(error)
+            self._reject(batch, error)
             return None
         if sizer is not None:
             self.resize(sizer.record_failure(len(batch)))

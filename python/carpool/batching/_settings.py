@@ -32,9 +32,7 @@ if TYPE_CHECKING:
 
 _Result = TypeVar("_Result")
 
-Results: TypeAlias = (
-    "Sequence[_Result | BaseException] | Mapping[Any, _Result | BaseException] | NDArray[Any] | None"
-)
+Results: TypeAlias = "Sequence[_Result | BaseException] | Mapping[Any, _Result | BaseException] | NDArray[Any] | None"
 AsyncResults: TypeAlias = "Awaitable[Results[_Result]] | Results[_Result]"
 
 

@@ -42,7 +42,7 @@ class _Core(BaseBatcher[Any, Any]):
         with self._once:
             if self._lane is None:
                 timers = self._settings.clock._thread_timers() if self._settings.max_wait else None
-                self._lane = ThreadLane(self, self._settings, None, timers)
+                self._lane = ThreadLane(self, self._settings, None, timers).open(self, self._run)
                 _LANES.add(self._lane)
             return self._lane
 

@@ -49,6 +49,7 @@ class ThreadLane(BaseLane):
     def __init__(
         self, batcher: BaseBatcher[Any, Any], settings: Settings, loop: None, timers: Timers | None
     ) -> None:
+        super().__init__(batcher, settings, loop, timers)
         # Guards `runs`, `places` and the threads. No bulk call or callback runs under it.
         self._changed = threading.Condition()
         self._inbox: _Inbox = queue.SimpleQueue()
@@ -57,7 +58,6 @@ class ThreadLane(BaseLane):
         weakref.finalize(self, _dismiss, self._inbox, self._threads).atexit = False
         # Newer Pythons start no threads during exit, which is when the first batch may leave.
         self._hire()
-        super().__init__(batcher, settings, loop, timers)
 
     def _hire(self) -> None:
         thread = threading.Thread(target=_work, args=[self._inbox], name="carpool", daemon=True)

@@ -12,7 +12,7 @@ use crate::caller::Caller;
 use crate::lane::Lane;
 use crate::load::Load;
 use crate::lock::Lock;
-use crate::wake::running_loop;
+use crate::running::running_loop;
 
 #[derive(Default)]
 pub struct Counters {
@@ -154,9 +154,11 @@ impl BatcherCore {
     }
 
     /// Loads, batches, items, deduplicated, cancelled and failed.
-    fn _counts(&self) -> [usize; 6] {
+    fn _counts(&self) -> (usize, usize, usize, usize, usize, usize) {
         let Counters { loads, batches, items, deduplicated, cancelled, failed } = &self.counters;
-        [loads, batches, items, deduplicated, cancelled, failed].map(|count| count.load(Relaxed))
+        [loads, batches, items, deduplicated, cancelled, failed]
+            .map(|count| count.load(Relaxed))
+            .into()
     }
 
     fn __traverse__(&self, visit: PyVisit<'_>) -> Result<(), PyTraverseError> {

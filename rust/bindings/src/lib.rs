@@ -13,6 +13,7 @@ mod lane;
 mod load;
 mod lock;
 mod outcome;
+mod running;
 mod sizer;
 mod timers;
 mod wake;
@@ -24,6 +25,6 @@ mod _native {
     #[pymodule_export]
     use crate::{
         batch::Batch, batcher::BatcherCore, caller::wire, entry::identity, lane::Lane, load::Load,
-        sizer::Sizer, timers::Timers,
+        running::running_loop, sizer::Sizer, timers::Timers,
     };
 }

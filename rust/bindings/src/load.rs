@@ -13,6 +13,7 @@ use crate::few::Few;
 use crate::lane::Lane;
 use crate::lock::Lock;
 use crate::outcome::Outcome;
+use crate::running::running_loop;
 use crate::wake::Woken;
 
 /// The future that `load()` and `load_many()` return.
@@ -118,7 +119,11 @@ impl Load {
     /// A load that ends as `leader` does. The last follower to give up cancels the leader.
     pub fn follow<'py>(leader: &Bound<'py, Self>) -> PyResult<Bound<'py, Self>> {
         let py = leader.py();
-        let event_loop = leader.get().event_loop.as_ref().map(|each| each.clone_ref(py));
+        // A cached leader may be from an earlier loop.
+        let event_loop = match running_loop(py)? {
+            none if none.is_none() => leader.get().event_loop.as_ref().map(|own| own.clone_ref(py)),
+            running => Some(running.unbind()),
+        };
         let source = Some(Source::Leader(leader.clone().unbind()));
         let follower = Self::create(py, event_loop, State { source, ..State::default() })?;
         let mut state = leader.get().state.locked();
@@ -243,7 +248,7 @@ impl Load {
                 state.following = state.following.saturating_sub(1);
                 if state.following == 0 {
                     drop(state);
-                    Self::leave(leader.bind(py), Outcome::Cancelled(None), woken)?;
+                    Self::give_up(leader.bind(py), Outcome::Cancelled(None))?;
                 }
             }
             None => {}
@@ -280,7 +285,14 @@ impl Load {
         drop(state);
         if let Some(outcome) = shared {
             for follower in followers.iter() {
-                Self::settle(follower.bind(py), outcome.clone_ref(py), woken)?;
+                let loops = [slf.get(), follower.get()]
+                    .map(|load| load.event_loop.as_ref().map(Py::as_ptr));
+                if loops[0] == loops[1] {
+                    Self::settle(follower.bind(py), outcome.clone_ref(py), woken)?;
+                } else {
+                    // It must be woken on its own loop.
+                    Self::give_up(follower.bind(py), outcome.clone_ref(py))?;
+                }
             }
         }
         ties.map_or(Ok(()), |ties| ties.undo(slf))

@@ -30,7 +30,32 @@ pub struct Timers {
     watching: AtomicBool,
 }
 
+/// The cast saturates: a negative time is zero, and an infinite one outlasts the process.
+fn nanoseconds(seconds: f64) -> PyResult<u64> {
+    if seconds.is_nan() {
+        return Err(PyValueError::new_err("a timer's time must not be NaN"));
+    }
+    Ok((seconds * 1e9 + 0.5) as u64)
+}
+
 impl Timers {
+    fn insert(
+        slf: &Bound<'_, Self>,
+        deadline_ns: u64,
+        call: (Py<PyAny>, Py<PyAny>),
+    ) -> PyResult<Id> {
+        let deadline = deadline_ns.div_ceil(TICK_NS);
+        let mut state = slf.get().state.locked();
+        let id = state.wheel.insert(deadline, call);
+        state.starts += 1;
+        if state.armed.is_none_or(|armed| deadline < armed) {
+            state.armed = Some(deadline);
+            drop(state);
+            slf.call_method0(intern!(slf.py(), "_arm"))?;
+        }
+        Ok(id)
+    }
+
     fn now(&self, py: Python<'_>) -> PyResult<u64> {
         self.now_ns.bind(py).call0()?.extract()
     }
@@ -52,21 +77,19 @@ impl Timers {
         callback: Py<PyAny>,
         argument: Py<PyAny>,
     ) -> PyResult<Id> {
-        if delay.is_nan() {
-            return Err(PyValueError::new_err("delay must not be NaN"));
-        }
-        // The cast saturates: a negative delay is none, and an infinite one outlasts the process.
-        let deadline_ns = slf.get().now(slf.py())?.saturating_add((delay * 1e9 + 0.5) as u64);
-        let deadline = deadline_ns.div_ceil(TICK_NS);
-        let mut state = slf.get().state.locked();
-        let id = state.wheel.insert(deadline, (callback, argument));
-        state.starts += 1;
-        if state.armed.is_none_or(|armed| deadline < armed) {
-            state.armed = Some(deadline);
-            drop(state);
-            slf.call_method0(intern!(slf.py(), "_arm"))?;
-        }
-        Ok(id)
+        let deadline_ns = slf.get().now(slf.py())?.saturating_add(nanoseconds(delay)?);
+        Self::insert(slf, deadline_ns, (callback, argument))
+    }
+
+    /// `start`, for a caller that has read the clock already.
+    #[pyo3(signature = (deadline, callback, argument, /))]
+    fn start_at(
+        slf: &Bound<'_, Self>,
+        deadline: f64,
+        callback: Py<PyAny>,
+        argument: Py<PyAny>,
+    ) -> PyResult<Id> {
+        Self::insert(slf, nanoseconds(deadline)?, (callback, argument))
     }
 
     /// Stops a timer. Returns False if it has already fired or been stopped.

@@ -5,20 +5,13 @@ use std::sync::Mutex;
 
 use pyo3::exceptions::{PyKeyboardInterrupt, PySystemExit};
 use pyo3::prelude::*;
-use pyo3::sync::PyOnceLock;
 use pyo3::types::PyDict;
 use pyo3::{PyTraverseError, PyVisit, intern};
 
 use crate::context;
 use crate::load::{Callback, Load};
 use crate::lock::Lock;
-
-/// This thread's running loop, or Python's `None`.
-#[inline]
-pub fn running_loop(py: Python<'_>) -> PyResult<Bound<'_, PyAny>> {
-    static GET: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
-    GET.import(py, "asyncio", "_get_running_loop")?.call0()
-}
+use crate::running::running_loop;
 
 /// Passes on an error that no caller can receive.
 pub fn report(py: Python<'_>, event_loop: Option<&Py<PyAny>>, message: &str, error: PyErr) {

@@ -1,0 +1,1 @@
+"""Drop-in data loaders on `carpool.Batcher`: `compat.aiodataloader` and `compat.strawberry`."""

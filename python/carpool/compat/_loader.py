@@ -1,0 +1,116 @@
+"""What the two drop-in loaders share."""
+
+from __future__ import annotations
+
+import asyncio
+import contextvars
+import sys
+import weakref
+from collections.abc import Iterable, Mapping
+from contextlib import AbstractAsyncContextManager
+from typing import Any, TypeVar
+
+from carpool._errors import BatchResultError
+from carpool._native import Batch, Load
+from carpool.batching._batcher import Batcher, LoopLane
+from carpool.batching._settings import Settings
+
+_T = TypeVar("_T")
+
+Lock = AbstractAsyncContextManager[Any]
+
+
+class BaseLoader:
+    """A subclass keeps one shared load for each key in its cache, and hands out followers."""
+
+    def __init__(self, loop: asyncio.AbstractEventLoop | None, lock: Lock | None) -> None:
+        self._loop = loop
+        self._batcher = _LoaderBatcher(self, lock)
+
+    @property
+    def loop(self) -> asyncio.AbstractEventLoop:
+        """The running loop; failing that, the one that the loader was given."""
+        return asyncio._get_running_loop() or self._loop or asyncio.get_event_loop()
+
+    @loop.setter
+    def loop(self, loop: asyncio.AbstractEventLoop) -> None:
+        self._loop = loop
+
+    async def aclose(self, *, cancel: bool = False) -> None:
+        """Finish every load, or `cancel` them. Later loads raise `BatcherClosedError`."""
+        await self._batcher.aclose(cancel=cancel)
+
+    async def _fetch_batch(self, keys: list[Any]) -> Any:
+        raise NotImplementedError
+
+    def _batch_size(self) -> int | None:
+        raise NotImplementedError
+
+    def _batch_failed(self, keys: Iterable[Any]) -> None:
+        pass
+
+    def _own_future(self, cached: asyncio.Future[_T]) -> asyncio.Future[_T]:
+        """A future that one caller can cancel without harm to the others."""
+        if isinstance(cached, Load):
+            return self._batcher._follow(cached)
+        if not cached.done():
+            return asyncio.shield(cached)
+        # It may belong to an earlier loop, which `gather` would refuse.
+        error = cached.exception()
+        return self._finished(cached.result() if error is None else error, error is not None)
+
+    def _finished(self, value: Any, failed: bool = False) -> asyncio.Future[Any]:
+        future = self.loop.create_future()
+        (future.set_exception if failed else future.set_result)(value)
+        return future
+
+
+def listed(values: Any) -> list[Any]:
+    """The originals take any iterable. A mapping would give callers its keys, so it is refused."""
+    if type(values) is list:
+        return values
+    if isinstance(values, Mapping) or not isinstance(values, Iterable):
+        raise BatchResultError(
+            "the load function must return an iterable of values in the order of its keys, "
+            f"not {type(values).__name__}"
+        )
+    return list(values)
+
+
+class _LoaderLane(LoopLane):
+    loader: BaseLoader
+
+    def _expire_soon(self, batch: int) -> None:
+        # The originals collect keys for two turns of the loop, and resolvers rely on it.
+        self.loop.call_soon(super()._expire_soon, batch, context=contextvars.Context())
+
+    def _reject(self, batch: Batch, error: BaseException) -> None:
+        try:
+            self.loader._batch_failed(batch.items)
+        finally:
+            super()._reject(batch, error)
+
+
+class _LoaderBatcher(Batcher[Any, Any]):
+    """Has no `key`, since the cache deduplicates. Only a busy lane keeps the loader alive, so a
+    request's loaders and their caches are freed with it, not by the garbage collector.
+    """
+
+    def __init__(self, loader: BaseLoader, lock: Lock | None) -> None:
+        self._loader = weakref.ref(loader)
+        self._settings = Settings(False, max_size=sys.maxsize, max_wait=0, lock=lock)
+
+    def _lane_for(self, loop: asyncio.AbstractEventLoop | None) -> LoopLane:
+        loader = self._loader()
+        assert loader is not None, "only the loader loads"
+        if loop is None:
+            # A loader may be given keys before its loop runs.
+            loop = loader.loop
+            if lanes := [lane for lane in self._lanes() if lane.loop is loop]:
+                return lanes[0]  # type: ignore[no-any-return]
+        lane = _LoaderLane(self, self._settings, loop, None)
+        lane.open(self, loader._fetch_batch)
+        lane.loader = loader
+        # Read now, since subclasses set it late. Zero means no limit, as None does.
+        lane.resize(max(loader._batch_size() or sys.maxsize, 1))
+        return lane

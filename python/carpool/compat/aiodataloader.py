@@ -1,0 +1,112 @@
+"""`aiodataloader.DataLoader`, on `carpool.Batcher`."""
+
+from __future__ import annotations
+
+import asyncio
+import inspect
+from collections.abc import Callable, Coroutine, Iterable, MutableMapping
+from typing import Any, Generic, Self, TypeVar
+
+from carpool.compat._loader import BaseLoader, Lock, listed
+
+__all__ = ["DataLoader"]
+
+_Key = TypeVar("_Key")
+_Value = TypeVar("_Value")
+
+
+def _same(key: object) -> object:
+    return key
+
+
+class DataLoader(BaseLoader, Generic[_Key, _Value]):
+    """Batches and caches loads. A subclass may give any argument as an attribute or method.
+
+    Unlike the original, each caller has its own future, so cancelling one leaves the others
+    waiting. `lock` is an async context manager that is held around each batch.
+    """
+
+    batch: bool = True
+    max_batch_size: int | None = None
+    cache: bool | None = True
+    batch_load_fn: Callable[..., Coroutine[Any, Any, list[_Value]]]
+    get_cache_key: Callable[..., Any]
+
+    def __init__(
+        self,
+        batch_load_fn: Callable[[list[_Key]], Coroutine[Any, Any, list[_Value]]] | None = None,
+        batch: bool | None = None,
+        max_batch_size: int | None = None,
+        cache: bool | None = None,
+        get_cache_key: Callable[[_Key], Any] | None = None,
+        cache_map: MutableMapping[Any, asyncio.Future[_Value]] | None = None,
+        loop: asyncio.AbstractEventLoop | None = None,
+        *,
+        lock: Lock | None = None,
+    ) -> None:
+        super().__init__(loop, lock)
+        given = {
+            "batch_load_fn": batch_load_fn,
+            "batch": batch,
+            "max_batch_size": max_batch_size,
+            "cache": cache,
+            "get_cache_key": get_cache_key,
+        }
+        for name, value in given.items():
+            if value is not None:
+                setattr(self, name, value)
+        if not hasattr(self, "get_cache_key"):
+            self.get_cache_key = _same
+        if not inspect.iscoroutinefunction(self.batch_load_fn):
+            # The type that the original raises.
+            raise AssertionError(
+                f"batch_load_fn must be coroutine function (async def), not {self.batch_load_fn!r}"
+            )
+        self._cache = {} if cache_map is None else cache_map
+
+    def load(self, key: _Key) -> asyncio.Future[_Value]:
+        """A future of the value for `key`, from the cache or from the next batch."""
+        if key is None:
+            raise TypeError("load() must be called with a key, not None")
+        if not self.cache:
+            return self._batcher.load(key)
+        cache_key = self.get_cache_key(key)
+        cached = self._cache.get(cache_key)
+        if cached is not None and not cached.cancelled():
+            return self._own_future(cached)
+        self._cache[cache_key] = shared = self._batcher._lead(key)
+        return self._batcher._follow(shared)
+
+    def load_many(self, keys: Iterable[_Key]) -> asyncio.Future[list[_Value]]:
+        """A future of the values for `keys`, in the same order."""
+        if not isinstance(keys, Iterable):
+            raise TypeError(f"load_many() must be called with an iterable of keys, not {keys!r}")
+        return asyncio.gather(*map(self.load, keys))
+
+    def clear(self, key: _Key) -> Self:
+        """Drop `key` from the cache, if it is there."""
+        self._cache.pop(self.get_cache_key(key), None)
+        return self
+
+    def clear_all(self) -> Self:
+        """Empty the cache."""
+        self._cache.clear()
+        return self
+
+    def prime(self, key: _Key, value: _Value | Exception) -> Self:
+        """Cache `value`, unless `key` is cached already. An exception makes its loads fail."""
+        cache_key = self.get_cache_key(key)
+        if cache_key not in self._cache or self._cache[cache_key].cancelled():
+            self._cache[cache_key] = self._finished(value, isinstance(value, Exception))
+        return self
+
+    async def _fetch_batch(self, keys: list[Any]) -> list[Any]:
+        return listed(await self.batch_load_fn(keys))
+
+    def _batch_size(self) -> int | None:
+        return self.max_batch_size if self.batch else 1
+
+    def _batch_failed(self, keys: Iterable[Any]) -> None:
+        """One key's error is cached. A whole batch's is not."""
+        for key in keys:
+            self.clear(key)

@@ -1,0 +1,146 @@
+"""`strawberry.dataloader.DataLoader`, on `carpool.Batcher`. It does not need Strawberry."""
+
+from __future__ import annotations
+
+import abc
+import asyncio
+import sys
+from collections.abc import Awaitable, Callable, Hashable, Iterable, Mapping, Sequence
+from typing import Any, Generic, TypeVar
+
+from carpool._native import identity
+from carpool.compat._loader import BaseLoader, Lock, listed
+
+__all__ = ["AbstractCache", "DataLoader", "DefaultCache"]
+
+_Key = TypeVar("_Key")
+_Value = TypeVar("_Value")
+
+
+class AbstractCache(abc.ABC, Generic[_Key, _Value]):
+    """Where a loader keeps its futures. Subclasses of Strawberry's own work too."""
+
+    @abc.abstractmethod
+    def get(self, key: _Key) -> asyncio.Future[_Value] | None:
+        """The future for `key`, or None."""
+
+    @abc.abstractmethod
+    def set(self, key: _Key, value: asyncio.Future[_Value]) -> None:
+        """Keep the future for `key`."""
+
+    @abc.abstractmethod
+    def delete(self, key: _Key) -> None:
+        """Forget `key`."""
+
+    @abc.abstractmethod
+    def clear(self) -> None:
+        """Forget every key."""
+
+
+class DefaultCache(AbstractCache[_Key, _Value]):
+    """A dictionary, by `cache_key_fn(key)`. Deleting a key that it lacks is a `KeyError`."""
+
+    def __init__(self, cache_key_fn: Callable[[_Key], Hashable] | None = None) -> None:
+        self.cache_key_fn: Callable[[_Key], Any] = cache_key_fn or identity
+        self.cache_map: dict[Hashable, asyncio.Future[_Value]] = {}
+
+    def get(self, key: _Key) -> asyncio.Future[_Value] | None:
+        return self.cache_map.get(self.cache_key_fn(key))
+
+    def set(self, key: _Key, value: asyncio.Future[_Value]) -> None:
+        self.cache_map[self.cache_key_fn(key)] = value
+
+    def delete(self, key: _Key) -> None:
+        self.cache_map.pop(self.cache_key_fn(key))
+
+    def clear(self) -> None:
+        self.cache_map.clear()
+
+
+class DataLoader(BaseLoader, Generic[_Key, _Value]):
+    """Batches and caches loads. Errors are cached too, until they are cleared.
+
+    `lock` is an async context manager that is held around each batch.
+    """
+
+    cache: bool = False
+    cache_map: AbstractCache[_Key, _Value]
+
+    def __init__(
+        self,
+        load_fn: Callable[[list[_Key]], Awaitable[Sequence[_Value | BaseException]]],
+        max_batch_size: int | None = None,
+        cache: bool = True,
+        loop: asyncio.AbstractEventLoop | None = None,
+        cache_map: AbstractCache[_Key, _Value] | None = None,
+        cache_key_fn: Callable[[_Key], Hashable] | None = None,
+        *,
+        lock: Lock | None = None,
+    ) -> None:
+        super().__init__(loop, lock)
+        self.load_fn = load_fn
+        self.max_batch_size = max_batch_size
+        self.cache = cache
+        if cache:
+            self.cache_map = DefaultCache(cache_key_fn) if cache_map is None else cache_map
+
+    def load(self, key: _Key) -> Awaitable[_Value]:
+        """A future of the value for `key`, from the cache or from the next batch."""
+        if not self.cache:
+            return self._batcher.load(key)
+        cached = self.cache_map.get(key)
+        if cached is not None and not cached.cancelled():
+            return self._own_future(cached)
+        shared = self._batcher._lead(key)
+        try:
+            self.cache_map.set(key, shared)
+        except BaseException:
+            shared.cancel()
+            raise
+        return self._batcher._follow(shared)
+
+    def load_many(self, keys: Iterable[_Key]) -> Awaitable[list[_Value]]:
+        """A future of the values for `keys`, in the same order."""
+        return asyncio.gather(*map(self.load, keys))
+
+    def clear(self, key: _Key) -> None:
+        """Drop `key` from the cache."""
+        self.clear_many([key])
+
+    def clear_many(self, keys: Iterable[_Key]) -> None:
+        """Drop each of `keys` from the cache."""
+        for key in keys if self.cache else ():
+            self.cache_map.delete(key)
+
+    def clear_all(self) -> None:
+        """Empty the cache."""
+        if self.cache:
+            self.cache_map.clear()
+
+    def prime(self, key: _Key, value: _Value, force: bool = False) -> None:
+        """`prime_many` for one key."""
+        self.prime_many({key: value}, force)
+
+    def prime_many(self, data: Mapping[_Key, _Value], force: bool = False) -> None:
+        """Cache these values, over cached ones only with `force`. Loads of their keys that have
+        not been sent yet are answered at once, and leave their batch.
+        """
+        for key, value in data.items() if self.cache else ():
+            cached = self.cache_map.get(key)
+            if force or cached is None or cached.cancelled():
+                self.cache_map.set(key, self._finished(value))
+        for lane in self._batcher._lanes():
+            for key, load in lane.waiting():
+                if key in data:
+                    load.set_result(data[key])
+
+    async def _fetch_batch(self, keys: list[Any]) -> list[Any]:
+        count = len(keys)
+        values = listed(await self.load_fn(keys))
+        # Code that catches Strawberry's error for this has imported it.
+        if len(values) != count and (errors := sys.modules.get("strawberry.exceptions")):
+            raise errors.WrongNumberOfResultsReturned(expected=count, received=len(values))
+        return values
+
+    def _batch_size(self) -> int | None:
+        return self.max_batch_size
