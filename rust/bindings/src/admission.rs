@@ -114,7 +114,7 @@ fn place_all(
 }
 
 /// Queues one of a load's items, or answers it with its own error.
-#[inline]
+#[inline(always)]
 fn place(
     lane: &Bound<'_, Lane>,
     load: &Bound<'_, Load>,

@@ -64,7 +64,7 @@ fn weigh(weight: Bound<'_, PyAny>) -> PyResult<f64> {
 }
 
 impl Options {
-    #[inline]
+    #[inline(always)]
     pub fn entry(&self, item: Bound<'_, PyAny>) -> PyResult<Entry> {
         let call = |function: &Py<PyAny>| function.bind(item.py()).call1((&item,));
         let (key, hash) = match &self.key {

@@ -29,6 +29,13 @@ impl<T> Few<T> {
     }
 
     #[inline]
+    pub fn try_for_each<E>(&self, mut visit: impl FnMut(&T) -> Result<(), E>) -> Result<(), E> {
+        let Some(first) = &self.first else { return Ok(()) };
+        visit(first)?;
+        self.rest.iter().try_for_each(visit)
+    }
+
+    #[inline]
     pub fn for_each(self, mut visit: impl FnMut(T)) {
         if let Some(first) = self.first {
             visit(first);

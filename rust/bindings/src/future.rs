@@ -27,20 +27,35 @@ fn not_done() -> PyErr {
     InvalidStateError::new_err("the load has no result yet")
 }
 
+pub enum Step {
+    Suspend,
+    Return(Py<PyAny>),
+    Raise,
+}
+
 impl Load {
     fn peek(&self, py: Python<'_>) -> Option<Outcome> {
         self.state.locked().outcome.as_ref().map(|outcome| outcome.clone_ref(py))
     }
 
-    /// The value, or `None` while the load is pending.
+    /// One step of `await`.
     #[inline]
-    pub fn poll(&self, py: Python<'_>) -> PyResult<Option<Py<PyAny>>> {
+    pub fn step(&self, py: Python<'_>) -> Step {
         match &self.state.locked().outcome {
-            None => return Ok(None),
-            Some(Outcome::Value(value)) => return Ok(Some(value.clone_ref(py))),
-            Some(_) => {}
+            Some(Outcome::Value(value)) => Step::Return(value.clone_ref(py)),
+            Some(_) => Step::Raise,
+            None => {
+                self.blocking.store(true, Relaxed);
+                Step::Suspend
+            }
         }
-        Err(self.exception(py)?.map_or_else(not_done, PyErr::from_value))
+    }
+
+    /// What to raise for a load that has no value.
+    #[cold]
+    pub fn error(&self, py: Python<'_>) -> PyErr {
+        self.exception(py)
+            .map_or_else(|error| error, |error| error.map_or_else(not_done, PyErr::from_value))
     }
 
     fn force(slf: &Bound<'_, Self>, outcome: Outcome) -> PyResult<()> {
@@ -60,12 +75,12 @@ impl Load {
     }
 
     fn __next__(slf: Bound<'_, Self>) -> PyResult<Bound<'_, Self>> {
-        if let Some(value) = slf.get().poll(slf.py())? {
+        match slf.get().step(slf.py()) {
+            Step::Suspend => Ok(slf),
             // In a tuple of its own, or a tuple result would be taken for the arguments.
-            return Err(PyStopIteration::new_err((value,)));
+            Step::Return(value) => Err(PyStopIteration::new_err((value,))),
+            Step::Raise => Err(slf.get().error(slf.py())),
         }
-        slf.get().blocking.store(true, Relaxed);
-        Ok(slf)
     }
 
     pub fn done(&self) -> bool {
@@ -77,7 +92,12 @@ impl Load {
     }
 
     fn result(&self, py: Python<'_>) -> PyResult<Py<PyAny>> {
-        self.poll(py)?.ok_or_else(not_done)
+        match &self.state.locked().outcome {
+            Some(Outcome::Value(value)) => return Ok(value.clone_ref(py)),
+            Some(_) => {}
+            None => return Err(not_done()),
+        }
+        Err(self.error(py))
     }
 
     fn exception<'py>(&self, py: Python<'py>) -> PyResult<Option<Bound<'py, PyAny>>> {

@@ -85,8 +85,30 @@ impl Lane {
     }
 
     /// Gives the entry a slot, or joins the slot of an equal key. Fails only if `__eq__` does.
-    #[inline]
+    #[inline(always)]
     pub fn admit(&self, py: Python<'_>, entry: Entry, waiter: Waiter) -> PyResult<Added> {
+        if entry.partition.is_none() {
+            let mut queue = self.queue.locked();
+            if let Some(partition) = queue.first_partition()
+                && entry
+                    .hash
+                    .is_none_or(|hash| queue.slot_candidates(partition, hash).next().is_none())
+            {
+                return Ok(queue.add(
+                    partition,
+                    entry.hash,
+                    (entry.item, entry.weight),
+                    waiter,
+                    self.caps(),
+                ));
+            }
+        }
+        self.admit_comparing(py, entry, waiter)
+    }
+
+    /// `admit`, where there may be keys to compare.
+    #[inline(never)]
+    fn admit_comparing(&self, py: Python<'_>, entry: Entry, waiter: Waiter) -> PyResult<Added> {
         let (mut partitions, mut keys) = (Search::default(), Search::default());
         loop {
             let mut queue = self.queue.locked();

@@ -14,6 +14,7 @@ mod load;
 mod lock;
 mod outcome;
 mod running;
+mod shortcuts;
 mod sizer;
 mod timers;
 mod wake;
@@ -27,4 +28,9 @@ mod _native {
         batch::Batch, batcher::BatcherCore, caller::wire, entry::identity, lane::Lane, load::Load,
         running::running_loop, sizer::Sizer, timers::Timers,
     };
+
+    #[pymodule_init]
+    fn init(py: pyo3::Python<'_>) {
+        crate::shortcuts::install_send(py);
+    }
 }

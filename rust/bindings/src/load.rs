@@ -65,7 +65,7 @@ struct Ties(Few<(Py<PyDict>, Py<PyAny>)>);
 impl Ties {
     fn undo(&self, load: &Bound<'_, Load>) -> PyResult<()> {
         let py = load.py();
-        self.0.iter().try_for_each(|(entries, _)| {
+        self.0.try_for_each(|(entries, _)| {
             entries.bind(py).call_method1(intern!(py, "pop"), (load, py.None())).map(drop)
         })
     }
@@ -274,8 +274,8 @@ impl Load {
         woken: &mut Woken,
     ) -> PyResult<()> {
         let py = slf.py();
-        let followers = take(&mut state.followers);
-        let shared = (!followers.is_empty()).then(|| outcome.clone_ref(py));
+        let shared = (!state.followers.is_empty())
+            .then(|| (take(&mut state.followers), outcome.clone_ref(py)));
         state.unseen = matches!(outcome, Outcome::Failed(_)) && shared.is_none();
         state.outcome = Some(outcome);
         if !state.callbacks.is_empty() {
@@ -283,7 +283,7 @@ impl Load {
         }
         let (_source, _many, ties) = (state.source.take(), state.many.take(), state.ties.take());
         drop(state);
-        if let Some(outcome) = shared {
+        if let Some((followers, outcome)) = shared {
             for follower in followers.iter() {
                 let loops = [slf.get(), follower.get()]
                     .map(|load| load.event_loop.as_ref().map(Py::as_ptr));
@@ -307,18 +307,14 @@ impl State {
             Some(Source::Leader(leader)) => visit.call(leader)?,
             None => {}
         }
-        for callback in self.callbacks.iter() {
-            visit.call(&callback.function)?;
-            visit.call(&callback.context)?;
+        self.callbacks.try_for_each(|each| {
+            visit.call(&each.function).and_then(|()| visit.call(&each.context))
+        })?;
+        self.followers.try_for_each(|follower| visit.call(follower))?;
+        if let Some(many) = &self.many {
+            many.results.iter().try_for_each(|result| visit.call(result))?;
         }
-        self.followers.iter().try_for_each(|follower| visit.call(follower))?;
-        self.many
-            .iter()
-            .flat_map(|many| &many.results)
-            .try_for_each(|result| visit.call(result))?;
-        self.ties.iter().flat_map(|ties| ties.0.iter()).try_for_each(|(entries, owner)| {
-            visit.call(entries)?;
-            visit.call(owner)
-        })
+        let Some(ties) = &self.ties else { return Ok(()) };
+        ties.0.try_for_each(|(entries, owner)| visit.call(entries).and_then(|()| visit.call(owner)))
     }
 }

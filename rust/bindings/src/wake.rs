@@ -11,7 +11,12 @@ use pyo3::{PyTraverseError, PyVisit, intern};
 use crate::context;
 use crate::load::{Callback, Load};
 use crate::lock::Lock;
+use crate::outcome::Outcome;
 use crate::running::running_loop;
+use crate::shortcuts::{finished_future, is_task_wakeup};
+
+/// For this many loads, making a finished future costs more than it saves.
+const FEW: usize = 8;
 
 /// Passes on an error that no caller can receive.
 pub fn report(py: Python<'_>, event_loop: Option<&Py<PyAny>>, message: &str, error: PyErr) {
@@ -59,14 +64,21 @@ impl Woken {
     /// Each callback stands alone. An error that should stop the loop is raised after the last.
     fn run(self, py: Python<'_>) -> PyResult<()> {
         let mut stop = None;
+        let event_loop = self.0.get(FEW).and_then(|load| load.get().event_loop.as_ref());
+        let finished = event_loop.and_then(|each| finished_future(each.bind(py)).ok());
         for load in self.0 {
             let load = load.into_bound(py);
-            let callbacks = take(&mut load.get().state.locked().callbacks);
+            let mut state = load.get().state.locked();
+            let finished =
+                finished.as_ref().filter(|_| matches!(state.outcome, Some(Outcome::Value(_))));
+            let callbacks = take(&mut state.callbacks);
+            drop(state);
             callbacks.for_each(|Callback { function, context }| {
                 let function = function.into_bound(py);
+                let argument = finished.filter(|_| is_task_wakeup(&function)).unwrap_or(&load);
                 let called = match context {
-                    Some(context) => context::run(&context.into_bound(py), &function, &load),
-                    None => function.call1((&load,)).map(drop),
+                    Some(context) => context::run(&context.into_bound(py), &function, argument),
+                    None => function.call1((argument,)).map(drop),
                 };
                 let Err(error) = called else { return };
                 let stops = error.is_instance_of::<PyKeyboardInterrupt>(py)

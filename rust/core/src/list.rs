@@ -70,18 +70,19 @@ impl<T> Arena<T> {
         self.0.iter().map(|(index, node)| (index as Index, &node.value))
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn push(&mut self, list: &mut List, value: T) -> Index {
-        let index = self.0.insert(Node { value, previous: END, next: END }) as Index;
-        self.link(list, index);
+        let index = self.0.insert(Node { value, previous: list.last, next: END }) as Index;
+        self.append(list, index);
         index
     }
 
     /// Removes an element, which must be in `list`.
-    #[inline]
+    #[inline(always)]
     pub fn remove(&mut self, list: &mut List, index: Index) -> T {
-        self.unlink(list, index);
-        self.0.remove(index as usize).value
+        let Node { value, previous, next } = self.0.remove(index as usize);
+        self.bridge(list, previous, next);
+        value
     }
 
     #[inline]
@@ -91,14 +92,15 @@ impl<T> Arena<T> {
 
     /// Moves an element to the back of another list. It keeps its index.
     pub fn transfer(&mut self, from: &mut List, to: &mut List, index: Index) {
-        self.unlink(from, index);
-        self.link(to, index);
+        let node = &mut self.0[index as usize];
+        let (previous, next) = (node.previous, node.next);
+        (node.previous, node.next) = (to.last, END);
+        self.bridge(from, previous, next);
+        self.append(to, index);
     }
 
-    #[inline]
-    fn link(&mut self, list: &mut List, index: Index) {
-        let node = &mut self.0[index as usize];
-        (node.previous, node.next) = (list.last, END);
+    #[inline(always)]
+    fn append(&mut self, list: &mut List, index: Index) {
         match list.last {
             END => list.first = index,
             last => self.0[last as usize].next = index,
@@ -106,9 +108,9 @@ impl<T> Arena<T> {
         list.last = index;
     }
 
-    #[inline]
-    fn unlink(&mut self, list: &mut List, index: Index) {
-        let Node { previous, next, .. } = self.0[index as usize];
+    /// Joins the two neighbours of an element that has gone.
+    #[inline(always)]
+    fn bridge(&mut self, list: &mut List, previous: Index, next: Index) {
         match previous {
             END => list.first = next,
             _ => self.0[previous as usize].next = next,

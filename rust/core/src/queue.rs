@@ -169,13 +169,13 @@ impl<P, T, W> Queue<P, T, W> {
     }
 
     /// Adds a waiter to a slot, and returns its ticket.
-    #[inline]
+    #[inline(always)]
     pub fn join(&mut self, slot: Index, waiter: W) -> Index {
         self.waiters.push(&mut self.slots[slot].waiters, Waiter { waiter, slot })
     }
 
     /// Gives an item a new slot, in the partition's last batch or in a new one.
-    #[inline]
+    #[inline(always)]
     pub fn add(
         &mut self,
         partition: Index,
@@ -276,6 +276,9 @@ impl<P, T, W> Queue<P, T, W> {
         let Batch { size, partition, .. } = self.batches[index];
         let (items, waiters) = (Vec::with_capacity(size), Vec::with_capacity(size));
         let mut left = Departure { items, waiters, partition: None };
+        if self.batches.len() == 1 && size <= caps.size {
+            self.slots.forget_keys();
+        }
         let mut weight = 0.0;
         loop {
             while let Some(first) = self.batches[index].slots.first() {
@@ -324,7 +327,7 @@ impl<P, T, W> Queue<P, T, W> {
         true
     }
 
-    #[inline]
+    #[inline(always)]
     fn remove_slot(&mut self, index: Index) -> Slot<T> {
         let batch = &mut self.batches[self.slots[index].batch];
         let slot = self.slots.remove(&mut batch.slots, index);

@@ -65,11 +65,19 @@ impl<T> SlotMap<T> {
         index
     }
 
+    /// Stops every slot from being a candidate, if that is cheaper than removing each key.
+    pub fn forget_keys(&mut self) {
+        if self.table.len() >= self.table.capacity() / 16 {
+            self.table.clear();
+        }
+    }
+
     /// Removes a slot, which must be in `list`.
-    #[inline]
+    #[inline(always)]
     pub fn remove(&mut self, list: &mut List, index: Index) -> T {
         let Slot { hash, value } = self.slots.remove(list, index);
         if hash != 0
+            && !self.table.is_empty()
             && let Ok(entry) = self.table.find_entry(hash, |&other| other == index)
         {
             entry.remove();
