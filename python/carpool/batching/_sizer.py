@@ -107,9 +107,10 @@ class BatchSizer:
                     "name": name,
                     "limit": limit,
                     "overhead": overhead,
-                    "history": [[int(count), share] for count, share in history],
+                    "caution": caution,
+                    "history": [list(sample) for sample in history],
                 }
-                for (name, limit), (overhead, history) in zip(
+                for (name, limit), (overhead, caution, history) in zip(
                     self._limits.items(), metrics, strict=True
                 )
             ],
@@ -146,6 +147,7 @@ class BatchSizer:
         learned = [
             (
                 _share(metric["overhead"], "overhead"),
+                _share(metric["caution"], "caution"),
                 [
                     (_count(n, "a count"), _share(share, "a share"))
                     for n, share in metric["history"]

@@ -5,8 +5,8 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use carpool_core::sizer::{self, Metric, Sample, Suspects, Target};
 use pyo3::prelude::*;
 
-/// `(overhead, [(count, share), ...])`
-type MetricState = (f64, Vec<(f64, f64)>);
+/// `(overhead, caution, [(count, share), ...])`
+type MetricState = (f64, f64, Vec<(u64, f64)>);
 /// `(size, limiting, singles, [(items, cap), ...], metrics)`
 type State = (u64, Option<usize>, u64, Vec<(u64, u64)>, Vec<MetricState>);
 
@@ -53,7 +53,7 @@ impl Sizer {
         let suspects = sizer.suspects.iter().map(|s| (s.items, s.cap)).collect();
         let metrics = sizer.metrics.iter().map(|metric| {
             let history = metric.history.iter().map(|s| (s.count, s.share));
-            (metric.overhead, history.collect())
+            (metric.overhead, metric.caution, history.collect())
         });
         let metrics = metrics.collect();
         (sizer.size, sizer.limiting, sizer.singles, suspects, metrics)
@@ -62,9 +62,9 @@ impl Sizer {
     fn load(&self, state: State) {
         let (size, limiting, singles, suspects, metrics) = state;
         let suspects = suspects.into_iter().map(|(items, cap)| Suspects { items, cap });
-        let metrics = metrics.into_iter().map(|(overhead, history)| {
+        let metrics = metrics.into_iter().map(|(overhead, caution, history)| {
             let history = history.into_iter().map(|(count, share)| Sample { count, share });
-            Metric { overhead, history: history.collect() }
+            Metric { overhead, caution, history: history.collect() }
         });
         let mut sizer = self.lock();
         (sizer.size, sizer.limiting, sizer.singles) = (size, limiting, singles);

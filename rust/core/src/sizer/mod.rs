@@ -1,8 +1,15 @@
 //! The size estimator: how many items the next batch should hold.
 //!
-//! Usage enters as a *share*: what a batch used of a metric, over that metric's limit.
+//! Usage enters as a *share*: what a batch used of a metric, over that metric's limit. The
+//! next size is the last count, scaled so that the tightest metric lands on the target. `overhead`
+//! takes out the part of a share that no size changes, `spread` picks the automatic target, and
+//! `Suspects` holds the size down while the items of a failed batch go by.
 
 mod metric;
+mod overhead;
+mod spread;
+#[cfg(test)]
+mod tests;
 
 pub use metric::{Metric, Sample};
 
@@ -20,6 +27,15 @@ const FIRST_PROBE: u64 = 8;
 pub enum Target {
     Fixed(f64),
     Auto,
+}
+
+impl Target {
+    fn lowest(self) -> f64 {
+        match self {
+            Self::Fixed(share) => share,
+            Self::Auto => spread::LOWEST,
+        }
+    }
 }
 
 /// The items of a failed batch that no batch has passed yet, and the most to take while any remain.
@@ -72,13 +88,14 @@ impl Sizer {
             return self.size;
         }
 
+        self.limiting = None;
+        let short = count < self.size;
         let (mut scale, mut highest, mut over_target) = (f64::INFINITY, 0.0, false);
         for (index, (metric, share)) in self.metrics.iter_mut().zip(shares).enumerate() {
             let Some(share) = share.filter(|share| *share > 0.0) else {
                 continue;
             };
-            metric.observe(Sample::new(count, share), self.target);
-            let allowed = metric.scale(self.target) * ROUNDING;
+            let allowed = metric.observe(count, share, short, self.target) * ROUNDING;
             scale = scale.min(allowed);
             over_target |= allowed < 1.0;
             if share > highest {
@@ -90,9 +107,11 @@ impl Sizer {
             0.0 => self.size.saturating_mul(2),
             _ => (count as f64 * scale) as u64,
         };
-        if count < self.size {
-            // A short batch says nothing of a full one, unless it was already too much.
-            return self.resize(if over_target { next } else { self.size });
+        if short {
+            // It says nothing of a full batch, unless it was already too much. A try at two items
+            // stays open until there are two.
+            let probing = self.size == 2 && self.singles >= FIRST_PROBE;
+            return self.resize(if over_target && !probing { next } else { self.size });
         }
         if self.probe_is_due(count) && highest < 1.0 {
             next = next.max(2);
@@ -108,8 +127,13 @@ impl Sizer {
         if half == 0 {
             return None;
         }
-        if let Some(metric) = metric.and_then(|index| self.metrics.get_mut(index)) {
-            metric.crossed(count);
+        if self.suspects.is_empty() {
+            // Further failures among the same items are the same surprise.
+            for (index, each) in self.metrics.iter_mut().enumerate() {
+                if metric.is_none_or(|crossed| crossed == index) {
+                    each.caution += spread::CAUTION;
+                }
+            }
         }
         self.suspects.truncate(1);
         self.suspects.push(Suspects { items: half * 2, cap: half });
