@@ -84,6 +84,14 @@ def test_a_steady_climb_is_not_taken_for_overhead():
     assert run.failures == 0 and np.median(shares) < 0.52
 
 
+@pytest.mark.parametrize(("target", "share"), [(0.5, 0.5), ("auto", 0.9)])
+def test_a_heavy_stretch_leaves_no_trace(target, share):
+    sizer = BatchSizer({"time": 1}, initial=20, target=target)
+    drive(sizer, lambda count: count * 0.02, 20)
+    _, times = drive(sizer, lambda count: count * 1e-4, 20)
+    assert times[4:] == pytest.approx(share, abs=0.001)
+
+
 def test_auto_aims_lower_the_wider_the_spread():
     def mean_time(sigma):
         rng = np.random.default_rng(0)

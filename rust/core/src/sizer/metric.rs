@@ -31,19 +31,9 @@ impl Metric {
         let share = share.min(LARGEST_SHARE);
         let growth = self.history.last().map_or(1.0, |last| count as f64 / last.count as f64);
         self.history.push(Sample { count, share });
-        self.forget_all_but(HISTORY);
+        self.history.drain(..self.history.len().saturating_sub(HISTORY));
         self.caution *= 1.0 - 1.0 / HISTORY as f64;
-        if overhead::is_refuted(&self.history) {
-            if self.overhead > 0.0 && growth > 1.0 {
-                // The older batches would only mislead again.
-                self.forget_all_but(2);
-                self.overhead = 0.0;
-            }
-        } else if !short {
-            // Batches that were cut short at some usage look flat whatever the cause.
-            self.overhead = overhead::revise(self.overhead, &self.history, target);
-        }
-        self.overhead = self.overhead.min(share);
+        self.overhead = overhead::revise(self.overhead, &self.history, short, target).min(share);
         self.scale(count, share, growth, target)
     }
 
@@ -63,9 +53,5 @@ impl Metric {
         let safe = (self.overhead + room) / share;
         let bold = (growth * growth).min(2.0).max(1.0 + 1.0 / count as f64);
         (room / (share - self.overhead)).min(safe.max(bold))
-    }
-
-    fn forget_all_but(&mut self, latest: usize) {
-        self.history.drain(..self.history.len().saturating_sub(latest));
     }
 }

@@ -14,18 +14,22 @@ const CONFIDENCE: f64 = 2.5;
 /// The noise assumed of a share at least, since any two points lie on a line.
 const LEAST_NOISE: f64 = 0.01;
 
-/// Whether the last batch differed clearly in count from the one before, and its share kept step.
-pub(super) fn is_refuted(history: &[Sample]) -> bool {
-    let [.., before, last] = history else {
-        return false;
-    };
-    let change = (last.count as f64 / before.count as f64).ln();
-    change.abs() > 0.2 && (last.share / before.share).ln() / change > 0.8
-}
-
 /// The overhead, given the earlier estimate. That stands while the batches say nothing either way,
-/// as they do once the size has settled.
-pub(super) fn revise(earlier: f64, history: &[Sample], target: Target) -> f64 {
+/// as they do once the size has settled. `short` is whether the last batch was under the size.
+pub(super) fn revise(earlier: f64, history: &[Sample], short: bool, target: Target) -> f64 {
+    let [.., before, last] = history else {
+        return earlier;
+    };
+    if refutes(before, last) {
+        return 0.0;
+    }
+    // Batches that were cut short at some usage look flat whatever the cause.
+    if short || in_step(before, last) {
+        return earlier;
+    }
+    // What came before a refutation would only mislead again.
+    let refuted = history.windows(2).rposition(|pair| refutes(&pair[0], &pair[1]));
+    let history = &history[refuted.unwrap_or(0)..];
     // While the size only grows, plain scaling is getting somewhere, unless that goes on and on.
     if history.len() < RECENT && history.is_sorted_by_key(|sample| sample.count) {
         return earlier;
@@ -45,6 +49,17 @@ pub(super) fn revise(earlier: f64, history: &[Sample], target: Target) -> f64 {
         }
     }
     earlier
+}
+
+/// Whether two batches differ clearly in count, and nearly as much in share.
+fn in_step(before: &Sample, after: &Sample) -> bool {
+    let change = (after.count as f64 / before.count as f64).ln();
+    change.abs() > 0.2 && (after.share / before.share).ln() / change > 0.8
+}
+
+/// Overhead predicts that a larger batch costs little more.
+fn refutes(before: &Sample, after: &Sample) -> bool {
+    after.count > before.count && in_step(before, after)
 }
 
 /// Where the least-squares line of share against count meets a count of zero, and the standard
