@@ -1,0 +1,270 @@
+"""A migration that calls a function for each row."""
+
+import asyncio
+import bisect
+import inspect
+import math
+from collections.abc import Callable, Mapping, Sequence
+from time import perf_counter
+from typing import Any
+
+from carpool._errors import LimitExceededError
+from carpool.migrations._access import WAVE_ROWS, Access
+from carpool.migrations._context import MigrationContext
+from carpool.migrations._guard import Guard
+from carpool.migrations._problems import RefusedError, shown
+from carpool.migrations._values import DELETE, Row, size_of
+from carpool.migrations._work import Attempt, TableWork
+from carpool.migrations.stores._protocol import Chunk, Ref, Scan, Selection, Write
+
+# What is read ahead, and what waits to be written, at most.
+_CHUNK_ROWS = 4096
+_CHUNK_BYTES = 4 << 20
+_FLUSH_ROWS = 2048
+_FLUSH_BYTES = 4 << 20
+# How long a plain function may keep the event loop from its other work.
+_SLICE_SECONDS = 0.02
+
+
+class RowWork(TableWork):
+    reads_first = True
+
+    def __init__(
+        self, selection: Selection, fn: Callable[..., Any], *, parallelize: bool, idempotent: bool
+    ) -> None:
+        super().__init__(selection)
+        self._fn, self._parallelize, self._idempotent = fn, parallelize, idempotent
+
+    def usage(self, attempt: Attempt) -> dict[str, float]:
+        return attempt.meter.usage()
+
+    async def run(self, attempt: Attempt) -> None:
+        index = attempt.part.range_index
+        scan = self.scans[index]
+        guard = Guard(scan.table) if self._idempotent else Guard.of(self.scans, self.uppers, index)
+        waves = self._parallelize and not attempt.one_by_one
+        access = Access(self.store, scan, guard, attempt, batched=waves)
+        try:
+            await _Batch(self._fn, scan, access, attempt, waves=waves).run()
+        finally:
+            await access.close()
+        if access.error is not None:
+            raise access.error
+
+
+class _Batch:
+    def __init__(
+        self, fn: Callable[..., Any], scan: Scan, access: Access, attempt: Attempt, *, waves: bool
+    ) -> None:
+        self._fn, self._scan, self._access, self._attempt = fn, scan, access, attempt
+        self._meter = attempt.meter
+        self._handle = self._in_waves if waves else self._in_order
+        self._full = False
+        self._flushed_bytes = 0.0
+        self._yielded_at = perf_counter()
+
+    async def run(self) -> None:
+        attempt, meter, access = self._attempt, self._meter, self._access
+        # A quarter of a limit at a time, so that reading ahead leaves room for lookups.
+        most_rows = math.ceil(min(_CHUNK_ROWS, meter.limits["rows_read"] / 4))
+        most_bytes = min(_CHUNK_BYTES, meter.limits["bytes_read"] / 4)
+        ahead = most_rows
+        while attempt.scanned < attempt.size and not (attempt.done or self._full):
+            limit = int(min(attempt.size - attempt.scanned, ahead, meter.before_stop("rows_read")))
+            if attempt.scanned and limit < 1:
+                break
+            room = meter.before_stop("bytes_read")
+            chunk = await self._scan.read(
+                attempt.position, attempt.part.upper, max(limit, 1), min(most_bytes, room)
+            )
+            if attempt.scanned and chunk.nbytes > room:
+                break
+            if chunk.exhausted:
+                attempt.available = attempt.scanned + chunk.scanned
+            meter.read_ahead(chunk.scanned, chunk.nbytes)
+            access.stale = False
+            handled = await self._handle(chunk.rows, chunk.refs)
+            self._advance(chunk, handled)
+            # A function that keeps writing to this table would waste whatever we read ahead.
+            ahead = max(handled, 1) if access.stale else min(2 * ahead, most_rows)
+        await access.flush()
+        meter.add()
+
+    def _advance(self, chunk: Chunk, handled: int) -> None:
+        attempt, scan = self._attempt, self._scan
+        if handled == len(chunk.rows) and not self._access.stale:
+            scanned, position, exhausted = chunk.scanned, chunk.end, chunk.exhausted
+        else:
+            scanned, exhausted = chunk.offsets[handled - 1], False
+            position = scan.position(chunk.refs[handled - 1])
+            unused = scan.nbytes(chunk.refs[handled:])
+            self._meter.add(rows_read=scanned - chunk.scanned, bytes_read=-unused)
+        attempt.scanned += scanned
+        attempt.repeats += bisect.bisect_right(chunk.repeated, scanned)
+        if scanned:
+            attempt.position = position
+        attempt.done = exhausted or attempt.position == attempt.part.upper
+
+    async def _in_order(self, rows: Sequence[Row], refs: Sequence[Ref]) -> int:
+        """Handle rows until there is a reason to stop, and return how many."""
+        fn, access, accept, used = self._fn, self._access, self._accept, self._meter.used
+        pending, count = access.pending, 0
+        # A look costs more than a whole row, so it waits until one of these marks is passed.
+        time_mark, row_mark, byte_mark = self._marks()
+        for count, (row, ref) in enumerate(zip(rows, refs, strict=True), 1):
+            ctx = MigrationContext()
+            ctx._access, ctx._ref, ctx._calls, ctx._ended = access, ref, [], False
+            try:
+                result = fn(ctx, row)
+                if result is not None and type(result) is not dict and inspect.isawaitable(result):
+                    result = await result
+                if result is not None and (write := accept(result)):
+                    pending.append((ref, write))
+            except Exception as error:
+                self._fail(error, ref)
+            ctx._ended = True
+            if (
+                ctx._calls
+                or access.error
+                or perf_counter() > time_mark
+                or used["rows_written"] > row_mark
+                or used["bytes_written"] > byte_mark
+            ):
+                ctx._check_calls()
+                if await self._look():
+                    return count
+                time_mark, row_mark, byte_mark = self._marks()
+        await self._look()
+        return count
+
+    async def _in_waves(self, rows: Sequence[Row], refs: Sequence[Ref]) -> int:
+        count = 0
+        while count < len(rows):
+            wave = slice(count, count + WAVE_ROWS)
+            count += await _Wave(self, rows[wave], refs[wave]).run()
+            if await self._look():
+                break
+        return count
+
+    def _accept(self, result: Any) -> Write | None:
+        """Meter what a function returned, and copy it: the function may use the dict again."""
+        nbytes = 0
+        if type(result) is dict or isinstance(result, Mapping):
+            if not result:
+                return None
+            result = dict(result)
+            for value in result.values():
+                kind = type(value)
+                if kind is int:
+                    nbytes += 8
+                else:
+                    nbytes += len(value) if kind is str and value.isascii() else size_of(value)
+        elif result is not DELETE:
+            raise RefusedError(
+                f"the function returned {shown(result)}. It must return a dict of the columns to "
+                "change, None for no change, or DELETE."
+            )
+        used = self._meter.used
+        used["rows_written"] += 1
+        used["bytes_written"] += nbytes
+        self._attempt.changed += 1
+        return result  # type: ignore[no-any-return]
+
+    def _fail(self, error: Exception, ref: Ref) -> None:
+        """The function raised. If that is not from `ctx`, it says nothing about our database."""
+        access = self._access
+        if access.error is None:
+            retried = isinstance(error, LimitExceededError)
+            access.error = error if retried else access.blame(error, ref)
+
+    def _marks(self) -> tuple[float, float, float]:
+        meter = self._meter
+        unflushed = 0 if self._attempt.one_by_one else _FLUSH_ROWS - len(self._access.pending)
+        return (
+            min(meter.started + meter.halfway("time"), self._yielded_at + _SLICE_SECONDS),
+            min(meter.halfway("rows_written"), meter.used["rows_written"] + unflushed - 1),
+            min(meter.halfway("bytes_written"), self._flushed_bytes + _FLUSH_BYTES),
+        )
+
+    async def _look(self) -> bool:
+        """Attend to errors, limits and waiting patches. True if no more of this chunk may start."""
+        access, meter = self._access, self._meter
+        if access.error is not None:
+            raise access.error
+        meter.add()
+        if (
+            self._attempt.one_by_one
+            or len(access.pending) >= _FLUSH_ROWS
+            or meter.used["bytes_written"] > self._flushed_bytes + _FLUSH_BYTES
+        ):
+            await access.flush()
+            self._flushed_bytes = meter.used["bytes_written"]
+            meter.add()
+        if perf_counter() > self._yielded_at + _SLICE_SECONDS:
+            await asyncio.sleep(0)
+            self._yielded_at = perf_counter()
+        self._full = self._full or meter.is_full()
+        return self._full or access.stale
+
+
+class _Wave:
+    """Rows that run at once, each in a task, so that their lookups travel together."""
+
+    def __init__(self, batch: _Batch, rows: Sequence[Row], refs: Sequence[Ref]) -> None:
+        self._batch, self._rows, self._refs = batch, rows, refs
+        self._writes: list[Write | None] = []
+        self._running = len(rows)
+        self._over = asyncio.Event()
+        self._escaped: BaseException | None = None
+        meter = batch._meter
+        self._last_start = meter.started + meter.used["time"] + meter.before_stop("time")
+
+    async def run(self) -> int:
+        """Returns how many rows were started, which are the first ones."""
+        start = asyncio.get_running_loop().create_task
+        tasks = [start(self._one(*pair)) for pair in zip(self._rows, self._refs, strict=True)]
+        try:
+            await self._over.wait()
+        finally:
+            if self._running:
+                for task in tasks:
+                    task.cancel()
+                await asyncio.wait(tasks)
+        if self._escaped is not None:
+            raise self._escaped
+        pairs = zip(self._refs, self._writes, strict=False)
+        self._batch._access.pending += [(ref, write) for ref, write in pairs if write]
+        return len(self._writes)
+
+    async def _one(self, row: Row, ref: Ref) -> None:
+        batch, writes = self._batch, self._writes
+        access, meter = batch._access, batch._meter
+        if writes and (perf_counter() > self._last_start or meter.before_stop("bytes_written") < 0):
+            batch._full = True
+        if not (batch._full or access.error):
+            place = len(writes)
+            writes.append(None)
+            ctx = MigrationContext()
+            ctx._access, ctx._ref, ctx._calls, ctx._ended = access, ref, [], False
+            try:
+                result = batch._fn(ctx, row)
+                if inspect.isawaitable(result):
+                    result = await result
+                if result is not None:
+                    writes[place] = batch._accept(result)
+                if (
+                    perf_counter() > meter.started + meter.limits["time"]
+                    or meter.used["bytes_written"] > meter.limits["bytes_written"]
+                ):
+                    meter.add()
+            except Exception as error:
+                batch._fail(error, ref)
+            except BaseException as error:
+                # Passed to the batch's own task, unless it is that task cancelling the rest.
+                if not self._over.is_set():
+                    self._escaped = error
+            ctx._ended = True
+            ctx._check_calls()
+        self._running -= 1
+        if not self._running or access.error or self._escaped:
+            self._over.set()

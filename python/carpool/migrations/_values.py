@@ -1,0 +1,56 @@
+"""The special values of a patch, and how many bytes a value counts for."""
+
+import enum
+from collections.abc import Mapping, Sequence
+from typing import Any, Final, TypeAlias
+
+Row: TypeAlias = dict[str, Any]
+
+_SCALAR_BYTES = 8
+_SCALARS = frozenset({int, float, bool, type(None)})
+
+
+class Special(enum.Enum):
+    """An enum, so that each value keeps its identity through pickling and copying."""
+
+    DELETE = "DELETE"
+    UNSET = "UNSET"
+    JSON_NULL = "JSON_NULL"
+
+    def __repr__(self) -> str:
+        return self.name
+
+    __str__ = __repr__
+
+    def __bool__(self) -> bool:
+        return self is Special.DELETE
+
+
+DELETE: Final = Special.DELETE
+UNSET: Final = Special.UNSET
+JSON_NULL: Final = Special.JSON_NULL
+
+
+def size_of(value: Any) -> int:
+    """The length of text (as UTF-8) and of binary data, and 8 for any other scalar."""
+    if type(value) in _SCALARS:
+        return _SCALAR_BYTES
+    if isinstance(value, str):
+        return len(value) if value.isascii() else len(value.encode(errors="replace"))
+    if isinstance(value, list | tuple):
+        return size_of_all(value)
+    if isinstance(value, dict | Mapping):
+        return size_of_all(list(value)) + size_of_all(list(value.values()))
+    if isinstance(value, bytes | bytearray | memoryview):
+        return len(value)
+    return _SCALAR_BYTES
+
+
+def size_of_all(values: Sequence[Any]) -> int:
+    """The sum of `size_of`, with no Python call per value when they are alike."""
+    kinds = set(map(type, values))
+    if kinds <= _SCALARS:
+        return _SCALAR_BYTES * len(values)
+    if kinds == {str} and all(map(str.isascii, values)):
+        return sum(map(len, values))
+    return sum(map(size_of, values))

@@ -1,0 +1,270 @@
+"""What a database must provide. Everything above this is the same for every store.
+
+A store is one connection, used from one event loop, and is given one call at a time. Calls made
+between `begin` and `commit` belong to that transaction. After any error there, the next call is
+`rollback`. Errors are the driver's own, for `verdict` to sort, or a `SetupError`.
+"""
+
+import enum
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
+
+from carpool.migrations._specs import Range
+from carpool.migrations._values import Row, Special
+
+# A place in a scan's order: any JSON-ready value but None. It is lossless, and only the store
+# looks inside. A row gives the same position each time it is read.
+Position: TypeAlias = Any
+# The store's own handle on a scanned row. It is unaffected by what `fn` does to the row's dict.
+Ref: TypeAlias = Any
+# A patch, or DELETE.
+Write: TypeAlias = Row | Special
+# One value for each of a table's key columns.
+Key: TypeAlias = tuple[Any, ...]
+
+Kind: TypeAlias = Literal["migrations", "checkpoints", "history"]
+Record: TypeAlias = dict[str, Any]
+
+FORMAT_VERSION = 1
+
+# The records of each kind live in `carpool_<kind>`. Values are text, 64-bit integers or None.
+STATE_FIELDS: Mapping[Kind, Mapping[str, type]] = {
+    "migrations": {
+        "name": str,
+        "format_version": int,
+        "state": str,
+        "plan": str,
+        "limits": str,
+        "error": str,
+        "started_at": int,
+        "ended_at": int,
+        "token": str,
+        "lease_expires": int,
+        "cancelled": int,
+        "throttled": int,
+    },
+    "checkpoints": {
+        "name": str,
+        "part": int,
+        "range_index": int,
+        "token": str,
+        "version": int,
+        "position": str,
+        "upper": str,
+        "done": int,
+        "processed": int,
+        "changed": int,
+        "batches": int,
+        "retries": int,
+        "batch_size": int,
+        "limiting": str,
+        "updated_at": int,
+    },
+    "history": {
+        "name": str,
+        "part": int,
+        "attempt": int,
+        "started_at": int,
+        "size": int,
+        "rows": int,
+        "usage": str,
+        "outcome": str,
+    },
+}
+STATE_KEYS: Mapping[Kind, tuple[str, ...]] = {
+    "migrations": ("name",),
+    "checkpoints": ("name", "part"),
+    "history": ("name", "part", "attempt"),
+}
+
+
+class Verdict(enum.Enum):
+    """What to do about an error. The values are outcomes in a migration's history."""
+
+    TIMEOUT = "timeout"  # halve the batch, blaming the time limit
+    TOO_LARGE = "limit"  # halve the batch: the server has a limit of its own
+    CONFLICT = "conflict"  # halve the batch; a single row gets a few more tries
+    RECONNECT = "reconnect"  # also for a busy database, and a commit whose result is unknown
+    FATAL = "error"
+
+
+class Mode(enum.Enum):
+    """The kind of transaction. In both that write, no write may come from a stale read."""
+
+    READ = enum.auto()
+    # Nobody else is expected to write these rows.
+    OPTIMISTIC = enum.auto()
+    # Others are: a store that can lock rows as it reads them does, and waits rather than fails.
+    LOCKING = enum.auto()
+
+
+@dataclass(frozen=True)
+class Selection:
+    """What a migration walks. No ranges means the whole table, in key order."""
+
+    table: str
+    ranges: tuple[Range, ...] = ()
+    where: Any = None
+    columns: tuple[str, ...] | None = None
+    set: Any = None
+
+
+class Room(NamedTuple):
+    """How much more a batch may read. Either may be infinite."""
+
+    rows: float
+    nbytes: float
+
+
+class Found(NamedTuple):
+    """Rows that a lookup or a query read. Reading may stop once they exceed the `Room`."""
+
+    groups: list[list[Row]]
+    nbytes: int
+    written: int | None = None  # by a raw statement; None if it is known to have only read
+
+
+class Window(NamedTuple):
+    """The next `scanned` rows of a range, whether or not `where` selects them."""
+
+    scanned: int
+    end: Position  # of the last one; or `upto`, if there were fewer than were asked for
+    repeats: int  # how many of them an earlier range holds too
+
+
+class Chunk(NamedTuple):
+    """A stretch of a range, and the rows in it that `where` selects and no earlier range holds."""
+
+    rows: list[Row]
+    refs: Sequence[Ref]
+    offsets: Sequence[int]  # for each row, how many were scanned up to and including it
+    repeated: Sequence[int]  # the same, for each row that an earlier range holds
+    scanned: int
+    end: Position  # of the last row scanned; unused if there is none
+    exhausted: bool  # true only if no row lies between `end` and `upto`
+    nbytes: int
+
+
+class Table(Protocol):
+    """A table or collection. A store gives one object for it, however its name is spelled."""
+
+    name: str
+    key: tuple[str, ...]  # empty if it has none
+    # A write here can show in another table, or the reverse: triggers, cascades, views.
+    entangled: bool
+
+    async def find(self, columns: Sequence[str], wanted: Sequence[Key], room: Room) -> Found:
+        """In one query, a group of whole rows for each of `wanted`. None matches NULL."""
+
+    async def insert(self, row: Row) -> Key: ...
+
+    async def patch(self, key: Key, patch: Row) -> int:
+        """Returns the number of rows found. The patch's key columns are unchanged: skip them."""
+
+    async def delete(self, key: Key) -> int: ...
+
+    def touched(self, names: Iterable[str], columns: Collection[str]) -> set[str]:
+        """Those of `columns` that a patch with these names writes to."""
+
+    def alters(self, before: Row, patch: Row, column: str) -> bool:
+        """Whether the patch gives a column that it touches another value. In doubt, it does."""
+
+
+class Scan(Protocol):
+    """One range of a `Selection`. `after` is exclusive, or None for the start; `upto` inclusive."""
+
+    @property
+    def table(self) -> Table: ...
+
+    ordered_by: tuple[str, ...]  # the index's columns, then whatever breaks ties
+    bounded_by: tuple[str, ...]  # the columns that decide whether a row is in the range
+
+    async def last(self) -> Position | None:
+        """The position of the range's last row."""
+
+    async def estimate(self) -> int:
+        """Roughly how many rows the range holds."""
+
+    async def window(self, after: Position | None, upto: Position, limit: int) -> Window: ...
+
+    async def key_after(self, after: Position | None, upto: Position) -> Key | None:
+        """The key of the next row, whether or not `where` selects it."""
+
+    async def read(
+        self, after: Position | None, upto: Position, limit: int, max_bytes: float
+    ) -> Chunk:
+        """Scan up to `limit` rows, as they now are in this transaction.
+
+        The chunk ends before the row that would take it past `max_bytes`, unless that is its
+        first, and not much more than that is ever held in memory.
+        """
+
+    async def write(self, writes: Sequence[tuple[Ref, Write]]) -> None:
+        """Apply these in bulk. A patch's key columns are unchanged: skip them."""
+
+    async def update(self, after: Position | None, upto: Position) -> int:
+        """Apply the selection's `set` to the rows that `read` would give, and count them."""
+
+    async def holds(self, key: Key, upto: Position) -> bool:
+        """Whether the row with this key is now in the range, at or before `upto`."""
+
+    def position(self, ref: Ref) -> Position: ...
+
+    def key(self, ref: Ref) -> Key: ...
+
+    def original(self, ref: Ref) -> Row:
+        """The row as read: at least its key, and what any of the ranges is ordered by."""
+
+    def nbytes(self, refs: Sequence[Ref]) -> int:
+        """What these rows add to a chunk's `nbytes`."""
+
+
+class Store(Protocol):
+    # True if a batch locks out all other writers, and with them shards and lease renewals.
+    single_writer: bool
+
+    async def connect(self) -> None:
+        """Connect for the first time, or raise a `SetupError` that says why not."""
+
+    async def close(self) -> None:
+        """Never raises. Any later call connects again, and fails with a RECONNECT verdict."""
+
+    def verdict(self, error: BaseException) -> Verdict: ...
+
+    async def begin(self, mode: Mode, time_limit: float | None = None) -> None:
+        """Start a transaction in which the server bounds each statement by `time_limit`."""
+
+    async def commit(self) -> None: ...
+
+    async def rollback(self) -> None:
+        """Never raises, and does nothing outside a transaction."""
+
+    async def now(self) -> int:
+        """The database's clock, in milliseconds since 1970. Also called in transactions."""
+
+    async def create_state(self) -> None:
+        """Create what is missing. Called outside a transaction, maybe by two runners at once."""
+
+    async def load(self, kind: Kind, **equal: object) -> list[Record]:
+        """The matching records in any order; none if the state was never created."""
+
+    async def add(self, kind: Kind, record: Record) -> None:
+        """Insert a record. If its key is taken, raise an error whose verdict is CONFLICT."""
+
+    async def change(self, kind: Kind, values: Record, **equal: object) -> int:
+        """Update the matching records (None matches None), and return how many matched."""
+
+    async def remove(self, kind: Kind, **equal: object) -> None: ...
+
+    async def table(self, name: str) -> Table:
+        """Look a table up, from a cache after the first time. Called in a transaction."""
+
+    async def scans(self, selection: Selection) -> Sequence[Scan]:
+        """One scan for each range, or a `SetupError`. Called in a READ transaction."""
+
+    async def raw(self, statement: Any, params: Any, room: Room | None) -> Found:
+        """Run `ctx.query` (one group of rows), or with no room `ctx.execute` (no group).
+
+        A statement that would end the transaction raises `RefusedError`.
+        """

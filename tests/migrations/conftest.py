@@ -1,0 +1,55 @@
+"""Each backend is a fixture of its own name. `db` and the like run a test on several."""
+
+import pytest
+
+from carpool.migrations import Migrations, _lease
+from tests.migrations import backends
+from tests.servers import postgres as servers
+
+SQL = ["sqlite", "postgres"]
+SERVERS = ["postgres"]
+
+
+@pytest.fixture(scope="session")
+def postgres_server():
+    with servers.postgres(fsync="off", autovacuum="off") as server:
+        yield server
+
+
+@pytest.fixture
+def postgres(postgres_server):
+    backend = backends.Postgres(postgres_server)
+    yield backend
+    backend.drop()
+
+
+@pytest.fixture
+def sqlite(tmp_path):
+    return backends.Sqlite(tmp_path / "app.db")
+
+
+@pytest.fixture(params=["sqlite", *SERVERS])
+def db(request):
+    """Every store: a test that uses this is part of the contract."""
+    return request.getfixturevalue(request.param)
+
+
+@pytest.fixture(params=SERVERS)
+def server_db(request):
+    """Every store that has connections to lose, and more than one writer."""
+    return request.getfixturevalue(request.param)
+
+
+@pytest.fixture(params=SQL)
+def sql_db(request):
+    return request.getfixturevalue(request.param)
+
+
+@pytest.fixture
+def migrations(db):
+    return Migrations(db.url)
+
+
+@pytest.fixture
+def short_lease(monkeypatch):
+    monkeypatch.setattr(_lease, "LEASE_SECONDS", 1.0)
