@@ -8,7 +8,17 @@ from typing_extensions import disjoint_base
 
 from carpool._signal import Signal
 
-__all__ = ["Batch", "BatcherCore", "Lane", "Load", "Sizer", "Timers", "identity", "running_loop", "wire"]
+__all__ = [
+    "Batch",
+    "BatcherCore",
+    "Lane",
+    "Load",
+    "Sizer",
+    "Timers",
+    "identity",
+    "running_loop",
+    "wire",
+]
 
 _T = TypeVar("_T")
 _Item = TypeVar("_Item")
@@ -19,11 +29,14 @@ def running_loop() -> asyncio.AbstractEventLoop | None: ...
 def wire(
     signal_type: type[Signal], ambient: ContextVar[Any], running: ContextVar[Any], /
 ) -> None: ...
+
 @disjoint_base
 class Timers:
     def __new__(cls, now_ns: Callable[[], int], /, *_args: object) -> Self: ...
     def start(self, delay: float, callback: Callable[[_T], object], argument: _T, /) -> int: ...
-    def start_at(self, deadline: float, callback: Callable[[_T], object], argument: _T, /) -> int: ...
+    def start_at(
+        self, deadline: float, callback: Callable[[_T], object], argument: _T, /
+    ) -> int: ...
     def stop(self, id: int, /) -> bool: ...
     def _fire(self, most: int = ..., /) -> None: ...
     def _next_ns(self) -> int | None: ...
@@ -119,7 +132,7 @@ class BatcherCore(Generic[_Item, _Result]):
     def _counts(self) -> tuple[int, int, int, int, int, int]: ...
 
 _SizerState: TypeAlias = tuple[
-    int, int | None, int, list[tuple[int, int]], list[tuple[float, list[tuple[int, float]]]]
+    int, int | None, int, list[tuple[int, int]], list[tuple[float, float, list[tuple[int, float]]]]
 ]
 
 @final
