@@ -9,7 +9,8 @@ if TYPE_CHECKING:
 
 
 def _rebuild(kind: type[BaseException], args: tuple[object, ...]) -> BaseException:
-    error = kind.__new__(kind)
+    # TimeoutError brings OSError's layout, which only its own __new__ may allocate.
+    error = (OSError if issubclass(kind, OSError) else kind).__new__(kind)  # type: ignore[arg-type]
     error.args = args
     return error
 

@@ -1,0 +1,85 @@
+"""A slow and obvious account of which batches leave, and when."""
+
+import dataclasses
+import math
+from typing import NamedTuple
+
+
+class Item(NamedTuple):
+    serial: int
+    key: int
+    partition: int
+    weight: int
+
+
+@dataclasses.dataclass(eq=False)
+class Batch:
+    partition: int
+    deadline: int
+    slots: dict = dataclasses.field(default_factory=dict)  # item -> the callers that want it
+
+    @property
+    def weight(self):
+        return sum(item.weight for item in self.slots)
+
+
+class Model:
+    def __init__(self, max_size, max_wait, keyed, max_weight, max_concurrency):
+        self.max_size, self.max_wait, self.keyed = max_size, max_wait, keyed
+        self.max_weight = max_weight or math.inf
+        self.places = max_concurrency or math.inf
+        self.now = 0
+        self.waiting, self.due, self.sent = [], [], []
+
+    def load(self, item, caller):
+        batches = [batch for batch in self.waiting if batch.partition == item.partition]
+        for batch in batches if self.keyed else []:
+            for other, callers in batch.slots.items():
+                if other.key == item.key:
+                    return callers.add(caller)
+        if batches and not self._fits(batches[-1], item):
+            self._make_due(batches.pop())
+            batches = []
+        if not batches:
+            batches = [Batch(item.partition, self.now + self.max_wait)]
+            self.waiting += batches
+        batch = batches[-1]
+        batch.slots[item] = {caller}
+        if len(batch.slots) == self.max_size or batch.weight >= self.max_weight:
+            self._make_due(batch)
+        self._send()
+
+    def give_up(self, caller):
+        for batch in self.waiting:
+            batch.slots = {
+                item: rest for item, was in batch.slots.items() if (rest := was - {caller})
+            }
+        self.waiting = [batch for batch in self.waiting if batch.slots]
+        self.due = [batch for batch in self.due if batch.slots]
+
+    def advance(self, milliseconds):
+        self.now += milliseconds
+        self.flush(self.now)
+
+    def flush(self, until=math.inf):
+        for batch in self.waiting:
+            if batch.deadline <= until:
+                self._make_due(batch)
+        self._send()
+
+    def finish(self):
+        self.places += 1
+        self._send()
+
+    def _fits(self, batch, item):
+        return len(batch.slots) < self.max_size and batch.weight + item.weight <= self.max_weight
+
+    def _make_due(self, batch):
+        if batch not in self.due:
+            self.due.append(batch)
+
+    def _send(self):
+        while self.due and self.places:
+            self.places -= 1
+            self.waiting.remove(batch := self.due.pop(0))
+            self.sent.append(list(batch.slots))

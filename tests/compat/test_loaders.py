@@ -1,0 +1,255 @@
+"""Each test of shared behaviour runs on the original too, which shows that it is the original's."""
+
+import asyncio
+import functools
+import gc
+import weakref
+
+import aiodataloader
+import graphql
+import pytest
+import strawberry.dataloader
+from strawberry.exceptions import WrongNumberOfResultsReturned
+
+import carpool.compat.aiodataloader
+import carpool.compat.strawberry
+from carpool import AbortedError, BatcherClosedError, BatchResultError, Signal
+from tests.batching.support import Backend, outcomes, turns
+
+AIO = [carpool.compat.aiodataloader.DataLoader, aiodataloader.DataLoader]
+BERRY = [carpool.compat.strawberry.DataLoader, strawberry.dataloader.DataLoader]
+
+
+def on(*kinds):
+    return pytest.mark.parametrize("kind", kinds, ids=lambda kind: kind.__module__)
+
+
+ours = on(AIO[0], BERRY[0])
+
+
+@pytest.fixture
+def backend():
+    return Backend()
+
+
+@on(*AIO, *BERRY)
+async def test_batching_caching_clearing_and_priming(kind, backend):
+    loader = kind(backend.__call__, max_batch_size=3)
+    loader.prime(9, "primed")
+    assert await loader.load_many([1, 2, 1, 9, 3, 4]) == [10, 20, 10, "primed", 30, 40]
+    loader.prime(1, "too late")
+    loader.clear(2)
+    assert await loader.load_many(iter([1, 2])) == [10, 20]
+    loader.clear_all()
+    assert await loader.load(9) == 90
+    assert await loader.load_many([]) == []
+    assert backend.batches == [[1, 2, 3], [4], [2], [9]]
+
+
+@on(*AIO, *BERRY)
+async def test_without_a_cache_equal_keys_are_fetched_again(kind, backend):
+    loader = kind(backend.__call__, cache=False)
+    assert await loader.load_many([1, 1]) == [10, 10]
+    assert backend.batches == [[1, 1]]
+
+
+@on(*AIO, *BERRY)
+async def test_keys_are_collected_for_two_turns(kind, backend):
+    loader, loads = kind(backend.__call__), []
+    for key in range(3):
+        loads.append(loader.load(key))
+        await asyncio.sleep(0)
+    await asyncio.gather(*loads)
+    assert backend.batches == [[0, 1], [2]]
+
+
+@on(*AIO, *BERRY)
+async def test_one_keys_error_is_cached_and_a_batchs_only_by_strawberry(kind):
+    calls = []
+
+    async def load(keys):
+        calls.append(keys)
+        return (OSError() for _ in keys) if keys == ["key"] else 1 / 0
+
+    loader = kind(load)
+    for key, error in [("key", OSError), ("batch", ZeroDivisionError)] * 2:
+        with pytest.raises(error):
+            await loader.load(key)
+    assert calls == [["key"], ["batch"]] + [["batch"]] * (kind in AIO)
+
+
+@on(*AIO, *BERRY)
+async def test_the_wrong_number_of_results(kind):
+    async def load(keys):
+        return []
+
+    with pytest.raises(TypeError if kind in AIO else WrongNumberOfResultsReturned):
+        await kind(load).load(1)
+
+
+@on(*AIO, *BERRY)
+def test_keys_may_be_loaded_before_the_loop_runs(kind):
+    async def load(keys):
+        return [len(keys)] * len(keys)
+
+    loop = asyncio.new_event_loop()
+    assert loop.run_until_complete(kind(load, loop=loop).load_many([1, 2])) == [2, 2]
+    loop.close()
+
+
+@on(*AIO)
+async def test_a_subclass_of_aiodataloaders(kind):
+    class Users(kind[dict, str]):
+        max_batch_size = 99
+
+        def __init__(self):
+            super().__init__(cache_map=cache)
+            self.max_batch_size = 2
+
+        def get_cache_key(self, key):
+            return key["id"]
+
+        async def batch_load_fn(self, keys):
+            return [f"{key['id']} of {len(keys)}" for key in keys]
+
+    cache = {}
+    loader = Users()
+    assert await loader.load_many([{"id": n} for n in (1, 1, 2, 3)]) == ["1 of 2"] * 2 + [
+        "2 of 2",
+        "3 of 1",
+    ]
+    assert {key: await future for key, future in cache.items()} == {
+        1: "1 of 2",
+        2: "2 of 2",
+        3: "3 of 1",
+    }
+    assert loader.clear({"id": 7}).clear_all().prime({"id": 1}, KeyError()) is loader
+    with pytest.raises(KeyError):
+        await loader.load({"id": 1})
+
+
+@on(*AIO)
+async def test_aiodataloaders_arguments(kind, backend):
+    loader = kind(functools.partial(Backend.__call__, backend), False, get_cache_key=abs)
+    assert await loader.load_many([1, -1, 2]) == [10, 10, 20]
+    assert (backend.batches, loader.loop) == ([[1], [2]], asyncio.get_running_loop())
+    for misuse in (loader.load, loader.load_many):
+        with pytest.raises(TypeError):
+            misuse(None)
+    with pytest.raises(AssertionError, match="batch_load_fn must be coroutine"):
+        kind(list)
+
+
+@on(*BERRY)
+async def test_strawberrys_priming_answers_loads_that_have_not_left(kind, backend):
+    loader = kind(backend, cache_key_fn=abs)
+    loads = asyncio.gather(loader.load(1), loader.load(-1), loader.load(2))
+    loader.prime_many({1: "primed"})
+    assert (await loads, backend.batches) == (["primed", "primed", 20], [[2]])
+    loader.prime(2, "forced", force=True)
+    assert await loader.load(-2) == "forced"
+    loader.clear_many([1, 2])
+    with pytest.raises(KeyError):
+        loader.clear(1)
+
+
+@on(*BERRY)
+async def test_strawberrys_custom_caches_and_subclasses(kind, backend):
+    class Logged(kind):
+        def load(self, key):
+            seen.append(key)
+            return super().load(key)
+
+    seen, cache = [], strawberry.dataloader.DefaultCache()
+    cache.set(1, foreign := asyncio.get_running_loop().create_future())
+    loader = Logged(backend, cache_map=cache)
+    loader.load(1).cancel()
+    loads = loader.load_many([1, 2])
+    foreign.set_result("foreign")
+    assert (await loads, seen, await cache.get(2)) == (["foreign", 20], [1, 1, 2], 20)
+
+
+@ours
+async def test_each_caller_has_its_own_future(kind, backend, loop_factory):
+    loader = kind(backend.__call__)
+    first, second, alone = loader.load(1), loader.load(1), loader.load(2)
+    first.cancel()
+    alone.cancel()
+    with (signal := Signal()).scope():
+        aborted = loader.load(1)
+    signal.abort()
+    assert (await second, type(aborted.exception())) == (10, AbortedError)
+    assert (await loader.load(2), backend.batches) == (20, [[1], [2]])
+
+
+@ours
+async def test_a_failing_non_null_field_does_not_lose_the_query(kind, loop_factory):
+    async def names(keys):
+        await turns()
+        return [f"user {key}" for key in keys]
+
+    async def broken(info):
+        await asyncio.sleep(0)
+        raise OSError("broken")
+
+    loader = kind(names)
+    schema = graphql.build_schema(
+        "type Query { bad: Post, good: Post } type Post { author: String, title: String! }"
+    )
+    posts = {
+        name: {"author": lambda info: loader.load(1), "title": title}
+        for name, title in [("bad", broken), ("good", "fine")]
+    }
+    result = await graphql.graphql(schema, "{ bad { author title } good { author title } }", posts)
+    assert result.data == {"bad": None, "good": {"author": "user 1", "title": "fine"}}
+    assert [error.message for error in result.errors] == ["broken"]
+
+
+@ours
+async def test_a_mapping_is_refused(kind):
+    async def load(keys):
+        return dict.fromkeys(keys)
+
+    with pytest.raises(BatchResultError, match="dict"):
+        await kind(load).load(1)
+
+
+@ours
+async def test_a_shared_lock_nested_loads_and_aclose(kind):
+    async def outer_load(keys):
+        return await inner.load_many(keys)
+
+    backend, lock = Backend(held=True), asyncio.Lock()
+    inner = kind(backend.__call__, max_batch_size=1, lock=lock)
+    outer = kind(outer_load, lock=lock)
+    loads = outcomes(outer.load(1), outer.load(2), inner.load(2), inner.load(3))
+    await turns()
+    backend.gate.set()
+    await outer.aclose()
+    assert (await loads, backend.most_running) == ([10, 20, 20, 30], 1)
+    with pytest.raises(BatcherClosedError):
+        outer.load(4)
+
+
+@ours
+def test_a_module_level_loader_moves_from_loop_to_loop(kind, backend):
+    async def use(key):
+        loader.prime(-key, "primed")
+        return await loader.load_many([1, -1, key])
+
+    loader = kind(backend.__call__)
+    assert [asyncio.run(use(key)) for key in (1, 2)] == [[10, "primed", 10], [10, "primed", 20]]
+
+
+@ours
+async def test_a_loader_is_freed_without_the_collector(kind, backend):
+    gc.disable()
+    try:
+        reference = weakref.ref(loader := kind(backend.__call__))
+        load = loader.load(1)
+        del loader
+        assert await load == 10
+        await turns()
+        assert reference() is None
+    finally:
+        gc.enable()

@@ -1,0 +1,254 @@
+"""Drives a batcher with arbitrary options through arbitrary steps.
+
+Its batches are compared with the model's until a step that the model knows nothing of: a split, or
+a load from inside a batch. The caps and the answers are checked throughout.
+"""
+
+import asyncio
+import dataclasses
+import itertools
+import math
+from operator import attrgetter
+
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+
+from carpool import AbortedError, Batcher, BatchSizer, QueueFullError, Signal
+from carpool.testing import FakeClock
+from tests.batching.model import Item, Model
+from tests.batching.support import turns
+
+SHAPES = st.tuples(st.integers(0, 4), st.integers(0, 1), st.integers(0, 7))
+PICKS = st.integers(0, 100)
+
+
+class Split(Exception):
+    pass
+
+
+@dataclasses.dataclass(eq=False)
+class Caller:
+    items: list
+    future: object
+    signal: Signal | None
+    gave_up: type | None = None
+    answers: int = 0
+
+
+@dataclasses.dataclass(eq=False)
+class Call:
+    """One call of the bulk function, which does as it is told."""
+
+    items: list
+    orders: asyncio.Queue
+    nested: object = None
+
+    @property
+    def working(self):
+        return self.nested is None or self.nested.done()
+
+
+class BatcherMachine(RuleBasedStateMachine):
+    def __init__(self):
+        super().__init__()
+        self.runner, self.clock = asyncio.Runner(), FakeClock()
+        self.serials, self.signals = itertools.count(), [Signal(), Signal()]
+        self.callers, self.running, self.sent, self.finished = [], [], [], []
+        self.batcher, self.draining, self.nested_callers = None, False, []
+
+    @initialize(
+        max_size=st.integers(1, 5),
+        max_wait=st.sampled_from([0, 3, 10]),
+        keyed=st.booleans(),
+        partitioned=st.booleans(),
+        max_weight=st.sampled_from([None, 6]),
+        max_concurrency=st.sampled_from([None, 1, 2]),
+        max_pending=st.sampled_from([None, None, 6]),
+        extra=st.sampled_from([None, None, "lock", "sizer"]),
+    )
+    def make(
+        self,
+        max_size,
+        max_wait,
+        keyed,
+        partitioned,
+        max_weight,
+        max_concurrency,
+        max_pending,
+        extra,
+    ):
+        self.model = Model(max_size, max_wait, keyed, max_weight, max_concurrency)
+        self.exact, self.keyed, self.partitioned = extra is None, keyed, partitioned
+        self.most_working = 1 if extra == "lock" else max_concurrency or math.inf
+        self.max_pending = max_pending or math.inf
+        self.batcher = Batcher(
+            self.bulk,
+            max_size=max_size,
+            max_wait=f"{max_wait}ms",
+            key=attrgetter("key") if keyed else None,
+            partition=attrgetter("partition") if partitioned else None,
+            weight=attrgetter("weight"),
+            max_weight=max_weight,
+            max_concurrency=max_concurrency,
+            max_pending=max_pending,
+            lock=asyncio.Lock() if extra == "lock" else None,
+            sizer=BatchSizer({"weight": 12}, initial=2) if extra == "sizer" else None,
+            split_on=Split,
+            clock=self.clock,
+        )
+
+    async def bulk(self, items):
+        self.sent.append(items)
+        self.running.append(call := Call(items, asyncio.Queue()))
+        try:
+            while not self.draining and isinstance(order := await call.orders.get(), tuple):
+                call.nested = self.start([order], None, many=False, nested=True).future
+                await asyncio.wait([call.nested])
+            if not self.draining and order is Split and len(items) > 1:
+                raise Split
+            self.finished += items
+            if not self.draining and order is OSError:
+                raise OSError
+            return items
+        finally:
+            self.running.remove(call)
+
+    def start(self, shapes, signal, many, nested=False):
+        items = [Item(next(self.serials), k, p * self.partitioned, w) for k, p, w in shapes]
+        pending = self.batcher.stats().pending
+        if many:
+            future = self.batcher.load_many(items, signal=signal, return_exceptions=True)
+        else:
+            future = self.batcher.load(items[0], signal=signal)
+        caller = Caller(items, future, signal)
+        future.add_done_callback(lambda _: setattr(caller, "answers", caller.answers + 1))
+        if signal is not None and signal.aborted:
+            caller.gave_up = AbortedError
+        elif pending + len(items) > self.max_pending:
+            caller.gave_up = QueueFullError
+        for item in items if caller.gave_up is None else []:
+            self.model.load(item, caller)
+        (self.nested_callers if nested else self.callers).append(caller)
+        return caller
+
+    def step(self, action):
+        async def settled():
+            action()
+            await turns(12)
+
+        self.runner.run(settled())
+        self.model.advance(0)
+
+    def give_up(self, caller, how):
+        if not caller.future.done():
+            caller.gave_up = how
+            self.model.give_up(caller)
+
+    @rule(
+        shapes=st.lists(SHAPES, min_size=1, max_size=3), signal=st.sampled_from([None, None, 0, 1])
+    )
+    def load(self, shapes, signal):
+        signal = None if signal is None else self.signals[signal]
+        self.step(lambda: [self.start([shape], signal, many=False) for shape in shapes])
+
+    @rule(shapes=st.lists(SHAPES, max_size=8), signal=st.sampled_from([None, None, 0, 1]))
+    def load_many(self, shapes, signal):
+        signal = None if signal is None else self.signals[signal]
+        self.step(lambda: self.start(shapes, signal, many=True))
+
+    @precondition(lambda self: self.callers)
+    @rule(pick=PICKS)
+    def cancel(self, pick):
+        caller = self.callers[-1 - pick % min(len(self.callers), 6)]
+        self.give_up(caller, asyncio.CancelledError)
+        self.step(caller.future.cancel)
+
+    @rule(which=st.integers(0, 1), replace=st.booleans())
+    def abort(self, which, replace):
+        for caller in self.callers:
+            if caller.signal is self.signals[which]:
+                self.give_up(caller, AbortedError)
+        self.step(self.signals[which].abort)
+        if replace:
+            self.signals[which] = Signal()
+
+    @rule(milliseconds=st.integers(1, 10))
+    def advance(self, milliseconds):
+        self.model.advance(milliseconds)
+        self.step(lambda: self.clock.advance_sync(f"{milliseconds}ms"))
+
+    @rule()
+    def flush(self):
+        self.model.flush()
+        self.step(self.batcher.flush)
+
+    def order(self, pick, order):
+        working = [call for call in self.running if call.working]
+        self.step(lambda: working[pick % len(working)].orders.put_nowait(order))
+
+    @precondition(lambda self: any(call.working for call in self.running))
+    @rule(pick=PICKS, how=st.sampled_from([None, None, None, OSError, Split]))
+    def finish(self, pick, how):
+        self.exact &= how is not Split
+        self.model.finish()
+        self.order(pick, how)
+
+    @precondition(lambda self: any(call.working for call in self.running))
+    @rule(pick=PICKS, shape=SHAPES)
+    def load_from_inside(self, pick, shape):
+        self.exact = False
+        self.order(pick, shape)
+
+    @invariant()
+    def batches_are_the_models(self):
+        assert not self.exact or self.sent == self.model.sent
+
+    @invariant()
+    def no_cap_is_exceeded(self):
+        assert sum(call.working for call in self.running) <= self.most_working
+        for items in self.sent:
+            assert 1 <= len(items) <= self.model.max_size
+            assert len(items) == 1 or sum(item.weight for item in items) <= self.model.max_weight
+            assert len({item.partition for item in items}) == 1
+            assert not self.keyed or len({item.key for item in items}) == len(items)
+        assert self.batcher.stats().pending <= self.max_pending
+
+    def teardown(self):
+        with self.runner:
+            if self.batcher is not None:
+                self.runner.run(self.drain())
+                for caller in self.callers + self.nested_callers:
+                    self.check_answer(caller)
+                assert len(set(self.finished)) == len(self.finished) == self.batcher.stats().items
+
+    async def drain(self):
+        self.draining = True
+        for call in self.running:
+            call.orders.put_nowait(None)
+        closing = asyncio.create_task(self.batcher.aclose())
+        for _ in range(2000):
+            await turns(1)
+            if closing.done():
+                break
+        assert closing.done(), "the batcher hangs"
+        assert self.batcher.stats().pending == 0
+        assert len(self.clock._timers(asyncio.get_running_loop())) == 0
+
+    def check_answer(self, caller):
+        assert caller.answers == 1
+        if caller.gave_up is asyncio.CancelledError:
+            assert caller.future.cancelled()
+        elif caller.gave_up is not None:
+            assert type(caller.future.exception()) is caller.gave_up
+        else:
+            result = caller.future.exception() or caller.future.result()
+            results = result if isinstance(result, list) else [result]
+            for item, answer in zip(caller.items, results, strict=True):
+                if not isinstance(answer, OSError):
+                    assert answer in self.finished
+                    assert answer[1:3] == item[1:3] if self.keyed else answer is item
+
+
+TestBatcherMachine = BatcherMachine.TestCase
+TestBatcherMachine.settings = settings(max_examples=200, stateful_step_count=30)
