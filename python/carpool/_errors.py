@@ -10,7 +10,7 @@ if TYPE_CHECKING:
 
 def _rebuild(kind: type[BaseException], args: tuple[object, ...]) -> BaseException:
     # TimeoutError brings OSError's layout, which only its own __new__ may allocate.
-    error = (OSError if issubclass(kind, OSError) else kind).__new__(kind)  # type: ignore[arg-type]
+    error = (OSError if issubclass(kind, OSError) else kind).__new__(kind)
     error.args = args
     return error
 

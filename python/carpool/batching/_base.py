@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextvars
 import dataclasses
 from collections.abc import Callable
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Self, TypeVar
 
 from carpool._errors import BatcherClosedError
 from carpool._native import BatcherCore
@@ -36,7 +37,17 @@ class BatcherStats:
 class BaseBatcher(BatcherCore[_Item, _Result], Generic[_Item, _Result]):
     _run: Callable[[list[Any]], Any]
     _settings: Settings
+    _context: contextvars.Context
     _cancelled = False
+
+    @classmethod
+    def _of(
+        cls, run: Callable[[list[Any]], Any], settings: Settings, context: contextvars.Context
+    ) -> Self:
+        """A batcher of options that have been checked already."""
+        batcher = cls.__new__(cls)
+        batcher._run, batcher._settings, batcher._context = run, settings, context
+        return batcher
 
     def stats(self) -> BatcherStats:
         """A snapshot of the counts."""

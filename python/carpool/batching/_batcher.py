@@ -14,7 +14,7 @@ from carpool._options import flag, function
 from carpool.batching._base import BaseBatcher
 from carpool.batching._lane import BaseLane
 from carpool.batching._nesting import Run
-from carpool.batching._settings import AsyncResults, Options, Settings
+from carpool.batching._settings import AsyncResults, Options, Settings, batch_context
 
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
@@ -41,7 +41,7 @@ class LoopLane(BaseLane):
 
     def _launch(self, run: Run) -> asyncio.Task[None]:
         # Not `create_task`: an eager task factory would run the bulk call inside `load()`.
-        context = self.settings.context.copy()
+        context = self._context.copy()
         task = asyncio.Task(
             self._execute(run), loop=self.loop, name="carpool batch", context=context
         )
@@ -124,12 +124,7 @@ class Batcher(BaseBatcher[_Item, _Result], Generic[_Item, _Result]):
     ) -> None:
         self._run = function(run, "run")
         self._settings = Settings(False, max_size=max_size, max_wait=max_wait, **options)
-
-    @classmethod
-    def _from_settings(cls, run: Callable[[list[Any]], Any], settings: Settings) -> Self:
-        batcher = cls.__new__(cls)
-        batcher._run, batcher._settings = run, settings
-        return batcher
+        self._context = batch_context()
 
     def flush(self) -> None:
         """Send what is waiting, without waiting for `max_wait`."""
@@ -170,4 +165,4 @@ class Batcher(BaseBatcher[_Item, _Result], Generic[_Item, _Result]):
             )
         settings = self._settings
         timers = settings.clock._timers(loop) if settings.max_wait else None
-        return LoopLane(self, settings, loop, timers).open(self, self._run)
+        return self._adopt(LoopLane(self, settings, loop, timers))

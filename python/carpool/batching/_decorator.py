@@ -12,7 +12,7 @@ from typing import Any, Protocol, TypeVar, Unpack, overload
 from carpool._durations import Duration
 from carpool._options import function
 from carpool.batching._batcher import Batcher
-from carpool.batching._settings import AsyncResults, Options, Settings
+from carpool.batching._settings import AsyncResults, Options, Settings, batch_context
 
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
@@ -35,13 +35,13 @@ def batched(*, max_size: int, max_wait: Duration, **options: Unpack[Options]) ->
 
     It takes the options of `Batcher`. On a method, each instance has its own batcher.
     """
-    settings = functools.partial(Settings, False, max_size=max_size, max_wait=max_wait, **options)
-    settings()  # so that a bad option fails on the line that gives it
+    settings = Settings(False, max_size=max_size, max_wait=max_wait, **options)
 
     def decorate(run: Any, /) -> Any:
         if isinstance(run, staticmethod | classmethod):
             return type(run)(decorate(run.__func__))
-        one = (_method if _takes_self(function(run, "run")) else _function)(run, settings())
+        make = functools.partial(Batcher._of, settings=settings, context=batch_context())
+        one = _method(run, make) if _takes_self(function(run, "run")) else _function(make(run))
         # Its signature and annotations stay its own: they are not the bulk function's.
         functools.update_wrapper(one, run, ("__module__", "__name__", "__qualname__", "__doc__"))
         del one.__wrapped__
@@ -63,16 +63,14 @@ def _takes_self(run: Callable[..., Any]) -> bool:
     )
 
 
-def _function(run: Callable[..., Any], settings: Settings) -> Any:
-    batcher = Batcher[Any, Any]._from_settings(run, settings)
-
+def _function(batcher: Batcher[Any, Any]) -> Any:
     async def load(item: Any) -> Any:
         return await batcher.load(item)
 
     return load
 
 
-def _method(run: Callable[..., Any], settings: Settings) -> Any:
+def _method(run: Callable[..., Any], make: Callable[[Any], Batcher[Any, Any]]) -> Any:
     # An instance's batcher lives only while it has loads, and keeps the instance alive that long.
     # Nothing is stored on the instance, so it may be frozen, slotted, copied or pickled.
     batchers: weakref.WeakValueDictionary[int, Batcher[Any, Any]] = weakref.WeakValueDictionary()
@@ -80,8 +78,7 @@ def _method(run: Callable[..., Any], settings: Settings) -> Any:
     async def load(self: object, item: Any) -> Any:
         batcher = batchers.get(id(self))
         if batcher is None:
-            made = Batcher[Any, Any]._from_settings(types.MethodType(run, self), settings)
-            batcher = batchers.setdefault(id(self), made)
+            batcher = batchers.setdefault(id(self), make(types.MethodType(run, self)))
         return await batcher.load(item)
 
     return load

@@ -5,10 +5,11 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager
-from typing import Any, Self
+from typing import Any
 
 from carpool._errors import AbortedError, QueueFullError
-from carpool._native import Batch, BatcherCore, Lane, Timers
+from carpool._native import Batch, Lane, Timers
+from carpool.batching._base import BaseBatcher
 from carpool.batching._nesting import RUNNING, Holders, Run
 from carpool.batching._results import line_up
 from carpool.batching._settings import Settings
@@ -19,11 +20,9 @@ _NOT_FOR_CALLERS = (asyncio.CancelledError, GeneratorExit, KeyboardInterrupt, Sy
 
 
 class BaseLane(Lane):
-    _bulk: Callable[[list[Any]], Any]
-
     def __init__(
         self,
-        _batcher: object,
+        batcher: BaseBatcher[Any, Any],
         settings: Settings,
         _loop: asyncio.AbstractEventLoop | None,
         _timers: Timers | None,
@@ -31,14 +30,10 @@ class BaseLane(Lane):
         self.settings = settings
         self.runs: dict[Run, Any] = {}
         self.places: dict[int, list[Run]] = {}
-
-    def open(self, batcher: BatcherCore[Any, Any], bulk: Callable[[list[Any]], Any]) -> Self:
-        """Start to take the batcher's loads, for the bulk call `bulk`."""
-        self._bulk = bulk
-        if self.settings.sizer is not None:
-            self.resize(self.settings.sizer.size)
-        batcher._adopt(self)
-        return self
+        self._bulk = batcher._run
+        self._context = batcher._context
+        if settings.sizer is not None:
+            self.resize(settings.sizer.size)
 
     def _launch(self, run: Run) -> object:
         """Have `_execute(run)` start soon and `_finish(run)` follow it. Returns a handle."""
@@ -112,18 +107,22 @@ class BaseLane(Lane):
             batch = parts[-1]
             try:
                 call = self._call(batch) if holders is None else self._call_locked(run, holders)
-                batch.resolve(line_up(await call, batch, self.settings))
+                results = await call
             except Exception as error:
-                if halves := self._split_or_fail(batch, error):
-                    parts[-1:] = reversed(halves)
-                    continue
+                parts[-1:] = reversed(self._split_or_fail(batch, error))
+                continue
+            try:
+                batch.resolve(line_up(results, batch, self.settings))
+            except Exception as error:
+                self._reject(batch, error)
             parts.pop()
 
-    def _split_or_fail(self, batch: Batch, error: Exception) -> tuple[Batch, Batch] | None:
+    def _split_or_fail(self, batch: Batch, error: Exception) -> tuple[Batch, ...]:
+        """Returns what is to run in the batch's place."""
         split_on, sizer = self.settings.split_on, self.settings.sizer
         if len(batch) == 1 or split_on is None or not split_on(error):
             self._reject(batch, error)
-            return None
+            return ()
         if sizer is not None:
             self.resize(sizer.record_failure(len(batch)))
         return batch.halve()

@@ -32,8 +32,15 @@ if TYPE_CHECKING:
 
 _Result = TypeVar("_Result")
 
-Results: TypeAlias = "Sequence[_Result | BaseException] | Mapping[Any, _Result | BaseException] | NDArray[Any] | None"
+Results: TypeAlias = (
+    "Sequence[_Result | BaseException] | Mapping[Any, _Result | BaseException] "
+    "| NDArray[Any] | None"
+)
 AsyncResults: TypeAlias = "Awaitable[Results[_Result]] | Results[_Result]"
+
+
+# It has no strategies, so it never reads its clock; it gives each call a `current_context()`.
+_JUST_CALL = Pipeline()
 
 
 class Options(TypedDict, total=False):
@@ -122,11 +129,15 @@ class Settings:
 
         self.sizer: BatchSizer | None = _instance(sizer, "sizer", BatchSizer)
         self.adaptive = sizer is not None
-        self.pipeline: Pipeline = _instance(pipeline, "pipeline", Pipeline) or Pipeline(clock=clock)
+        self.pipeline: Pipeline = _instance(pipeline, "pipeline", Pipeline) or _JUST_CALL
         self.split_on = None if split_on is None else error_filter(split_on, "split_on")
         if self.split_on is not None:
             self.pipeline = self.pipeline._with_each(PassBy(self.split_on))
 
-        self.context = contextvars.copy_context()
-        if AMBIENT.get() is not None:
-            self.context.run(AMBIENT.set, None)
+
+def batch_context() -> contextvars.Context:
+    """A copy of this context, outside any execution or scope, for batches to run in."""
+    context = contextvars.copy_context()
+    if AMBIENT.get() is not None:
+        context.run(AMBIENT.set, None)
+    return context

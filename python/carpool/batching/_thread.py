@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import concurrent.futures
+import contextvars
 import inspect
 import os
 import threading
@@ -17,7 +18,7 @@ from carpool._errors import TimeoutRejectedError
 from carpool._options import function
 from carpool._signal import Signal
 from carpool.batching._base import BaseBatcher, BatcherStats
-from carpool.batching._settings import Options, Results, Settings
+from carpool.batching._settings import Options, Results, Settings, batch_context
 from carpool.batching._workers import ThreadLane
 
 _Item = TypeVar("_Item")
@@ -33,8 +34,10 @@ _LANES: weakref.WeakSet[ThreadLane] = weakref.WeakSet()
 class _Core(BaseBatcher[Any, Any]):
     """A batcher's state in one process. It has one lane, made by the first load."""
 
-    def __init__(self, run: Callable[[list[Any]], Any], settings: Settings) -> None:
-        self._run, self._settings = run, settings
+    def __init__(
+        self, run: Callable[[list[Any]], Any], settings: Settings, context: contextvars.Context
+    ) -> None:
+        self._run, self._settings, self._context = run, settings, context
         self._lane: ThreadLane | None = None
         self._once = threading.RLock()
 
@@ -42,7 +45,7 @@ class _Core(BaseBatcher[Any, Any]):
         with self._once:
             if self._lane is None:
                 timers = self._settings.clock._thread_timers() if self._settings.max_wait else None
-                self._lane = ThreadLane(self, self._settings, None, timers).open(self, self._run)
+                self._lane = self._adopt(ThreadLane(self, self._settings, None, timers))
                 _LANES.add(self._lane)
             return self._lane
 
@@ -92,7 +95,8 @@ class ThreadBatcher(Generic[_Item, _Result]):
     ) -> None:
         if inspect.iscoroutinefunction(function(run, "run")):
             raise TypeError("run must be a plain function; for `async def`, use carpool.Batcher")
-        self._core = _Core(run, Settings(True, max_size=max_size, max_wait=max_wait, **options))
+        settings = Settings(True, max_size=max_size, max_wait=max_wait, **options)
+        self._core = _Core(run, settings, batch_context())
         self._closed = False
         _BATCHERS.add(self)
 
@@ -196,10 +200,10 @@ def _start_afresh() -> None:
     """A forked child has none of the threads, and the waiting items are the parent's to send."""
     _LANES.clear()
     for batcher in _BATCHERS:
-        settings = batcher._core._settings
-        if settings.holders is not None:
-            settings.holders.clear()
-        batcher._core = _Core(batcher._core._run, settings)
+        old = batcher._core
+        if old._settings.holders is not None:
+            old._settings.holders.clear()
+        batcher._core = _Core(old._run, old._settings, old._context)
         if batcher._closed:
             batcher._core._close()
 

@@ -81,7 +81,7 @@ class ThreadLane(BaseLane):
     def _serve(self, run: Run) -> None:
         try:
             # Blocking waits never suspend the coroutine, so one step takes it to its end.
-            self.settings.context.copy().run(self._execute(run).send, None)
+            self._context.copy().run(self._execute(run).send, None)
         except StopIteration:
             pass
         except BaseException as error:

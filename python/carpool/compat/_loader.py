@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 from carpool._errors import BatchResultError
 from carpool._native import Batch, Load
 from carpool.batching._batcher import Batcher, LoopLane
-from carpool.batching._settings import Settings
+from carpool.batching._settings import Settings, batch_context
 
 _T = TypeVar("_T")
 
@@ -91,6 +91,14 @@ class _LoaderLane(LoopLane):
             super()._reject(batch, error)
 
 
+def _settings(lock: Lock | None) -> Settings:
+    return Settings(False, max_size=sys.maxsize, max_wait=0, lock=lock)
+
+
+# Loaders are made for every request, and most have no lock.
+_UNLOCKED = _settings(None)
+
+
 class _LoaderBatcher(Batcher[Any, Any]):
     """Has no `key`, since the cache deduplicates. Only a busy lane keeps the loader alive, so a
     request's loaders and their caches are freed with it, not by the garbage collector.
@@ -98,18 +106,26 @@ class _LoaderBatcher(Batcher[Any, Any]):
 
     def __init__(self, loader: BaseLoader, lock: Lock | None) -> None:
         self._loader = weakref.ref(loader)
-        self._settings = Settings(False, max_size=sys.maxsize, max_wait=0, lock=lock)
+        self._settings = _UNLOCKED if lock is None else _settings(lock)
+        self._context = batch_context()
 
-    def _lane_for(self, loop: asyncio.AbstractEventLoop | None) -> LoopLane:
+    @property
+    def _run(self) -> Any:  # type: ignore[override]
+        return self._owner()._fetch_batch
+
+    def _owner(self) -> BaseLoader:
         loader = self._loader()
         assert loader is not None, "only the loader loads"
+        return loader
+
+    def _lane_for(self, loop: asyncio.AbstractEventLoop | None) -> LoopLane:
+        loader = self._owner()
         if loop is None:
             # A loader may be given keys before its loop runs.
             loop = loader.loop
             if lanes := [lane for lane in self._lanes() if lane.loop is loop]:
                 return lanes[0]  # type: ignore[no-any-return]
-        lane = _LoaderLane(self, self._settings, loop, None)
-        lane.open(self, loader._fetch_batch)
+        lane = self._adopt(_LoaderLane(self, self._settings, loop, None))
         lane.loader = loader
         # Read now, since subclasses set it late. Zero means no limit, as None does.
         lane.resize(max(loader._batch_size() or sys.maxsize, 1))

@@ -7,16 +7,13 @@ import inspect
 from collections.abc import Callable, Coroutine, Iterable, MutableMapping
 from typing import Any, Generic, Self, TypeVar
 
+from carpool._native import identity
 from carpool.compat._loader import BaseLoader, Lock, listed
 
 __all__ = ["DataLoader"]
 
 _Key = TypeVar("_Key")
 _Value = TypeVar("_Value")
-
-
-def _same(key: object) -> object:
-    return key
 
 
 class DataLoader(BaseLoader, Generic[_Key, _Value]):
@@ -45,18 +42,16 @@ class DataLoader(BaseLoader, Generic[_Key, _Value]):
         lock: Lock | None = None,
     ) -> None:
         super().__init__(loop, lock)
-        given = {
-            "batch_load_fn": batch_load_fn,
-            "batch": batch,
-            "max_batch_size": max_batch_size,
-            "cache": cache,
-            "get_cache_key": get_cache_key,
-        }
-        for name, value in given.items():
-            if value is not None:
-                setattr(self, name, value)
-        if not hasattr(self, "get_cache_key"):
-            self.get_cache_key = _same
+        if batch_load_fn is not None:
+            self.batch_load_fn = batch_load_fn
+        if batch is not None:
+            self.batch = batch
+        if max_batch_size is not None:
+            self.max_batch_size = max_batch_size
+        if cache is not None:
+            self.cache = cache
+        if get_cache_key is not None or not hasattr(self, "get_cache_key"):
+            self.get_cache_key = get_cache_key or identity
         if not inspect.iscoroutinefunction(self.batch_load_fn):
             # The type that the original raises.
             raise AssertionError(

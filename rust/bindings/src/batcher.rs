@@ -126,11 +126,11 @@ impl BatcherCore {
         Ok(load)
     }
 
-    /// Sends this lane the loads of its loop, in place of any lane that had them.
+    /// Sends this lane the loads of its loop, in place of any lane that had them. Returns it.
     #[pyo3(signature = (lane, /))]
-    fn _adopt(&self, lane: &Bound<'_, Lane>) -> PyResult<()> {
+    fn _adopt<'py>(&self, lane: Bound<'py, Lane>) -> PyResult<Bound<'py, Lane>> {
         let address = lane.get().event_loop.as_ref().map(|each| each.as_ptr().addr());
-        let reference = PyWeakrefReference::new(lane)?.unbind();
+        let reference = PyWeakrefReference::new(&lane)?.unbind();
         let mut alive = Vec::new();
         let mut lanes = self.lanes.locked();
         let gone: Vec<_> = lanes
@@ -142,7 +142,7 @@ impl BatcherCore {
         lanes.push((address, reference));
         drop(lanes);
         drop(gone);
-        Ok(())
+        Ok(lane)
     }
 
     fn _lanes<'py>(&self, py: Python<'py>) -> Vec<Bound<'py, PyAny>> {

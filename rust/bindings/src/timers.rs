@@ -11,7 +11,8 @@ use pyo3::{PyTraverseError, PyVisit, intern};
 
 use crate::lock::Lock;
 
-const TICK_NS: u64 = 100_000;
+/// A selector rounds its wait up to a whole millisecond, so a coarser tick would turn 5 ms into 6.
+const TICK_NS: u64 = 1_000;
 
 #[derive(Default)]
 struct State {
