@@ -1,0 +1,70 @@
+name: CI
+
+on:
+  push:
+    branches: [main]
+  pull_request:
+
+permissions:
+  contents: read
+
+defaults:
+  run:
+    shell: bash
+
+jobs:
+  # Lints, and tests against every database server.
+  full:
+    runs-on: ubuntu-24.04
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - uses: mamba-org/setup-micromamba@v2
+        with:
+          environment-name: servers
+          create-args: -c conda-forge mongodb
+      - run: sudo apt-get update && sudo apt-get install -y postgresql pgbouncer
+      - run: PATH="$PATH:$MAMBA_ROOT_PREFIX/envs/servers/bin" make lint test
+        env:
+          CARPOOL_REQUIRE_SERVERS: "1"
+
+  # Builds a wheel, and tests it as installed. Tests skip a server that the runner lacks.
+  wheel:
+    strategy:
+      fail-fast: false
+      matrix:
+        os: [ubuntu-24.04, macos-latest, windows-latest]
+        python: ["3.11", "3.12", "3.13", "3.14", "3.15", "3.15t"]
+    runs-on: ${{ matrix.os }}
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: ${{ matrix.python }}
+      - uses: PyO3/maturin-action@v1
+        with:
+          args: --release --out dist --interpreter ${{ runner.os == 'Linux' && matrix.python || 'python' }}
+          manylinux: auto
+      - run: python -m pip install 'pip>=25.1'
+      - run: python -m pip install --group test dist/*.whl
+      - run: carpool demo
+      - run: python -m pytest -q
+      - uses: actions/upload-artifact@v4
+        with:
+          name: wheel-${{ matrix.os }}-${{ matrix.python }}
+          path: dist
+
+  sdist:
+    runs-on: ubuntu-24.04
+    steps:
+      - uses: actions/checkout@v4
+      - uses: PyO3/maturin-action@v1
+        with:
+          command: sdist
+          args: --out dist
+      - uses: actions/upload-artifact@v4
+        with:
+          name: sdist
+          path: dist
