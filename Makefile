@@ -2,6 +2,9 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+# Free-threaded Python needs NEEDS=test.
+NEEDS ?= test binary
+TEST_GROUPS := $(NEEDS:%=$(VENV)/%.group)
 RUST := Cargo.toml Cargo.lock $(shell find rust -name '*.rs' -o -name Cargo.toml)
 export PYO3_PYTHON := $(abspath $(BIN)/python)
 
@@ -25,11 +28,11 @@ build: $(VENV)/built
 demo: build
 	$(BIN)/carpool demo
 
-test: build $(VENV)/test.group
+test: build $(TEST_GROUPS)
 	cargo test -q -p carpool-core
 	$(BIN)/pytest -q $(ARGS)
 
-lint: build $(VENV)/test.group $(VENV)/lint.group
+lint: build $(TEST_GROUPS) $(VENV)/lint.group
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
@@ -38,7 +41,7 @@ lint: build $(VENV)/test.group $(VENV)/lint.group
 	cargo fmt --all --check
 	cargo clippy -q --workspace --all-targets -- -D warnings
 
-bench: build $(VENV)/test.group $(VENV)/bench.group
+bench: build $(TEST_GROUPS) $(VENV)/bench.group
 	$(BIN)/pytest -q benches $(ARGS)
 
 wheel: | $(BIN)/maturin

@@ -86,7 +86,9 @@ def test_errors_are_built_ins_too_and_survive_pickling(name):
 
 
 def test_importing_carpool_loads_no_other_package():
-    source = "import sys; old = {*sys.modules}; import carpool; print(*{*sys.modules} - old)"
+    source = (
+        "import sys, asyncio; old = {*sys.modules}; import carpool; print(*{*sys.modules} - old)"
+    )
     loaded = subprocess.check_output([sys.executable, "-c", source], text=True).split()
     assert {name.split(".")[0] for name in loaded} - sys.stdlib_module_names == {"carpool"}
 

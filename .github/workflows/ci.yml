@@ -36,7 +36,7 @@ jobs:
       fail-fast: false
       matrix:
         os: [ubuntu-24.04, macos-latest, windows-latest]
-        python: ["3.11", "3.12", "3.13", "3.14", "3.15", "3.15t"]
+        python: ["3.11", "3.12", "3.13", "3.14", "3.15", "3.14t"]
     runs-on: ${{ matrix.os }}
     steps:
       - uses: actions/checkout@v4
@@ -49,6 +49,8 @@ jobs:
           manylinux: auto
       - run: python -m pip install 'pip>=25.1'
       - run: python -m pip install --group test dist/*.whl
+      - run: python -m pip install --group binary
+        if: ${{ !endsWith(matrix.python, 't') }}
       - run: carpool demo
       - run: python -m pytest -q
       - uses: actions/upload-artifact@v4
