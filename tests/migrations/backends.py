@@ -10,6 +10,8 @@ from abc import ABC, abstractmethod
 
 import psycopg
 
+from tests.servers import wait_until
+
 
 class Backend(ABC):
     url: str
@@ -167,6 +169,10 @@ class Postgres(SqlBackend):
             "SELECT pg_terminate_backend(pid, 5000) FROM pg_stat_activity "
             "WHERE application_name = 'carpool' AND datname = current_database()"
         )
+
+    def until_someone_waits(self):
+        waiting = "SELECT 1 FROM pg_stat_activity WHERE wait_event_type = 'Lock'"
+        wait_until(lambda: self.sql(waiting), "a wait for a lock")
 
     def drop(self):
         self.url = self.server.url()

@@ -1,5 +1,11 @@
 """Migrations and hooks that many tests share."""
 
+import contextlib
+import os
+import subprocess
+import sys
+from pathlib import Path
+
 import pytest
 
 from carpool import Signal
@@ -26,3 +32,17 @@ def failure(migrations, *names, match=None, **options):
     with pytest.raises(MigrationFailedError, match=match) as caught:
         migrations.run_sync(*names, **options)
     return caught.value
+
+
+@contextlib.contextmanager
+def runner_process(url, *arguments, **environment):
+    """`script.py` with a short lease, once it has committed a batch. Killed on leaving."""
+    command = [sys.executable, "-m", "tests.migrations.script", url, *map(str, arguments)]
+    environment = os.environ | {"LEASE_SECONDS": "1"} | environment
+    root = Path(__file__).parents[2]
+    with subprocess.Popen(command, cwd=root, env=environment, stdout=subprocess.PIPE) as process:
+        try:
+            assert process.stdout.readline(), "the runner ended without a batch"
+            yield process
+        finally:
+            process.kill()

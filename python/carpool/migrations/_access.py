@@ -225,9 +225,9 @@ class Access:
             moved = False
             if guard.watches(values) or not values:
                 (rows,) = await self._find_now(table, table.key, [full_key])
+                moved = bool(rows) and guard.check(rows[0], values)
                 if not rows or values.keys() <= set(table.key):
-                    return any(not guard.check(row, values) for row in rows)
-                moved = guard.check(rows[0], values)
+                    return bool(rows)
             self._count_write(table, values)
             found = await table.patch(full_key, values)
             if moved:

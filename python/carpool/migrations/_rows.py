@@ -68,7 +68,7 @@ class _Batch:
         # A quarter of a limit at a time, so that reading ahead leaves room for lookups.
         most_rows = math.ceil(min(_CHUNK_ROWS, meter.limits["rows_read"] / 4))
         most_bytes = min(_CHUNK_BYTES, meter.limits["bytes_read"] / 4)
-        ahead = most_rows
+        ahead, held = most_rows, 0
         while attempt.scanned < attempt.size and not (attempt.done or self._full):
             limit = int(min(attempt.size - attempt.scanned, ahead, meter.before_stop("rows_read")))
             if attempt.scanned and limit < 1:
@@ -85,6 +85,10 @@ class _Batch:
             access.stale = False
             handled = await self._handle(chunk.rows, chunk.refs)
             self._advance(chunk, handled)
+            # A waiting patch keeps its row in memory.
+            if (held := held + chunk.nbytes) > _FLUSH_BYTES:
+                held = 0
+                await access.flush()
             # A function that keeps writing to this table would waste whatever we read ahead.
             ahead = max(handled, 1) if access.stale else min(2 * ahead, most_rows)
         await access.flush()

@@ -86,7 +86,7 @@ class Run:
         except (SetupError, MigrationFailedError):
             raise
         except Exception as error:
-            if self._store.verdict(error) is Verdict.FATAL and self._stored.record is None:
+            if not isinstance(error, Failure) and self._store.verdict(error) is Verdict.FATAL:
                 message = scrub(str(error), self._address.url)
                 raise SetupError(f"{self._name} cannot start: {message}") from error
             raise self._failed(error) from _cause(error)

@@ -219,6 +219,8 @@ class Runner:
     async def _recover(self, error: Exception) -> None:
         """Prepare the next attempt after a failed one, or raise."""
         attempt, verdict = self._attempt, self._store.verdict(error)
+        if attempt is None and verdict is Verdict.TIMEOUT:
+            verdict = Verdict.CONFLICT  # no row was read yet, so none is to blame
         metric = "time" if verdict is Verdict.TIMEOUT else None
         if isinstance(error, LimitExceededError):
             verdict, metric = Verdict.TOO_LARGE, error.metric

@@ -16,31 +16,27 @@ class Sizing:
     def __init__(
         self, limits: Mapping[str, float], initial: int, target: Target, fixed: int | None
     ) -> None:
-        initial = min(initial, _LARGEST)
-        self._sizer = BatchSizer(limits, initial=initial, target=target, max_size=_LARGEST)
+        self._sizer = BatchSizer(
+            limits, initial=fixed or initial, target=target, max_size=fixed or _LARGEST
+        )
         self._fixed = fixed
-        self._suspects = 0
-        self.size = fixed or initial
         # Above whatever the sizer aims at, so that only a surprise stops a batch early.
         aim = 0.9 if target == "auto" else target
         self.stop_share = None if fixed else max(0.9, (1 + aim) / 2)
+
+    @property
+    def size(self) -> int:
+        return self._sizer.size
 
     @property
     def limiting(self) -> str | None:
         return self._sizer.limiting
 
     def succeeded(self, count: int, usage: Mapping[str, float]) -> None:
-        limited = {metric: used for metric, used in usage.items() if metric in self._sizer.limits}
-        size = self._sizer.record(count, limited)
-        if self._fixed is None:
-            self.size = size
-            return
-        self._suspects -= count
-        if self._suspects <= 0:
-            self.size = min(2 * self.size, self._fixed)
+        # Told of no usage, the sizer returns to its maximum once a failure's rows are passed.
+        heeded = () if self._fixed else self._sizer.limits
+        self._sizer.record(count, {metric: usage[metric] for metric in heeded if metric in usage})
 
     def failed(self, count: int, metric: str | None) -> None:
-        """Halve `count`, which is at least 2, until those rows have been passed."""
-        known = metric if metric in self._sizer.limits else None
-        self.size = self._sizer.record_failure(count, known)
-        self._suspects = count
+        """Halve `count`, which is at least 2."""
+        self._sizer.record_failure(count, metric if metric in self._sizer.limits else None)

@@ -39,10 +39,10 @@ class StepWork(Work):
 
     async def run(self, attempt: Attempt) -> None:
         part = attempt.part
-        if self._last is None or self._last[0] != part.version:
+        if self._last is None or self._last[0] != part.batches:
             self._usage = {}
             try:
-                self._last = part.version, *await self._call(attempt)
+                self._last = part.batches, *await self._call(attempt)
             except LimitExceededError:
                 raise
             except Exception as error:

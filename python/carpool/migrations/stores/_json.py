@@ -1,6 +1,7 @@
 """JSON that keeps every number as it was written."""
 
 import json
+import sys
 from collections.abc import Mapping
 from decimal import Decimal
 from typing import Any
@@ -36,7 +37,10 @@ class JsonCodec:
 
     def loads(self, text: str) -> Any:
         """A document that is just `null` gives JSON_NULL, since None stands for SQL's NULL."""
-        value = self._decode(text)
+        try:
+            value = self._decode(text)
+        except ValueError:  # an integer with more digits than `int` will read
+            value = json.loads(text, parse_float=self._number, parse_int=_integer)
         return JSON_NULL if value is None else value
 
     def dumps(self, value: Any) -> str:
@@ -47,6 +51,10 @@ class JsonCodec:
             return _encode(value)
         except TypeError:
             return _exactly(value)
+
+
+def _integer(text: str) -> int | Decimal:
+    return int(text) if len(text) <= sys.get_int_max_str_digits() else Decimal(text)
 
 
 def _exactly(value: Any) -> str:

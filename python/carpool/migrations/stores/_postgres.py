@@ -211,22 +211,23 @@ class PostgresStore(SqlStore):
             statement = statement.as_string(self.connection)
         command = command_of(statement, nested_comments=True)
         cursor = self.connection.cursor()
-
-        def result() -> Pages:
-            # Both ways use the extended protocol, in which a second statement is an error.
-            if command == "SELECT":
-                with contextlib.closing(cursor.stream(statement, params)) as stream:  # type: ignore[type-var]
-                    while page := list(itertools.islice(stream, _PAGE_ROWS)):
-                        names[:] = [column.name for column in cursor.description or ()]
-                        yield page
-                return
-            with self.connection.pipeline():
-                cursor.execute(statement, params)
-            if cursor.description is not None:
-                names[:] = [column.name for column in cursor.description]
-                yield cursor.fetchall()
-
+        # Streaming and binary results need the extended protocol, which takes only one statement.
+        if room is None:
+            return Found([], 0, max(cursor.execute(statement, params, binary=True).rowcount, 0))
         names: list[str] = []
-        rows, nbytes = gather(result(), room or Room(math.inf, math.inf))
-        groups = [[dict(zip(names, row, strict=True)) for row in rows]] if room else []
-        return Found(groups, nbytes, None if command == "SELECT" else max(cursor.rowcount, 0))
+
+        def pages() -> Pages:
+            stream: Any = cursor.stream(statement, params)
+            with contextlib.closing(stream):
+                for first in stream:
+                    names[:] = [column.name for column in cursor.description or ()]
+                    yield [first, *itertools.islice(stream, _PAGE_ROWS)]
+
+        try:
+            rows, nbytes = gather(pages(), room)
+        except psycopg.ProgrammingError as error:
+            if error.sqlstate is not None or "didn't produce a result" not in str(error):
+                raise
+            rows, nbytes = [], 0
+        groups = [[dict(zip(names, row, strict=True)) for row in rows]]
+        return Found(groups, nbytes, None if command == "SELECT" else len(rows))

@@ -337,14 +337,20 @@ class SqlTable(ABC):
     @threaded
     def patch(self, key: Key, patch: Row) -> int:
         params: Params = {}
+        matching = where(self.with_key(params, key))
+        values = {self.column(name): patch[name] for name in patch if name not in self.key}
+        # A whole row has its generated columns too. The database rejects any other value.
+        for column in [column for column in values if column.generated]:
+            sql = f"SELECT {column.sql} FROM {self.sql}{matching}"
+            if self.store.run(sql, params).fetchall() in ([], [(values[column],)]):
+                del values[column]
+        if not values:
+            return len(self.store.run(f"SELECT 1 FROM {self.sql}{matching}", params).fetchall())
         assignments = ", ".join(
-            f"{quote(name)} = {self.literal(params, self.column(name), value)}"
-            for name, value in patch.items()
-            if name not in self.key
+            f"{quote(column.name)} = {self.literal(params, column, value)}"
+            for column, value in values.items()
         )
-        if not assignments:
-            return 0
-        sql = f"UPDATE {self.sql} SET {assignments}{where(self.with_key(params, key))}"
+        sql = f"UPDATE {self.sql} SET {assignments}{matching}"
         return int(self.store.run(sql, params).rowcount)
 
     @threaded
