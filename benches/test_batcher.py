@@ -91,27 +91,30 @@ def race(bench, table, title, workload, waves, names, **options):
         setup=loader,
         check=lambda results, _: results == wanted,
         per=(waves.count, "load"),
+        rounds=21,
         **options,
     )
 
 
 @pytest.mark.parametrize("loop", LOOPS)
 @pytest.mark.parametrize(
-    ("title", "workload", "target"),
+    ("title", "workload", "waves", "target"),
     [
-        ("1,000 tasks that each await 50 loads in turn", many_callers, 2),
-        ("one task that gathers 1,000 loads", gather, 3),
-        ("load_many of 1,000", load_many, 20),
+        ("1,000 tasks that each await 50 loads in turn", many_callers, 50, 2),
+        ("one task that gathers 1,000 loads", gather, 10, 3),
+        ("load_many of 1,000", load_many, 10, 20),
     ],
     ids=["many_callers", "gather", "load_many"],
 )
-def test_load(bench, loop, title, workload, target):
+def test_load(bench, loop, title, workload, waves, target):
+    # The slowest peers would take minutes to show the same on uvloop.
+    names = ["carpool", *(PEERS if loop == "asyncio" else PEERS[:2])]
     options = {"loop_factory": LOOPS[loop], "target": target if loop == "asyncio" else None}
-    race(bench, f"Batcher on {loop}", title, workload, integers(50), ["carpool", *PEERS], **options)
+    race(bench, f"Batcher on {loop}", title, workload, integers(waves), names, **options)
 
 
 def test_zipf_text_keys(bench):
-    ranks = np.random.default_rng(1).zipf(1.2, (50, SIZE))
+    ranks = np.random.default_rng(1).zipf(1.2, (10, SIZE))
     waves = Waves(np.char.add("customer:", ranks.astype(str)))
     title = "gather 1,000 Zipf-distributed text keys"
     race(bench, "Batcher on asyncio", title, gather, waves, ["carpool", *PEERS[:2]])
@@ -123,32 +126,49 @@ DROP_INS = {
 }
 
 
+def in_gather(loader, keys):
+    return asyncio.gather(*map(loader.load, keys))
+
+
+def in_tasks(loader, keys):
+    async def resolver(key):
+        return await loader.load(key)
+
+    return asyncio.gather(*map(resolver, keys))
+
+
 @pytest.mark.parametrize("original", DROP_INS)
 @pytest.mark.parametrize(
-    ("title", "keys"),
+    ("title", "workload", "size", "repeats"),
     [
-        ("1,000 new keys", np.arange(50_000).reshape(50, 1_000)),
-        ("1,000 loads of 100 keys", np.arange(50_000).reshape(50, 1_000) // 10),
-        ("10 new keys", np.arange(20_000).reshape(2_000, 10)),
+        ("1,000 tasks that each load a key", in_tasks, 1_000, 1),
+        ("1,000 tasks that load 100 keys", in_tasks, 1_000, 10),
+        ("gather 10 keys", in_gather, 10, 1),
+        ("gather 1,000 keys", in_gather, 1_000, 1),
+        ("gather 1,000 loads of 100 keys", in_gather, 1_000, 10),
+        ("load_many of 1,000 keys", lambda loader, keys: loader.load_many(keys), 1_000, 1),
     ],
-    ids=["new", "repeated", "small"],
+    ids=["tasks", "tasks_repeated", "gather_small", "gather", "gather_repeated", "load_many"],
 )
-def test_drop_in(bench, original, title, keys):
+def test_drop_in(bench, original, title, workload, size, repeats):
+    """Each request makes a new loader, with its cache on."""
+    keys = np.arange(5_000).reshape(-1, size) // repeats
     requests = keys.tolist()
 
     def contender(kind):
         async def serve():
-            return [await asyncio.gather(*map(kind(echo).load, keys)) for keys in requests]
+            return [await workload(kind(echo), keys) for keys in requests]
 
         return serve
 
     bench.race(
         f"In place of {original}",
-        f"a new loader with its cache, then {title}",
+        title,
         dict(zip(["carpool", original], map(contender, DROP_INS[original]), strict=True)),
         check=lambda results: results == requests,
         per=(keys.size, "load"),
         target=1,
+        rounds=41,
     )
 
 

@@ -1,5 +1,5 @@
 import asyncio
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Awaitable, Callable, Generator, Iterable
 from contextvars import Context, ContextVar
 from types import GenericAlias
 from typing import Any, Generic, Literal, Self, TypeAlias, TypeVar, final, overload
@@ -15,6 +15,8 @@ __all__ = [
     "Load",
     "Sizer",
     "Timers",
+    "follow",
+    "gather",
     "identity",
     "running_loop",
     "wire",
@@ -26,6 +28,8 @@ _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
 
 def identity(item: _T, /) -> _T: ...
+def follow(cached: asyncio.Future[_T] | None, /) -> asyncio.Future[_T] | None: ...
+def gather(futures: tuple[Awaitable[_T], ...], /) -> asyncio.Future[list[_T]] | None: ...
 def running_loop() -> asyncio.AbstractEventLoop | None: ...
 def wire(
     signal_type: type[Signal], ambient: ContextVar[Any], running: ContextVar[Any], /
@@ -125,8 +129,6 @@ class BatcherCore(Generic[_Item, _Result]):
         self, items: Iterable[_Item], *, signal: Signal | None = None, return_exceptions: bool
     ) -> asyncio.Future[list[_Result | BaseException]]: ...
     def _lead(self, item: _Item, /) -> asyncio.Future[_Result]: ...
-    @staticmethod
-    def _follow(leader: asyncio.Future[_T], /) -> asyncio.Future[_T]: ...
     def _adopt(self, lane: _Lane, /) -> _Lane: ...
     def _lanes(self) -> list[Any]: ...
     def _close(self) -> None: ...

@@ -253,3 +253,24 @@ async def test_a_loader_is_freed_without_the_collector(kind, backend):
         assert reference() is None
     finally:
         gc.enable()
+
+
+@on(*AIO, *BERRY)
+async def test_load_many_fails_with_a_keys_error_and_caches_the_rest(kind):
+    async def load(keys):
+        calls.append(keys)
+        return [KeyError(key) if key < 0 else key for key in keys]
+
+    loader, calls = kind(load), []
+    for _ in range(2):
+        with pytest.raises(KeyError, match="-1"):
+            await loader.load_many([1, -1, 2, -2])
+    assert (await loader.load_many([2, 1, 2]), calls) == ([2, 1, 2], [[1, -1, 2, -2]])
+
+
+@ours
+async def test_cancelling_load_many_drops_only_the_keys_that_nobody_else_wants(kind, backend):
+    loader = kind(backend.__call__)
+    unwanted, wanted = loader.load_many([1, 2, 1, 3]), loader.load_many([2, 4])
+    unwanted.cancel()
+    assert (await wanted, backend.batches) == ([20, 40], [[2, 4]])

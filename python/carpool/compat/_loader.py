@@ -6,12 +6,12 @@ import asyncio
 import contextvars
 import sys
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Awaitable, Iterable, Mapping
 from contextlib import AbstractAsyncContextManager
 from typing import Any, TypeVar
 
 from carpool._errors import BatchResultError
-from carpool._native import Batch, Load
+from carpool._native import Batch, gather, running_loop
 from carpool.batching._batcher import Batcher, LoopLane
 from carpool.batching._settings import Settings, batch_context
 
@@ -30,7 +30,7 @@ class BaseLoader:
     @property
     def loop(self) -> asyncio.AbstractEventLoop:
         """The running loop; failing that, the one that the loader was given."""
-        return asyncio._get_running_loop() or self._loop or asyncio.get_event_loop()
+        return running_loop() or self._loop or asyncio.get_event_loop()
 
     @loop.setter
     def loop(self, loop: asyncio.AbstractEventLoop) -> None:
@@ -50,12 +50,12 @@ class BaseLoader:
         pass
 
     def _own_future(self, cached: asyncio.Future[_T]) -> asyncio.Future[_T]:
-        """A future that one caller can cancel without harm to the others."""
-        if isinstance(cached, Load):
-            return self._batcher._follow(cached)
+        """`follow`, for a cached future that is not a load: a primed one, or the user's own."""
         if not cached.done():
             return asyncio.shield(cached)
-        # It may belong to an earlier loop, which `gather` would refuse.
+        if cached.get_loop() is self.loop:
+            return cached
+        # It belongs to an earlier loop, which `asyncio.gather` would refuse.
         error = cached.exception()
         return self._finished(cached.result() if error is None else error, error is not None)
 
@@ -63,6 +63,11 @@ class BaseLoader:
         future = self.loop.create_future()
         (future.set_exception if failed else future.set_result)(value)
         return future
+
+
+def gathered(futures: Iterable[Awaitable[_T]]) -> asyncio.Future[list[_T]]:
+    every = tuple(futures)
+    return gather(every) or asyncio.gather(*every)
 
 
 def listed(values: Any) -> list[Any]:

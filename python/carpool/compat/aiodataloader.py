@@ -7,8 +7,8 @@ import inspect
 from collections.abc import Callable, Coroutine, Iterable, MutableMapping
 from typing import Any, Generic, Self, TypeVar
 
-from carpool._native import identity
-from carpool.compat._loader import BaseLoader, Lock, listed
+from carpool._native import follow, identity
+from carpool.compat._loader import BaseLoader, Lock, gathered, listed
 
 __all__ = ["DataLoader"]
 
@@ -67,16 +67,18 @@ class DataLoader(BaseLoader, Generic[_Key, _Value]):
             return self._batcher.load(key)
         cache_key = self.get_cache_key(key)
         cached = self._cache.get(cache_key)
+        if cached is not None and (own := follow(cached)) is not None:
+            return own
         if cached is not None and not cached.cancelled():
             return self._own_future(cached)
         self._cache[cache_key] = shared = self._batcher._lead(key)
-        return self._batcher._follow(shared)
+        return follow(shared) or shared
 
     def load_many(self, keys: Iterable[_Key]) -> asyncio.Future[list[_Value]]:
         """A future of the values for `keys`, in the same order."""
         if not isinstance(keys, Iterable):
             raise TypeError(f"load_many() must be called with an iterable of keys, not {keys!r}")
-        return asyncio.gather(*map(self.load, keys))
+        return gathered(map(self.load, keys))
 
     def clear(self, key: _Key) -> Self:
         """Drop `key` from the cache, if it is there."""

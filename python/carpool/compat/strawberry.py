@@ -8,8 +8,8 @@ import sys
 from collections.abc import Awaitable, Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, Generic, TypeVar
 
-from carpool._native import identity
-from carpool.compat._loader import BaseLoader, Lock, listed
+from carpool._native import follow, identity
+from carpool.compat._loader import BaseLoader, Lock, gathered, listed
 
 __all__ = ["AbstractCache", "DataLoader", "DefaultCache"]
 
@@ -89,6 +89,8 @@ class DataLoader(BaseLoader, Generic[_Key, _Value]):
         if not self.cache:
             return self._batcher.load(key)
         cached = self.cache_map.get(key)
+        if cached is not None and (own := follow(cached)) is not None:
+            return own
         if cached is not None and not cached.cancelled():
             return self._own_future(cached)
         shared = self._batcher._lead(key)
@@ -97,11 +99,11 @@ class DataLoader(BaseLoader, Generic[_Key, _Value]):
         except BaseException:
             shared.cancel()
             raise
-        return self._batcher._follow(shared)
+        return follow(shared) or shared
 
     def load_many(self, keys: Iterable[_Key]) -> Awaitable[list[_Value]]:
         """A future of the values for `keys`, in the same order."""
-        return asyncio.gather(*map(self.load, keys))
+        return gathered(map(self.load, keys))
 
     def clear(self, key: _Key) -> None:
         """Drop `key` from the cache."""

@@ -106,23 +106,12 @@ impl BatcherCore {
         Ok(load)
     }
 
-    /// A load that is nobody's own, for a cache to keep. Callers `_follow` it.
+    /// A load that is nobody's own, for a cache to keep. Callers `follow` it.
     #[pyo3(signature = (item, /))]
     fn _lead<'py>(slf: &Bound<'py, Self>, item: Bound<'py, PyAny>) -> PyResult<Bound<'py, Load>> {
         let lane = Self::lane(slf)?;
         let load = admission::one(&lane, item, &Caller::default())?;
         slf.get().hurry_if_closed(&lane)?;
-        Ok(load)
-    }
-
-    /// This caller's own future of a shared load. The last caller to give up cancels that load.
-    #[staticmethod]
-    #[pyo3(signature = (leader, /))]
-    fn _follow<'py>(leader: &Bound<'py, Load>) -> PyResult<Bound<'py, Load>> {
-        let caller = Caller::here(leader.py(), None)?;
-        let load = Load::follow(leader)?;
-        caller.announce(&load, leader)?;
-        caller.wait(&load, leader)?;
         Ok(load)
     }
 

@@ -87,7 +87,7 @@ impl Load {
         self.state.locked().outcome.is_some()
     }
 
-    fn cancelled(&self) -> bool {
+    pub fn cancelled(&self) -> bool {
         matches!(self.state.locked().outcome, Some(Outcome::Cancelled(_)))
     }
 
@@ -142,7 +142,7 @@ impl Load {
         Ok(())
     }
 
-    fn get_loop(&self, py: Python<'_>) -> Option<Py<PyAny>> {
+    pub fn get_loop(&self, py: Python<'_>) -> Option<Py<PyAny>> {
         self.event_loop.as_ref().map(|event_loop| event_loop.clone_ref(py))
     }
 

@@ -26,7 +26,8 @@ mod _native {
     #[pymodule_export]
     use crate::{
         batch::Batch, batcher::BatcherCore, caller::wire, entry::identity, lane::Lane, load::Load,
-        running::running_loop, sizer::Sizer, timers::Timers,
+        load::sharing::follow, load::sharing::gather, running::running_loop, sizer::Sizer,
+        timers::Timers,
     };
 
     #[pymodule_init]

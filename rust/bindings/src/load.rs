@@ -1,19 +1,20 @@
 //! One caller's load: how it is answered or given up. `future.rs` is its face to asyncio.
 
+pub mod sharing;
+
 use std::mem::take;
 use std::sync::atomic::AtomicBool;
 use std::sync::{Mutex, MutexGuard};
 
 use carpool_core::list::Index;
 use pyo3::prelude::*;
-use pyo3::types::{PyDict, PyList};
+use pyo3::types::{PyDict, PyList, PyTuple};
 use pyo3::{PyTraverseError, PyVisit, intern};
 
 use crate::few::Few;
-use crate::lane::Lane;
+use crate::lane::{Lane, Waiter};
 use crate::lock::Lock;
 use crate::outcome::Outcome;
-use crate::running::running_loop;
 use crate::wake::Woken;
 
 /// The future that `load()` and `load_many()` return.
@@ -40,8 +41,8 @@ pub struct State {
     /// The answers that the lane still counts as pending for this load.
     owed: usize,
     ticket: Option<Index>,
-    /// Loads that end as this one does, and how many of them have not given up.
-    followers: Few<Py<Load>>,
+    /// The loads that this one's outcome answers, and how many of them have not given up.
+    followers: Few<Waiter>,
     following: u32,
     many: Option<Box<Many>>,
     ties: Option<Box<Ties>>,
@@ -50,12 +51,20 @@ pub struct State {
 enum Source {
     Lane(Py<Lane>),
     Leader(Py<Load>),
+    Leaders(Py<PyTuple>),
 }
 
 struct Many {
     results: Vec<Option<Py<PyAny>>>,
     tickets: Vec<Index>,
     return_exceptions: bool,
+}
+
+impl Many {
+    fn new(count: usize, return_exceptions: bool) -> Option<Box<Self>> {
+        let results = std::iter::repeat_with(|| None).take(count).collect();
+        Some(Box::new(Self { results, tickets: Vec::new(), return_exceptions }))
+    }
 }
 
 /// Dictionaries that have this load as a key until it ends, each with the object that owns it.
@@ -102,8 +111,7 @@ impl Load {
         return_exceptions: bool,
     ) -> PyResult<Bound<'py, Self>> {
         let source = Some(Source::Lane(lane.clone().unbind()));
-        let results = std::iter::repeat_with(|| None).take(count).collect();
-        let many = Some(Box::new(Many { results, tickets: Vec::new(), return_exceptions }));
+        let many = Many::new(count, return_exceptions);
         Self::on(lane, State { source, owed: count, many, ..State::default() })
     }
 
@@ -114,28 +122,6 @@ impl Load {
         log: bool,
     ) -> PyResult<Bound<'py, Self>> {
         Self::on(lane, State { outcome: Some(outcome), unseen: log, ..State::default() })
-    }
-
-    /// A load that ends as `leader` does. The last follower to give up cancels the leader.
-    pub fn follow<'py>(leader: &Bound<'py, Self>) -> PyResult<Bound<'py, Self>> {
-        let py = leader.py();
-        // A cached leader may be from an earlier loop.
-        let event_loop = match running_loop(py)? {
-            none if none.is_none() => leader.get().event_loop.as_ref().map(|own| own.clone_ref(py)),
-            running => Some(running.unbind()),
-        };
-        let source = Some(Source::Leader(leader.clone().unbind()));
-        let follower = Self::create(py, event_loop, State { source, ..State::default() })?;
-        let mut state = leader.get().state.locked();
-        if let Some(outcome) = &state.outcome {
-            let outcome = outcome.clone_ref(py);
-            drop(state);
-            Self::settle(&follower, outcome, &mut Woken::default())?;
-        } else {
-            state.followers.push(follower.clone().unbind());
-            state.following += 1;
-        }
-        Ok(follower)
     }
 
     /// Notes where the load waits. Returns false if it gave up meanwhile, and so must be withdrawn.
@@ -243,13 +229,9 @@ impl Load {
                 lane.get().count_given_up(owed);
                 lane.get().withdraw(slf, &tickets)?;
             }
-            Some(Source::Leader(leader)) => {
-                let mut state = leader.get().state.locked();
-                state.following = state.following.saturating_sub(1);
-                if state.following == 0 {
-                    drop(state);
-                    Self::give_up(leader.bind(py), Outcome::Cancelled(None))?;
-                }
+            Some(Source::Leader(leader)) => Self::lose_follower(leader.bind(py))?,
+            Some(Source::Leaders(leaders)) => {
+                leaders.bind(py).iter().try_for_each(|each| Self::lose_follower(each.cast()?))?;
             }
             None => {}
         }
@@ -284,16 +266,7 @@ impl Load {
         let (_source, _many, ties) = (state.source.take(), state.many.take(), state.ties.take());
         drop(state);
         if let Some((followers, outcome)) = shared {
-            for follower in followers.iter() {
-                let loops = [slf.get(), follower.get()]
-                    .map(|load| load.event_loop.as_ref().map(Py::as_ptr));
-                if loops[0] == loops[1] {
-                    Self::settle(follower.bind(py), outcome.clone_ref(py), woken)?;
-                } else {
-                    // It must be woken on its own loop.
-                    Self::give_up(follower.bind(py), outcome.clone_ref(py))?;
-                }
-            }
+            slf.get().answer_followers(py, &followers, &outcome, woken)?;
         }
         ties.map_or(Ok(()), |ties| ties.undo(slf))
     }
@@ -305,12 +278,13 @@ impl State {
         match &self.source {
             Some(Source::Lane(lane)) => visit.call(lane)?,
             Some(Source::Leader(leader)) => visit.call(leader)?,
+            Some(Source::Leaders(leaders)) => visit.call(leaders)?,
             None => {}
         }
         self.callbacks.try_for_each(|each| {
             visit.call(&each.function).and_then(|()| visit.call(&each.context))
         })?;
-        self.followers.try_for_each(|follower| visit.call(follower))?;
+        self.followers.try_for_each(|follower| visit.call(&follower.load))?;
         if let Some(many) = &self.many {
             many.results.iter().try_for_each(|result| visit.call(result))?;
         }
