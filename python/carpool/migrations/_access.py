@@ -19,7 +19,7 @@ from carpool.migrations.stores._protocol import Found, Key, Ref, Scan, Store, Ta
 
 _T = TypeVar("_T")
 
-WAVE_ROWS = 1000
+WAVE_ROWS = 500
 
 
 class Access:
@@ -34,7 +34,9 @@ class Access:
         self._describing: dict[str, asyncio.Event] = {}
         self._turn = asyncio.Lock()
         self._closed = False
-        self.pending: list[tuple[Ref, Write]] = []
+        # Side by side: a pair for each row would keep the garbage collector busy.
+        self.pending: list[Write] = []
+        self.pending_refs: list[Ref] = []
         self.error: BaseException | None = None
         # Set by any write that rows which were read ahead would not show.
         self.stale = False
@@ -85,13 +87,13 @@ class Access:
 
     async def flush(self) -> None:
         """Send the patches that are waiting."""
-        writes = self.pending.copy()
-        if not writes:
+        if not self.pending:
             return
-        self.pending.clear()
+        refs, writes = self.pending_refs.copy(), self.pending.copy()
+        del self.pending_refs[:], self.pending[:]
         scan, guard = self._scan, self._guard
         moved = []
-        for ref, patch in guard.suspects(writes):
+        for ref, patch in guard.suspects(refs, writes):
             try:
                 if guard.check(scan.original(ref), patch):
                     moved.append(ref)
@@ -99,18 +101,18 @@ class Access:
                 raise self.blame(error, ref) from error
         self._meter.add(queries=1)
         try:
-            await scan.write(writes)
+            await scan.write(refs, writes)
         except Exception as error:
             if self._store.verdict(error) is not Verdict.FATAL:
                 raise
-            raise Replay if len(writes) > 1 else self.blame(error, writes[0][0]) from error
+            raise Replay if len(writes) > 1 else self.blame(error, refs[0]) from error
         for ref in moved:
             try:
                 await guard.check_moved(scan.key(ref))
             except RefusedError as error:
                 raise self.blame(error, ref) from error
         if self._preview is not None:
-            for ref, write in writes:
+            for ref, write in zip(refs, writes, strict=True):
                 values = write if isinstance(write, dict) else None
                 self._wrote(
                     "delete" if write is DELETE else "patch", scan.table, scan.key(ref), values
@@ -161,24 +163,28 @@ class Access:
                 raise
             raise Replay from error
 
-    async def _look_up(self, table: Table, columns: tuple[str, ...], values: Key) -> list[Row]:
+    def _look_up(self, table: Table, columns: tuple[str, ...], values: Key) -> Awaitable[list[Row]]:
+        """Callers with equal values may be given the same rows, so each must copy them."""
         if not self._batched or not _hashable(values):
-            return (await self._find_many(table, columns, [values]))[0]
+            return self._find_one(table, columns, values)
         if (loader := self._loaders.get((table, columns))) is None:
             find = functools.partial(self._find_many, table, columns)
-            loader = Batcher(find, max_size=32 * WAVE_ROWS, max_wait=0, key=identity)
+            loader = Batcher(find, max_size=64 * WAVE_ROWS, max_wait=0, key=identity)
             self._loaders[table, columns] = loader
-        # Callers with the same key share a result, and each may edit what it is given.
-        return list(map(_own_copy, await loader.load(values)))
+        return loader.load(values)
+
+    async def _find_one(self, table: Table, columns: tuple[str, ...], values: Key) -> list[Row]:
+        return (await self._find_many(table, columns, [values]))[0]
 
     async def get(self, name: str, key: Any) -> Row | None:
         table = self._tables.get(name) or await self._table(name)
         values = _key_of(table, key)
         rows = await self._look_up(table, table.key, values) if None not in values else None
-        return rows[0] if rows else None
+        return _own_copy(rows[0]) if rows else None
 
     async def find(self, name: str, equal: Row) -> list[Row]:
-        return await self._look_up(await self._table(name), tuple(equal), tuple(equal.values()))
+        table = self._tables.get(name) or await self._table(name)
+        return list(map(_own_copy, await self._look_up(table, tuple(equal), tuple(equal.values()))))
 
     async def query(self, sql: Any, params: Any) -> list[Row]:
         found = await self._in_turn(lambda: self._store.raw(sql, params, self._meter.room()))

@@ -25,7 +25,7 @@ class MigrationContext:
     # One is made for every row, so the runner fills these in without a call to __init__.
     __slots__ = ("_access", "_calls", "_ended", "_ref")
     _access: Access
-    _calls: list[tuple[str, Coroutine[Any, Any, Any]]]
+    _calls: list[tuple[str, Any]]
     _ended: bool
     _ref: Any
 
@@ -74,12 +74,11 @@ class MigrationContext:
     def _check_calls(self) -> None:
         """Once the row has ended, doom the batch if a call has not."""
         for name, call in self._calls:
-            state = inspect.getcoroutinestate(call)
-            if state != inspect.CORO_CLOSED:
+            if call.cr_frame is not None:
                 error = RefusedError(
                     f"ctx.{name}() was never awaited. "
                     "Make the function `async def`, and await every call before it returns."
                 )
                 self._access.doom(error, self._ref)
-            if state == inspect.CORO_CREATED:
-                call.close()
+                if inspect.getcoroutinestate(call) == inspect.CORO_CREATED:
+                    call.close()

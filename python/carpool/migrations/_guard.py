@@ -39,12 +39,12 @@ class Guard:
     def watches(self, names: Iterable[str]) -> set[str]:
         return self.table.touched(names, {*self.table.key, *self.ordered_by, *self.later_bounds})
 
-    def suspects(self, writes: Sequence[tuple[Ref, Write]]) -> list[tuple[Ref, Any]]:
+    def suspects(self, refs: Sequence[Ref], writes: Sequence[Write]) -> list[tuple[Ref, Any]]:
         """The patches that `check` must see. Usually there are none, which is quick to tell."""
-        patches: list[Any] = [write for _, write in writes if write is not DELETE]
+        patches: list[Any] = [write for write in writes if write is not DELETE]
         if not self.watches(set().union(*patches)):
             return []
-        return [(ref, write) for ref, write in writes if write is not DELETE]
+        return [pair for pair in zip(refs, writes, strict=True) if pair[1] is not DELETE]
 
     def check(self, before: Row, patch: Row) -> bool:
         """Raise if the patch is refused. True if it then needs `check_moved`, once written."""

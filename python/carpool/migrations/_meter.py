@@ -42,6 +42,7 @@ class Meter:
         if stop_share is not None:
             self._stops = {metric: limit * stop_share for metric, limit in self.limits.items()}
             self._stops["time"] *= 1 - _TIME_RESERVE
+        self._marks = self.limits if stop_share is None else self._stops
         self._before = self.used.copy()
 
     def add(self, **amounts: float) -> None:
@@ -71,12 +72,24 @@ class Meter:
 
     def halfway(self, metric: str) -> float:
         """The usage at which to look again: half of the way to a stop or to the limit."""
-        return (self.used[metric] + min(self._stops[metric], self.limits[metric])) / 2
+        return (self.used[metric] + self._marks[metric]) / 2
 
     def read_ahead(self, rows: int, nbytes: int) -> None:
         """Count rows that are yet to be handled, and so say nothing about the next step's cost."""
         self.add(queries=1, rows_read=rows, bytes_read=nbytes)
         self._before = self.used.copy()
+
+    def is_past_stop(self) -> bool:
+        """A quick look at what single rows add to, for rows that run at once."""
+        used, marks = self.used, self._marks
+        if (
+            perf_counter() - self.started <= marks["time"]
+            and used["bytes_written"] <= marks["bytes_written"]
+            and used["rows_written"] <= marks["rows_written"]
+        ):
+            return False
+        self.add()
+        return True
 
     def is_full(self) -> bool:
         """Whether to stop early: near a limit, or where another step like the last crosses one."""

@@ -3,9 +3,11 @@
 import asyncio
 import bisect
 import inspect
+import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from time import perf_counter
+from types import CoroutineType
 from typing import Any
 
 from carpool._errors import LimitExceededError
@@ -20,7 +22,7 @@ from carpool.migrations.stores._protocol import Chunk, Ref, Scan, Selection, Wri
 # What is read ahead, and what waits to be written, at most.
 _CHUNK_ROWS = 4096
 _CHUNK_BYTES = 4 << 20
-_FLUSH_ROWS = 2048
+_FLUSH_ROWS = 4096
 _FLUSH_BYTES = 4 << 20
 # How long a plain function may keep the event loop from its other work.
 _SLICE_SECONDS = 0.02
@@ -90,7 +92,10 @@ class _Batch:
                 held = 0
                 await access.flush()
             # A function that keeps writing to this table would waste whatever we read ahead.
-            ahead = max(handled, 1) if access.stale else min(2 * ahead, most_rows)
+            ahead = handled if access.stale else 2 * ahead
+            # So would rows as large as these, beyond what a chunk holds.
+            fitting = 0.9 * most_bytes * chunk.scanned / max(chunk.nbytes, 1)
+            ahead = max(int(min(ahead, most_rows, fitting)), 1)
         await access.flush()
         meter.add()
 
@@ -112,10 +117,10 @@ class _Batch:
     async def _in_order(self, rows: Sequence[Row], refs: Sequence[Ref]) -> int:
         """Handle rows until there is a reason to stop, and return how many."""
         fn, access, accept, used = self._fn, self._access, self._accept, self._meter.used
-        pending, count = access.pending, 0
+        pending, pending_refs, count = access.pending, access.pending_refs, 0
         # A look costs more than a whole row, so it waits until one of these marks is passed.
         time_mark, row_mark, byte_mark = self._marks()
-        for count, (row, ref) in enumerate(zip(rows, refs, strict=True), 1):
+        for count, row, ref in zip(itertools.count(1), rows, refs):
             ctx = MigrationContext()
             ctx._access, ctx._ref, ctx._calls, ctx._ended = access, ref, [], False
             try:
@@ -123,7 +128,8 @@ class _Batch:
                 if result is not None and type(result) is not dict and inspect.isawaitable(result):
                     result = await result
                 if result is not None and (write := accept(result)):
-                    pending.append((ref, write))
+                    pending.append(write)
+                    pending_refs.append(ref)
             except Exception as error:
                 self._fail(error, ref)
             ctx._ended = True
@@ -142,12 +148,10 @@ class _Batch:
         return count
 
     async def _in_waves(self, rows: Sequence[Row], refs: Sequence[Ref]) -> int:
-        count = 0
-        while count < len(rows):
-            wave = slice(count, count + WAVE_ROWS)
-            count += await _Wave(self, rows[wave], refs[wave]).run()
-            if await self._look():
-                break
+        count = await _Waves(self, rows, refs).run() if rows else 0
+        # The calls are independent, so none has written a row that was read for another.
+        self._access.stale = False
+        await self._look()
         return count
 
     def _accept(self, result: Any) -> Write | None:
@@ -156,7 +160,7 @@ class _Batch:
         if type(result) is dict or isinstance(result, Mapping):
             if not result:
                 return None
-            result = dict(result)
+            result = {**result}
             for value in result.values():
                 kind = type(value)
                 if kind is int:
@@ -211,64 +215,63 @@ class _Batch:
         return self._full or access.stale
 
 
-class _Wave:
-    """Rows that run at once, each in a task, so that their lookups travel together."""
+class _Waves:
+    """Rows that run at once, so that their lookups travel together.
+
+    Each task takes the next row as soon as its last has ended, which costs far less than a task
+    for each row. Those that one lookup wakes therefore make the next wave.
+    """
 
     def __init__(self, batch: _Batch, rows: Sequence[Row], refs: Sequence[Ref]) -> None:
         self._batch, self._rows, self._refs = batch, rows, refs
         self._writes: list[Write | None] = []
-        self._running = len(rows)
+        self._running = 0
         self._over = asyncio.Event()
         self._escaped: BaseException | None = None
-        meter = batch._meter
-        self._last_start = meter.started + meter.used["time"] + meter.before_stop("time")
 
     async def run(self) -> int:
         """Returns how many rows were started, which are the first ones."""
-        start = asyncio.get_running_loop().create_task
-        tasks = [start(self._one(*pair)) for pair in zip(self._rows, self._refs, strict=True)]
+        self._running = min(WAVE_ROWS, len(self._rows))
+        tasks = [asyncio.create_task(self._work()) for _ in range(self._running)]
         try:
             await self._over.wait()
         finally:
+            self._over.set()
             if self._running:
                 for task in tasks:
                     task.cancel()
                 await asyncio.wait(tasks)
         if self._escaped is not None:
             raise self._escaped
-        pairs = zip(self._refs, self._writes, strict=False)
-        self._batch._access.pending += [(ref, write) for ref, write in pairs if write]
+        access = self._batch._access
+        access.pending += filter(None, self._writes)
+        access.pending_refs += itertools.compress(self._refs, self._writes)
         return len(self._writes)
 
-    async def _one(self, row: Row, ref: Ref) -> None:
-        batch, writes = self._batch, self._writes
-        access, meter = batch._access, batch._meter
-        if writes and (perf_counter() > self._last_start or meter.before_stop("bytes_written") < 0):
-            batch._full = True
-        if not (batch._full or access.error):
-            place = len(writes)
+    async def _work(self) -> None:
+        batch, rows, writes, is_over = self._batch, self._rows, self._writes, self._over.is_set
+        access, meter, fn = batch._access, batch._meter, batch._fn
+        while (place := len(writes)) < len(rows) and not (batch._full or access.error or is_over()):
             writes.append(None)
-            ctx = MigrationContext()
+            ctx, ref = MigrationContext(), self._refs[place]
             ctx._access, ctx._ref, ctx._calls, ctx._ended = access, ref, [], False
             try:
-                result = batch._fn(ctx, row)
-                if inspect.isawaitable(result):
+                result = fn(ctx, rows[place])
+                if type(result) is CoroutineType or inspect.isawaitable(result):
                     result = await result
                 if result is not None:
                     writes[place] = batch._accept(result)
-                if (
-                    perf_counter() > meter.started + meter.limits["time"]
-                    or meter.used["bytes_written"] > meter.limits["bytes_written"]
-                ):
-                    meter.add()
+                if meter.is_past_stop():
+                    batch._full = True
             except Exception as error:
                 batch._fail(error, ref)
             except BaseException as error:
                 # Passed to the batch's own task, unless it is that task cancelling the rest.
-                if not self._over.is_set():
+                if not is_over():
                     self._escaped = error
+                    self._over.set()
             ctx._ended = True
             ctx._check_calls()
         self._running -= 1
-        if not self._running or access.error or self._escaped:
+        if not self._running or access.error:
             self._over.set()

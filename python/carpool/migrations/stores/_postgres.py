@@ -100,7 +100,7 @@ class PostgresStore(SqlStore):
         with contextlib.suppress(GeneratorExit):
             while page := cursor.execute(fetch.encode()).fetchall():
                 yield page
-                if len(page) < _PAGE_ROWS:
+                if len(page) < _PAGE_ROWS or (limit := limit - _PAGE_ROWS) <= 0:
                     break
         # An open cursor holds memory on the server, and makes it refuse DDL on the table.
         self.run(f"CLOSE {name}")

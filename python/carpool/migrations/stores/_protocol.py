@@ -200,8 +200,8 @@ class Scan(Protocol):
         first, and not much more than that is ever held in memory.
         """
 
-    async def write(self, writes: Sequence[tuple[Ref, Write]]) -> None:
-        """Apply these in bulk. A patch's key columns are unchanged: skip them."""
+    async def write(self, refs: Sequence[Ref], writes: Sequence[Write]) -> None:
+        """Apply each write to its row, in bulk. A patch's key columns are unchanged: skip them."""
 
     async def update(self, after: Position | None, upto: Position) -> int:
         """Apply the selection's `set` to the rows that `read` would give, and count them."""

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import functools
+import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Coroutine, Generator, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -259,7 +260,7 @@ class SqlTable(ABC):
     def decode(self, columns: Sequence[Column], rows: Tuples) -> list[Row]:
         """Rows as dicts. Values beyond `columns` are left out."""
         names = [column.name for column in columns]
-        return [dict(zip(names, row, strict=False)) for row in rows]
+        return list(map(dict, map(zip, itertools.repeat(names), rows)))
 
     def as_read(self, column: Column, values: list[Any], read: Iterable[Any]) -> list[Any]:
         """`values`, but with what was `read` wherever encoding them would rewrite it needlessly."""
@@ -309,8 +310,11 @@ class SqlTable(ABC):
         described = [self.column(name) for name in columns]
         # NULL needs another operator than "=", so each pattern of NULLs is a query of its own.
         patterns: dict[tuple[bool, ...], list[int]] = {}
-        for place, values in enumerate(wanted):
-            patterns.setdefault(tuple([value is None for value in values]), []).append(place)
+        if type(None) in map(type, itertools.chain.from_iterable(wanted)):
+            for place, values in enumerate(wanted):
+                patterns.setdefault(tuple(value is None for value in values), []).append(place)
+        else:
+            patterns[(False,) * len(columns)] = list(range(len(wanted)))
         groups: list[list[Row]] = [[] for _ in wanted]
         total = 0
         for pattern, places in patterns.items():

@@ -10,7 +10,7 @@ from typing import Any
 
 from carpool.migrations._problems import SetupError, shown
 from carpool.migrations._specs import Range, bounds_of
-from carpool.migrations._values import DELETE, Row, size_of_all
+from carpool.migrations._values import Row, size_of_all
 from carpool.migrations.stores._keyset import Column, Keyset, Ordered
 from carpool.migrations.stores._protocol import (
     Chunk,
@@ -312,28 +312,31 @@ class SqlScan:
         return refs, nbytes, False
 
     @threaded
-    def write(self, writes: Sequence[tuple[Ref, Write]]) -> None:
-        shapes: dict[Any, list[Any]] = {}
-        for write in writes:
-            shape = DELETE if write[1] is DELETE else tuple(write[1])  # type: ignore[arg-type]
-            if shape in shapes:
-                shapes[shape].append(write)
-            else:
-                shapes[shape] = [write]
-        for shape, alike in shapes.items():
-            refs, patches = zip(*alike, strict=True)
-            identities = [list(map(itemgetter(at), refs)) for at in self._identity_at]
-            if shape is DELETE:
-                self.table.delete_rows(identities)
-                continue
-            named = [self.table.column(name) for name in shape if name not in self.table.key]
-            values = {
-                column: kept
-                for column in named
-                if (kept := self._to_write(column, refs, patches)) is not None
-            }
-            if values:
-                self.table.update_rows(list(values), identities, list(values.values()))
+    def write(self, refs: Sequence[Ref], writes: Sequence[Write]) -> None:
+        # One statement for each set of columns, and one for the deletions.
+        shapes = [tuple(write) if isinstance(write, dict) else None for write in writes]
+        places: dict[tuple[str, ...] | None, list[int]] = {shape: [] for shape in set(shapes)}
+        if len(places) == 1:
+            return self._write_alike(shapes[0], refs, writes)
+        for place, shape in enumerate(shapes):
+            places[shape].append(place)
+        for shape, alike in sorted(places.items(), key=itemgetter(1)):
+            self._write_alike(shape, [refs[at] for at in alike], [writes[at] for at in alike])
+
+    def _write_alike(
+        self, shape: tuple[str, ...] | None, refs: Sequence[Ref], patches: Sequence[Any]
+    ) -> None:
+        identities = [list(map(itemgetter(at), refs)) for at in self._identity_at]
+        if shape is None:
+            return self.table.delete_rows(identities)
+        named = [self.table.column(name) for name in shape if name not in self.table.key]
+        values = {
+            column: kept
+            for column in named
+            if (kept := self._to_write(column, refs, patches)) is not None
+        }
+        if values:
+            self.table.update_rows(list(values), identities, list(values.values()))
 
     def _to_write(
         self, column: Column, refs: Sequence[Ref], patches: Sequence[Row]
