@@ -4,28 +4,17 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from contextvars import Token
+from typing import TYPE_CHECKING, Any, Self, TypeAlias, cast
 
 from carpool._signal import AMBIENT, SET_ONCE, Scope, Signal, obeyed_signal
 
 if TYPE_CHECKING:
     from carpool._clock import Clock
 
-__all__ = ["AMBIENT", "Execution", "ExecutionContext", "current_context", "live_ambient"]
+__all__ = ["AMBIENT", "ExecutionContext", "Invocation", "current_context", "live_ambient"]
 
-
-class Execution:
-    """What all the contexts of one execution share."""
-
-    __slots__ = ("blocking", "call", "calls_made", "clock", "enclosing", "on_event")
-
-    # The function and its arguments; None once the execution is over.
-    call: tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]] | None
-    calls_made: int
-    blocking: bool
-    clock: Clock
-    on_event: Callable[[Any], object] | None
-    enclosing: Signal | None
+Invocation: TypeAlias = tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]
 
 
 class ExecutionContext:
@@ -36,28 +25,35 @@ class ExecutionContext:
     # them in) and no signal until someone asks.
     __slots__ = (
         "_attempt",
+        "_call",
+        "_clock",
         "_deadline",
+        "_enclosing",
         "_ended",
-        "_execution",
         "_obeyed",
         "_parent",
         "_reason",
+        "_root",
         "_signal",
     )
 
-    _execution: Execution
+    _root: Self | None  # None in the root itself, so that it needs no cycle collector
     _parent: ExecutionContext | Scope | None
-    _attempt: int | None
-    _deadline: float
+    _clock: Clock
+    _attempt: int | None  # in the root, the attempts so far; None in a branch that made no call
+    _deadline: float | None
     _ended: bool
     _reason: BaseException | None  # why this very context was given up, not one around it
     _signal: Signal | None
     _obeyed: Signal | None  # `_signal`, until the context ends
+    # Only the root has these: what is called, until the end; and the signal that the caller obeys.
+    _call: Invocation | None
+    _enclosing: Signal | None
 
     @property
     def attempt(self) -> int:
         """How many times this execution called the function before, so 0 at first."""
-        return self._execution.calls_made if self._attempt is None else self._attempt
+        return ((self._root or self)._attempt or 0) if self._attempt is None else self._attempt
 
     @property
     def signal(self) -> Signal:
@@ -70,8 +66,12 @@ class ExecutionContext:
         nearest = math.inf
         node: ExecutionContext | Scope | None = self
         while node is not None:
-            if isinstance(node, ExecutionContext) and (node is self or node._is_live()):
-                nearest = min(nearest, node._deadline - node._execution.clock.now())
+            if (
+                isinstance(node, ExecutionContext)
+                and node._deadline is not None
+                and (node is self or node._is_live())
+            ):
+                nearest = min(nearest, node._deadline - node._clock.now())
             node = node._parent
         return None if nearest == math.inf else max(nearest, 0.0)
 
@@ -82,14 +82,11 @@ class ExecutionContext:
         """Whether tasks started here are still inside. Those of an abandoned attempt stay, and
         so stay aborted, until the whole execution is over.
         """
-        return not self._ended or (self._reason is not None and self._execution.call is not None)
+        return not self._ended or (self._reason is not None and not (self._root or self)._ended)
 
     def _trunk(self) -> ExecutionContext | None:
         """The context that this one branched from, or None for the root."""
-        parent = self._parent
-        if isinstance(parent, ExecutionContext) and parent._execution is self._execution:
-            return parent
-        return None
+        return None if self._root is None else cast("ExecutionContext", self._parent)
 
     def _resolve(self) -> Signal | None:
         return self.signal if self._is_live() else obeyed_signal(self._parent)
@@ -97,7 +94,7 @@ class ExecutionContext:
     def _make_signal(self) -> Signal:
         signal = Signal()
         trunk = self._trunk()
-        source = self._execution.enclosing if trunk is None else trunk.signal
+        source = self._enclosing if trunk is None else trunk.signal
         if self._reason is None and source is not None and not self._ended:
             signal._follow(source)
         with SET_ONCE:
@@ -118,7 +115,7 @@ class ExecutionContext:
             if node._reason is not None or (node._signal is not None and node._signal.aborted):
                 return True
             node = node._trunk()
-        enclosing = self._execution.enclosing
+        enclosing = (self._root or self)._enclosing
         return enclosing is not None and enclosing.aborted
 
     def _give_up(self, reason: BaseException) -> None:
@@ -127,11 +124,17 @@ class ExecutionContext:
             if self._signal is not None:
                 self._signal._abort(reason, None)
 
-    def _end(self) -> None:
+    def _end(self, entered: Token[Any] | None = None) -> None:
+        """`entered` is the token from making this the ambient context, if that was done."""
         self._ended = True
         if self._signal is not None:
             self._obeyed = None
             self._signal._retire()
+        if entered is not None:
+            try:  # noqa: SIM105 - suppress() would cost more than the rest of this method
+                AMBIENT.reset(entered)
+            except ValueError:
+                pass  # An abandoned coroutine is closed in whichever context the collector runs in.
 
 
 def live_ambient(node: ExecutionContext | Scope | None) -> ExecutionContext | Scope | None:
@@ -146,4 +149,7 @@ def current_context() -> ExecutionContext | None:
     node = live_ambient(AMBIENT.get())
     while isinstance(node, Scope):
         node = live_ambient(node._parent)
+    if node is not None and node._signal is None:
+        # The context may be kept past its end, when it is too late to learn what aborted in time.
+        node._make_signal()
     return node

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import re
 from collections.abc import Callable
 from typing import Concatenate, ParamSpec, Self
 
@@ -33,6 +34,8 @@ def _adder(
     own = inspect.signature(add)
     parameters = [own.parameters["self"], *inspect.signature(kind).parameters.values()]
     add.__dict__["__signature__"] = own.replace(parameters=parameters)
+    add.__name__ = "add" + re.sub("(?=[A-Z])", "_", kind.__name__).lower()
+    add.__qualname__ = f"PipelineBuilder.{add.__name__}"
     add.__doc__ = f"Add a `{kind.__name__}`. {inspect.getdoc(kind)}"
     return add
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
 import math
 import threading
 import weakref
@@ -36,43 +38,55 @@ class _Step:
 class _Window:
     """The calls of one spell of being closed."""
 
-    __slots__ = ("calls", "failures", "next_step", "seconds", "steps")
+    def __init__(self, seconds: float, min_calls: int, failure_ratio: float) -> None:
+        self._seconds = seconds
+        self._min_calls = min_calls
+        self._failure_ratio = failure_ratio
+        self._calls = self._failures = 0
+        self._steps = deque([_Step(-math.inf)])
+        self._next_step = -math.inf
+        # Before `calm_until` a success cannot open the circuit, so it just takes a number from
+        # `tally`, which is atomic and needs no lock. `count` adds them up.
+        self.calm_until = -math.inf
+        self.tally = itertools.count(1)
+        self._tallied = 0
 
-    def __init__(self, seconds: float) -> None:
-        self.seconds = seconds
-        self.calls = self.failures = 0
-        self.steps: deque[_Step] = deque()
-        self.next_step = -math.inf
-
-    def count(self, now: float, failed: bool) -> None:
-        if now >= self.next_step:
+    def count(self, now: float, failed: bool) -> bool:
+        """Count one call. True if the circuit should open."""
+        number = next(self.tally)
+        self._add(number - self._tallied - 1, 0)
+        self._tallied = number
+        if now >= self._next_step:
             self._slide(now)
-        step = self.steps[-1]
-        step.calls += 1
-        self.calls += 1
-        if failed:
-            step.failures += 1
-            self.failures += 1
+        self._add(1, failed)
+        enough = self._calls >= self._min_calls
+        self.calm_until = self._next_step if enough or not self._failures else -math.inf
+        return enough and self._failures / self._calls >= self._failure_ratio
+
+    def _add(self, calls: int, failures: int) -> None:
+        self._calls += calls
+        self._failures += failures
+        self._steps[-1].calls += calls
+        self._steps[-1].failures += failures
 
     def _slide(self, now: float) -> None:
-        steps = self.steps
+        steps = self._steps
         while steps and steps[0].expires <= now:
             gone = steps.popleft()
-            self.calls -= gone.calls
-            self.failures -= gone.failures
-        steps.append(_Step(now + self.seconds))
-        self.next_step = min(now + self.seconds / _STEPS, steps[0].expires)
+            self._calls -= gone.calls
+            self._failures -= gone.failures
+        steps.append(_Step(now + self._seconds))
+        self._next_step = min(now + self._seconds / _STEPS, steps[0].expires)
 
 
 class _Break:
     """One spell of being open, and then half open."""
 
-    __slots__ = ("clock", "probed", "probing", "until")
-
     def __init__(self, clock: Clock, seconds: float) -> None:
         self.clock = clock
         self.until = clock.now() + seconds
-        self.probing = self.probed = False
+        self.probe = threading.Lock()  # never waited for: whoever gets it is the probe
+        self.announced = False
 
     def left(self) -> float:
         seconds = self.until - self.clock.now()
@@ -97,18 +111,20 @@ class CircuitBreaker(Judging):
         on_result: ResultFilter | None = None,
     ) -> None:
         super().__init__(on, on_result)
-        self._failure_ratio = positive_number(failure_ratio, "failure_ratio")
-        if self._failure_ratio > 1:
+        ratio = positive_number(failure_ratio, "failure_ratio")
+        if ratio > 1:
             raise ValueError(f"failure_ratio must be at most 1, not {failure_ratio!r}")
-        self._min_calls = whole_number(min_calls, "min_calls")
-        self._window = to_seconds(window, "window")
-        if self._window < 1e-6:
-            raise ValueError(f"window must be at least a microsecond, not {window!r}")
+        seconds = to_seconds(window, "window")
+        if not seconds:
+            raise ValueError("window must be longer than zero")
+        self._new_window = functools.partial(
+            _Window, seconds, whole_number(min_calls, "min_calls"), ratio
+        )
         self._break_for = to_seconds(break_for, "break_for")
-        # Re-entrant, because the collector may close an abandoned probe at any point.
+        # Held for counts and changes of state, never during a call.
         self._lock = threading.RLock()
         # A call counts only toward the spell that let it in. None is isolation.
-        self._spell: _Window | _Break | None = _Window(self._window)
+        self._spell: _Window | _Break | None = self._new_window()
         self._pipelines: weakref.WeakSet[Pipeline] = weakref.WeakSet()
 
     @property
@@ -125,7 +141,7 @@ class CircuitBreaker(Judging):
 
     def reset(self) -> None:
         """Close the circuit and forget past calls."""
-        self._force(_Window(self._window), "closed")
+        self._force(self._new_window(), "closed")
 
     async def run(self, call: Call, context: StrategyContext, /) -> Any:
         spell = self._spell
@@ -133,9 +149,6 @@ class CircuitBreaker(Judging):
             spell = self._admit(context)
         failed = None
         try:
-            if type(spell) is _Break and not spell.probed:
-                spell.probed = True
-                context.emit(Event("state_change", self, state="half_open"))
             result = await call(context)
         except Exception as error:
             if not context._is_aborted():
@@ -145,56 +158,57 @@ class CircuitBreaker(Judging):
             failed = self._on_result is not None and bool(self._on_result(result))
             return result
         finally:
-            if not isinstance(spell, _Window):
-                self._end_probe(spell, failed, context)
-            elif failed is not None:
-                self._count(spell, failed, context)
+            if (
+                failed is False
+                and type(spell) is _Window
+                and context._clock.now() < spell.calm_until
+            ):
+                next(spell.tally)
+            else:
+                self._record(spell, failed, context)
 
     def _admit(self, context: StrategyContext) -> _Window | _Break:
         """Let a call in as the probe, unless the circuit has just closed; or reject it."""
-        with self._lock:
-            spell = self._spell
-            if isinstance(spell, _Window):
-                return spell
-            if spell is None:
-                error = CircuitOpenError("the circuit is isolated until reset() is called")
-            elif left := spell.left():
-                error = CircuitOpenError(f"the circuit is open for another {left:.3g} s", left)
-            elif spell.probing:
-                error = CircuitOpenError("the circuit is half open, and its probe is running", 0.0)
-            else:
-                spell.probing = True
-                return spell
+        spell = self._spell
+        if isinstance(spell, _Window):
+            return spell
+        if spell is None:
+            error = CircuitOpenError("the circuit is isolated until reset() is called")
+        elif left := spell.left():
+            error = CircuitOpenError(f"the circuit is open for another {left:.3g} s", left)
+        elif not spell.probe.acquire(blocking=False):
+            error = CircuitOpenError("the circuit is half open, and its probe is running", 0.0)
+        else:
+            self._announce_probe(spell, context)
+            return spell
         raise context._rejection(self, error)
 
-    def _count(self, window: _Window, failed: bool, context: StrategyContext) -> None:
-        clock = context._execution.clock
-        with self._lock:
-            window.count(clock.now(), failed)
-            if (
-                not window.failures
-                or window.calls < self._min_calls
-                or window.failures / window.calls < self._failure_ratio
-            ):
-                return
-        self._move(window, _Break(clock, self._break_for), "open", context)
+    def _announce_probe(self, spell: _Break, context: StrategyContext) -> None:
+        if not spell.announced:
+            spell.announced = True
+            try:
+                context.emit(Event("state_change", self, state="half_open"))
+            except BaseException:
+                spell.probe.release()
+                raise
 
-    def _end_probe(self, spell: _Break, failed: bool | None, context: StrategyContext) -> None:
-        if failed is None:
-            spell.probing = False
-        elif failed:
-            self._move(spell, _Break(context._execution.clock, self._break_for), "open", context)
-        else:
-            self._move(spell, _Window(self._window), "closed", context)
-
-    def _move(
-        self, old: _Window | _Break, new: _Window | _Break, state: State, context: StrategyContext
+    def _record(
+        self, spell: _Window | _Break, failed: bool | None, context: StrategyContext
     ) -> None:
+        """Take note of how a call ended: None is neither success nor failure."""
+        if failed is None:
+            if isinstance(spell, _Break):
+                spell.probe.release()
+            return
         with self._lock:
-            if self._spell is not old:
+            if spell is not self._spell:
                 return
-            self._spell = new
-        context.emit(Event("state_change", self, state=state))
+            if isinstance(spell, _Window):
+                if not spell.count(context.now(), failed):
+                    return
+                failed = True
+            self._spell = _Break(context._clock, self._break_for) if failed else self._new_window()
+        context.emit(Event("state_change", self, state="open" if failed else "closed"))
 
     def _join(self, pipeline: Pipeline) -> None:
         with self._lock:

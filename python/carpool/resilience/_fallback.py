@@ -46,6 +46,9 @@ class Fallback(Judging):
         context._raise_if_aborted()
         return await self._replace(Success(result), context)
 
+    def _is_dormant(self) -> bool:
+        return type(self) is Fallback and self._on_result is None
+
     async def _replace(self, outcome: Outcome[Any], context: StrategyContext) -> Any:
         context.emit(Event("fallback", self, outcome=outcome))
         if self._action is None:

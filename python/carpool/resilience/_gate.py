@@ -18,17 +18,18 @@ class LoopGate:
         self._future: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._thread = threading.get_ident()
 
-    def open(self, _: object = None) -> bool:
+    def open(self) -> bool:
         """Wake the waiter. False if it will never wake, because its loop is closed."""
-        loop = self._future.get_loop()
-        if loop.is_closed():
-            return False
-        if threading.get_ident() == self._thread:
-            self._finish()
-            return True
+        if threading.get_ident() != self._thread or self._future.get_loop().is_closed():
+            return self.interrupt()
+        self._finish()
+        return True
+
+    def interrupt(self, _: object = None) -> bool:
+        """`open`, also from a SIGINT handler, which runs on the loop's thread while it sleeps."""
         try:
-            loop.call_soon_threadsafe(self._finish)
-        except RuntimeError:  # closed since the check above
+            self._future.get_loop().call_soon_threadsafe(self._finish)
+        except RuntimeError:
             return False
         return True
 
@@ -43,7 +44,7 @@ class LoopGate:
             await self._future
         else:
             timers = clock._timers(self._future.get_loop())
-            timer = timers.start(seconds, LoopGate.open, self)
+            timer = timers.start(seconds, LoopGate._finish, self)
             try:
                 await self._future
             finally:
@@ -59,6 +60,8 @@ class ThreadGate:
     def open(self, _: object = None) -> bool:
         self._event.set()
         return True
+
+    interrupt = open
 
     async def wait(self, clock: Clock, seconds: float) -> None:
         """Blocks, and never suspends, so it needs no event loop."""

@@ -54,20 +54,24 @@ class Hedging(Judging):
         race.start()
         hedge_at = context.now() + self._delay
         failures = 0
+        causes: list[Outcome[Any] | None] = []  # of the hedges that are due; None is slowness
         while failures <= self._max_hedges:
-            may_hedge = len(race.attempts) <= self._max_hedges
-            attempt = await race.next_to_end(hedge_at - context.now() if may_hedge else math.inf)
-            outcome = None
-            if attempt is not None:
-                outcome = self._failure(attempt, context)
-                if outcome is None:
-                    return attempt
+            spare = self._max_hedges + 1 - len(race.attempts)
+            attempt = await race.next_to_end(hedge_at - context.now() if spare else math.inf)
+            if attempt is None:
+                causes.append(None)
+            elif (outcome := self._failure(attempt, context)) is None:
+                return attempt
+            else:
+                causes.append(outcome)
                 failures += 1
             # An attempt that has already ended may be the winner, so it is looked at first.
-            if may_hedge and not race.ended:
-                context.emit(Event("hedge", self, outcome=outcome, attempt=len(race.attempts)))
-                race.start()
-                hedge_at = context.now() + self._delay
+            if not race.ended:
+                for cause in causes[:spare]:
+                    context.emit(Event("hedge", self, outcome=cause, attempt=len(race.attempts)))
+                    race.start()
+                    hedge_at = context.now() + self._delay
+                causes.clear()
         return race.attempts[0]
 
     def _failure(self, attempt: _Attempt, context: StrategyContext) -> Outcome[Any] | None:
@@ -111,7 +115,7 @@ class _Race:
         self.ended: deque[_Attempt] = deque()
 
     def start(self) -> None:
-        attempt = _Attempt(self._context._branch())
+        attempt = _Attempt(self._context._branch(StrategyContext()))
 
         def on_end(task: asyncio.Task[None]) -> None:
             if task.cancelled():  # before its first step

@@ -20,5 +20,9 @@ class Judging:
         self._on = error_filter(Exception if on is None else on, "on")
         self._on_result = plain_function(on_result, "on_result")
 
+    def _is_dormant(self) -> bool:
+        """Whether `run` does nothing at all until the call raises."""
+        return False
+
     def _handles(self, error: Exception) -> bool:
         return bool(self._on(original(error)))

@@ -11,21 +11,16 @@ from carpool._clock import Clock, check_clock
 from carpool._context import AMBIENT
 from carpool._options import function, plain_function, wrong_type
 from carpool._signal import obeyed_signal
+from carpool.resilience._chain import Chain
 from carpool.resilience._circuit_breaker import CircuitBreaker
 from carpool.resilience._events import Event
 from carpool.resilience._invoke import (
-    Misuse,
     NeedsLoopError,
-    Stopped,
-    invoke,
-    invoke_in_branch,
     needs_a_loop,
-    open_execution,
     original,
 )
 from carpool.resilience._outcome import Failure, Outcome, Success
-from carpool.resilience._strategy import CANCELLATIONS, Call, Strategy
-from carpool.resilience._timeout import Timeout
+from carpool.resilience._strategy import Strategy
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
@@ -49,11 +44,8 @@ class Pipeline:
         self._strategies = tuple(map(check_strategy, strategies))
         self._clock = check_clock(clock)
         self._on_event = plain_function(on_event, "on_event")
-        # Each attempt needs a context of its own. The root, or a Timeout's, can be that.
-        fresh = not strategies or type(strategies[-1]) is Timeout
-        self._chain: Call = invoke if fresh else invoke_in_branch
-        for strategy in reversed(strategies):
-            self._chain = functools.partial(strategy.run, self._chain)
+        self._chain = Chain(self._strategies, self._clock, self._on_event)
+        for strategy in strategies:
             if on_event is not None and isinstance(strategy, CircuitBreaker):
                 strategy._join(self)
 
@@ -67,20 +59,22 @@ class Pipeline:
         """Call `fn(*args, **kwargs)` under the strategies, and await it if it is awaitable."""
         if not callable(fn):
             raise _not_a_function(fn)
-        root = open_execution((fn, args, kwargs), self._clock, self._on_event, False)
+        chain = self._chain
+        root = chain.open((fn, args, kwargs), False)
         try:
-            return await self._chain(root)
-        except CANCELLATIONS:
-            root._abandon()
-            raise
-        finally:
-            root._execution.call = None
+            result = await chain.first_try(root)
+        except BaseException as error:
+            root._failure = error
+        else:
+            root._call = None
             root._end()
+            return result
+        return await chain.recover(root)
 
     def execute_sync(self, fn: Callable[_P, _T], /, *args: _P.args, **kwargs: _P.kwargs) -> _T:
         """`execute` for blocking code. It waits in the calling thread, with no event loop."""
         self._check_blocking(fn)
-        return self._drive(fn, args, kwargs)
+        return cast("_T", self._chain.drive((fn, args, kwargs)))
 
     @overload
     async def settle(
@@ -110,7 +104,7 @@ class Pipeline:
         """`settle` for blocking code."""
         self._check_blocking(fn)
         try:
-            return Success(self._drive(fn, args, kwargs))
+            return Success(self._chain.drive((fn, args, kwargs)))
         except Exception as error:
             if _is_the_callers_own(error):
                 raise
@@ -126,15 +120,26 @@ class Pipeline:
                 f"a pipeline cannot wrap the generator function {fn!r}: its body runs after the "
                 "call has returned. Decorate the calls that it makes."
             )
+        chain = self._chain
         if _is(inspect.iscoroutinefunction, fn):
 
             async def awaiting(*args: Any, **kwargs: Any) -> Any:
-                return await self.execute(fn, *args, **kwargs)
+                # The body of `execute`: calling it would add a tenth to the cost of a success.
+                root = chain.open((fn, args, kwargs), False)
+                try:
+                    result = await chain.first_try(root)
+                except BaseException as error:
+                    root._failure = error
+                else:
+                    root._call = None
+                    root._end()
+                    return result
+                return await chain.recover(root)
 
             return cast("_F", functools.wraps(fn)(awaiting))
 
         def blocking(*args: Any, **kwargs: Any) -> Any:
-            return self._drive(fn, args, kwargs)
+            return chain.drive((fn, args, kwargs))
 
         self._check_blocking(fn)
         return cast("_F", functools.wraps(fn)(blocking))
@@ -152,30 +157,6 @@ class Pipeline:
             raise _not_a_function(fn)
         if inspect.iscoroutinefunction(fn):
             raise needs_a_loop(fn)
-
-    def _drive(self, fn: Callable[..., _T], args: tuple[Any, ...], kwargs: dict[str, Any]) -> _T:
-        """Run the chain with no loop: blocking waits never suspend, so one step finishes it."""
-        root = open_execution((fn, args, kwargs), self._clock, self._on_event, True)
-        try:
-            steps = self._chain(root).__await__()
-            next(steps)
-            steps.close()
-        except StopIteration as done:
-            return done.value  # type: ignore[no-any-return]
-        except Stopped as stopped:
-            raise original(stopped) from None
-        except Misuse as misuse:
-            raise misuse.args[0] from None
-        except CANCELLATIONS:
-            root._abandon()
-            raise
-        finally:
-            root._execution.call = None
-            root._end()
-        raise NeedsLoopError(
-            f"a strategy of {self!r} awaited something that needs an event loop. "
-            "In a blocking call it may await only call(context) and context.sleep()."
-        )
 
 
 def check_strategy(strategy: Strategy) -> Strategy:

@@ -101,8 +101,6 @@ class RateLimit:
     def _withdraw(self, waiter: _Waiter, now: float) -> None:
         with self._lock:
             if waiter in self._queue:
-                self._serve(now)
-            if waiter in self._queue:
                 del self._queue[waiter]
                 self._queued_cost -= waiter.cost
             else:

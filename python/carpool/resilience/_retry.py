@@ -84,6 +84,9 @@ class Retry(Judging):
                     return result
             retry += 1
 
+    def _is_dormant(self) -> bool:
+        return type(self) is Retry and self._on_result is None and self._max_elapsed is None
+
     async def _back_off(
         self, context: StrategyContext, outcome: Outcome[Any], retry: int, latest: float | None
     ) -> bool:

@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import asyncio
-import math
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, Protocol, TypeAlias, TypeVar
 
-from carpool._context import ExecutionContext
+from carpool._context import ExecutionContext, Invocation
 from carpool._durations import Duration, to_seconds
 from carpool._errors import AbortedError, RejectedError
 from carpool.resilience._events import Event, report
 from carpool.resilience._gate import Gate, LoopGate, ThreadGate
 from carpool.resilience._outcome import Failure
 
+_C = TypeVar("_C", bound="StrategyContext")
 _E = TypeVar("_E", bound=RejectedError)
 
 # The ways in which a caller stops waiting for a call.
@@ -26,26 +26,31 @@ SLACK = 1e-9
 class StrategyContext(ExecutionContext):
     """A strategy's view of one execution: `attempt`, `signal` and `remaining`, and more."""
 
-    __slots__ = ()
+    __slots__ = ("_blocking", "_failure", "_on_event")
+
+    # Only the root has these.
+    _blocking: bool
+    _on_event: Callable[[Event], object] | None
+    _failure: BaseException | None  # see `Chain`
 
     @property
     def args(self) -> tuple[Any, ...]:
         """The positional arguments of the call."""
-        return self._call()[1]
+        return self._invocation()[1]
 
     @property
     def kwargs(self) -> Mapping[str, Any]:
         """The keyword arguments of the call."""
-        return self._call()[2]
+        return self._invocation()[2]
 
     @property
     def blocking(self) -> bool:
         """True under `execute_sync` and `settle_sync`, where there is no event loop to await."""
-        return self._execution.blocking
+        return (self._root or self)._blocking
 
     def now(self) -> float:
         """The time on the pipeline's clock, in seconds."""
-        return self._execution.clock.now()
+        return self._clock.now()
 
     async def sleep(self, duration: Duration) -> None:
         """Wait on the pipeline's clock. Raises the signal's reason as soon as it aborts."""
@@ -53,22 +58,22 @@ class StrategyContext(ExecutionContext):
 
     def emit(self, event: Event) -> None:
         """Hand `event` to the pipeline's `on_event`."""
-        report(self._execution.on_event, event)
+        report((self._root or self)._on_event, event)
 
-    def _call(self) -> tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]:
-        call = self._execution.call
+    def _invocation(self) -> Invocation:
+        call = (self._root or self)._call
         if call is None:
             raise RuntimeError("this execution is over; a strategy must finish its calls first")
         return call
 
-    def _branch(self) -> StrategyContext:
-        """A context that can be given up without this one. Its maker must `_end` it."""
-        branch = StrategyContext()
-        branch._execution = self._execution
+    def _branch(self, branch: _C) -> _C:
+        """Make a blank context one that can be given up alone. Its maker must `_end` it."""
+        branch._root = self._root or self  # type: ignore[assignment]
         branch._parent = self
-        branch._deadline = math.inf
+        branch._clock = self._clock
         branch._ended = False
-        branch._attempt = branch._reason = branch._signal = branch._obeyed = None
+        branch._attempt = branch._deadline = branch._reason = None
+        branch._signal = branch._obeyed = None
         return branch
 
     def _abandon(self, why: str = "the caller was cancelled") -> None:
@@ -81,14 +86,14 @@ class StrategyContext(ExecutionContext):
             self.signal.raise_if_aborted()
 
     def _gate(self) -> Gate:
-        return ThreadGate() if self._execution.blocking else LoopGate()
+        return ThreadGate() if self.blocking else LoopGate()
 
     async def _wait(self, gate: Gate, seconds: float) -> None:
         """Wait until `gate` is opened or `seconds` pass, unless the signal aborts."""
         signal = self.signal
         try:
-            signal._subscribe(gate, gate.open)
-            await gate.wait(self._execution.clock, seconds)
+            signal._subscribe(gate, gate.interrupt)
+            await gate.wait(self._clock, seconds)
         finally:
             signal._callbacks.pop(gate, None)
         signal.raise_if_aborted()

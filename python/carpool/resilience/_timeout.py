@@ -5,11 +5,21 @@ from __future__ import annotations
 from asyncio import CancelledError, Task, current_task, get_running_loop
 from typing import Any
 
+from carpool._context import AMBIENT
 from carpool._durations import Duration, to_seconds
 from carpool._errors import TimeoutRejectedError
 from carpool.resilience._events import Event
 from carpool.resilience._outcome import Failure
 from carpool.resilience._strategy import CANCELLATIONS, Call, StrategyContext
+
+
+class _Timed(StrategyContext):
+    """The context of one call under a `Timeout`."""
+
+    __slots__ = ("_expiry", "_task")
+
+    _task: Task[Any] | None
+    _expiry: _Expiry | None
 
 
 class Timeout:
@@ -23,9 +33,8 @@ class Timeout:
         self._seconds = to_seconds(duration, "duration")
 
     async def run(self, call: Call, context: StrategyContext, /) -> Any:
-        execution = context._execution
-        clock = execution.clock
-        if execution.blocking:
+        clock = context._clock
+        if (context._root or context)._blocking:
             task = None
             timers = clock._thread_timers()
         else:
@@ -33,63 +42,66 @@ class Timeout:
             task = current_task(loop)
             timers = clock._timers(loop)
         cancelling = 0 if task is None else task.cancelling()
-        branch = context._branch()
-        branch._deadline = clock.now() + self._seconds
-        alarm = _Alarm()
-        alarm.branch = branch
-        alarm.task = task
-        alarm.seconds = self._seconds
-        timer = timers.start(self._seconds, _Alarm.ring, alarm)
+        timed = context._branch(_Timed())
+        timed._task = task
+        timed._expiry = None
+        timed._deadline = clock.now() + self._seconds
+        timer = timers.start(self._seconds, self._expire, timed)
+        entered = AMBIENT.set(timed)
         try:
-            return await call(branch)
+            return await call(timed)
         except BaseException as error:
-            if alarm.error is not None and alarm.explains(error, cancelling):
+            if timed._expiry is not None and timed._expiry.explains(error, cancelling):
                 context._raise_if_aborted()
-                if error is not alarm.error:
-                    raise alarm.error.with_traceback(None) from error
+                if error is not timed._expiry.error:
+                    raise timed._expiry.error.with_traceback(None) from error
             if isinstance(error, CANCELLATIONS):
-                branch._abandon()
+                timed._abandon()
             raise
         finally:
             timers.stop(timer)
-            branch._end()
-            if alarm.error is not None:
-                if task is not None and alarm.cancelled:
-                    task.uncancel()
-                context.emit(Event("timeout", self, outcome=Failure(alarm.error)))
+            timed._end(entered)
+            # The task's variables may lead back here, and must not keep the task alive.
+            timed._task = None
+            if timed._expiry is not None:
+                timed._expiry.undo()
+                context.emit(Event("timeout", self, outcome=Failure(timed._expiry.error)))
+
+    def _expire(self, timed: _Timed) -> None:
+        if not timed._ended:
+            error = TimeoutRejectedError(f"the call timed out after {self._seconds:g} s")
+            timed._expiry = expiry = _Expiry(error)
+            expiry.cancel(timed)
+            timed._give_up(error)
 
 
-class _Alarm:
-    """What the timer of one call does."""
+class _Expiry:
+    """A deadline that has passed, and the one cancellation that it is answerable for."""
 
-    branch: StrategyContext
-    task: Task[Any] | None
-    seconds: float
-    error: TimeoutRejectedError | None = None
-    cancelled = False
+    def __init__(self, error: TimeoutRejectedError) -> None:
+        self.error = error
+        self._cancelled: Task[Any] | None = None
 
-    def ring(self) -> None:
-        if self.branch._ended:
+    def cancel(self, timed: _Timed) -> None:
+        task = timed._task
+        if task is None:
             return
-        self.error = TimeoutRejectedError(f"the call timed out after {self.seconds:g} s")
-        self.cancel()
-        self.branch._give_up(self.error)
-
-    def cancel(self) -> None:
-        if self.task is None or self.branch._ended:
-            return
-        loop = self.task.get_loop()
-        if current_task(loop) is self.task:
+        if current_task(task.get_loop()) is task:
             # The call itself moved a fake clock. Cancelling a running task takes effect at its
             # next suspension, which may come after the call has returned.
-            loop.call_soon(self.cancel)
-        else:
-            self.cancelled = self.task.cancel()
+            task.get_loop().call_soon(self.cancel, timed)
+        elif task.cancel():
+            self._cancelled = task
 
     def explains(self, error: BaseException, cancelling: int) -> bool:
         """Whether the call's `error` is down to the deadline, given the task's earlier count of
         cancellations. Any late failure is: it may come from a callback that closed a socket.
         """
-        if isinstance(error, CancelledError) and self.task is not None:
-            return self.cancelled and self.task.cancelling() <= cancelling + 1
+        if isinstance(error, CancelledError):
+            return self._cancelled is not None and self._cancelled.cancelling() <= cancelling + 1
         return isinstance(error, Exception)
+
+    def undo(self) -> None:
+        if self._cancelled is not None:
+            self._cancelled.uncancel()
+            self._cancelled = None

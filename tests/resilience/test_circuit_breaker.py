@@ -1,0 +1,153 @@
+import asyncio
+import threading
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from carpool import AbortedError, Signal
+from carpool.resilience import CircuitBreaker, CircuitOpenError, Pipeline, Success, Timeout
+from tests.resilience.helpers import Escape, Rig, Slow
+
+
+def play(rig, pipeline, pattern):
+    for letter in pattern:
+        rig.settle(pipeline, rig.script(OSError if letter == "F" else "ok"))
+
+
+@pytest.mark.parametrize(
+    ("pattern", "state"),
+    [
+        ("FFF", "closed"),
+        ("SSSF", "closed"),
+        ("SSFF", "open"),
+        ("FFSS", "open"),
+        ("SSSSSFFFF", "closed"),
+        ("SSSSSFFFFF", "open"),
+    ],
+)
+def test_it_opens_at_the_ratio_given_enough_calls(rig, pattern, state):
+    breaker = CircuitBreaker(failure_ratio=0.5, min_calls=4)
+    play(rig, rig.pipeline(breaker), pattern)
+    assert breaker.state == state
+
+
+@given(st.lists(st.tuples(st.sampled_from([0, 0, 0, 1, 4, 11]), st.booleans()), max_size=60))
+def test_the_window_against_a_list_of_calls(calls):
+    rig = Rig(blocking=True)
+    breaker = CircuitBreaker(failure_ratio=0.6, min_calls=5, window=10)
+    pipeline, past = rig.pipeline(breaker), []
+    for gap, failed in calls:
+        rig.clock.advance_sync(gap)
+        play(rig, pipeline, "F" if failed else "S")
+        past.append((rig.clock.now(), failed))
+        recent = [failed for moment, failed in past if moment > rig.clock.now() - 10]
+        if len(recent) >= 5 and sum(recent) / len(recent) >= 0.6:
+            assert breaker.state == "open"
+            return
+        assert breaker.state == "closed"
+
+
+def test_a_full_cycle(rig):
+    breaker = CircuitBreaker(failure_ratio=1, min_calls=2)
+    pipeline = rig.pipeline(breaker)
+    play(rig, pipeline, "FF")
+    rig.clock.advance_sync(2)
+    script = rig.script("ok")
+    with pytest.raises(CircuitOpenError) as raised:
+        rig.execute(pipeline, script)
+    assert (raised.value.retry_after, script.times) == (3, [])
+    rig.clock.advance_sync(3)
+    assert breaker.state == "half_open"
+    play(rig, pipeline, "F")
+    assert rig.settle(pipeline, script).error.retry_after == 5
+    rig.clock.advance_sync(5)
+    play(rig, pipeline, "SF")
+    assert breaker.state == "closed"
+    assert rig.kinds() == [
+        *("open", "rejection", "half_open", "open", "rejection", "half_open", "closed")
+    ]
+
+
+def test_what_counts_as_a_failure(rig):
+    breaker = CircuitBreaker(min_calls=1, on=OSError, on_result=lambda status: status == 503)
+    pipeline = rig.pipeline(breaker)
+    rig.settle(pipeline, rig.script(KeyError))
+    assert breaker.state == "closed"
+    assert rig.execute(pipeline, rig.script(503)) == 503
+    assert breaker.state == "open"
+
+
+def test_timeouts_count_only_from_inside(rig):
+    breaker = CircuitBreaker(min_calls=1)
+    rig.settle(rig.pipeline(Timeout(1), breaker), rig.script(Slow(2)))
+    assert breaker.state == "closed"
+    rig.settle(rig.pipeline(breaker, Timeout(1)), rig.script(Slow(2)))
+    assert breaker.state == "open"
+
+
+def test_a_probe_that_ends_with_no_verdict_frees_its_place(rig):
+    breaker = CircuitBreaker(min_calls=1, break_for=0, on_result=lambda n: 1 / n < 0)
+    pipeline = rig.pipeline(breaker)
+    play(rig, pipeline, "F")
+    with pytest.raises(Escape):
+        rig.execute(pipeline, rig.script(Escape))
+    with pytest.raises(ZeroDivisionError):
+        rig.execute(pipeline, rig.script(0))
+    with Signal().scope() as signal, pytest.raises(AbortedError):
+        rig.execute(pipeline, rig.script(lambda: signal.abort() or signal.reason))
+    assert rig.execute(pipeline, rig.script(1)) == 1
+    assert rig.kinds() == ["open", "half_open", "closed"]
+
+
+async def test_one_probe_at_a_time_and_a_cancelled_one_frees_its_place(arig):
+    breaker = CircuitBreaker(min_calls=1)
+    pipeline = arig.pipeline(breaker)
+    await pipeline.settle(arig.script(OSError).awaiting)
+    await arig.clock.advance(5)
+    probe = await arig.start(pipeline, arig.script(Slow(1)))
+    with pytest.raises(CircuitOpenError):
+        await pipeline.execute(int)
+    probe.cancel()
+    await asyncio.wait([probe])
+    assert breaker.state == "half_open"
+    assert await pipeline.settle(int) == Success(0)
+    assert breaker.state == "closed"
+
+
+async def test_a_call_from_before_the_break_decides_nothing(arig):
+    breaker = CircuitBreaker(min_calls=1)
+    pipeline = arig.pipeline(breaker)
+    succeeding = await arig.start(pipeline, arig.script(Slow(6)))
+    failing = await arig.start(pipeline, arig.script(Slow(8, OSError)))
+    await pipeline.settle(arig.script(OSError).awaiting)
+    await arig.clock.advance(7)
+    assert (await succeeding, breaker.state) == ("ok", "half_open")
+    await pipeline.execute(int)
+    await arig.clock.advance(1)
+    assert (type(failing.exception()), breaker.state) == (OSError, "closed")
+
+
+def test_isolate_and_reset_reach_every_pipeline(rig):
+    breaker = CircuitBreaker()
+    other_events = []
+    pipelines = [rig.pipeline(breaker), rig.pipeline(breaker)]
+    pipelines.append(Pipeline(breaker, on_event=other_events.append))
+    breaker.isolate()
+    breaker.isolate()
+    rig.clock.advance_sync("1h")
+    assert breaker.state == "isolated"
+    assert rig.settle(pipelines[1], rig.script("ok")).error.retry_after is None
+    breaker.reset()
+    assert rig.execute(pipelines[0], rig.script("ok")) == "ok"
+    assert rig.kinds() == ["isolated", "rejection", "closed"]
+    assert [event.state for event in other_events] == ["isolated", "closed"]
+
+
+def test_no_lock_is_held_during_a_call():
+    pipeline = Pipeline(CircuitBreaker())
+    together = threading.Barrier(2, timeout=30)
+    other = threading.Thread(target=pipeline.execute_sync, args=[together.wait])
+    other.start()
+    assert pipeline.execute_sync(together.wait) in (0, 1)
+    other.join()
