@@ -37,7 +37,7 @@ async def main() -> None:
     await fetch("1")  # type: ignore[arg-type]
     Client().read()  # type: ignore[call-arg]
     assert_type(await pipeline.execute(fetch, 1), str)
-    await pipeline.execute(fetch, "1")  # type: ignore[arg-type]
+    await pipeline.execute(fetch, "1")  # type: ignore[call-overload]
     assert_type(pipeline.execute_sync(Client().read, 1), bytes)
     match await pipeline.settle(fetch, 1):
         case Success(value):
