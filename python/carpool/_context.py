@@ -12,7 +12,18 @@ from carpool._signal import AMBIENT, SET_ONCE, Scope, Signal, obeyed_signal
 if TYPE_CHECKING:
     from carpool._clock import Clock
 
-__all__ = ["AMBIENT", "ExecutionContext", "Invocation", "current_context", "live_ambient"]
+__all__ = [
+    "AMBIENT",
+    "ExecutionContext",
+    "Invocation",
+    "current_context",
+    "get_ambient",
+    "live_ambient",
+    "set_ambient",
+]
+
+# Calling a method of an imported name binds it anew each time.
+get_ambient, set_ambient, _reset_ambient = AMBIENT.get, AMBIENT.set, AMBIENT.reset
 
 Invocation: TypeAlias = tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]
 
@@ -132,7 +143,7 @@ class ExecutionContext:
             self._signal._retire()
         if entered is not None:
             try:  # noqa: SIM105 - suppress() would cost more than the rest of this method
-                AMBIENT.reset(entered)
+                _reset_ambient(entered)
             except ValueError:
                 pass  # An abandoned coroutine is closed in whichever context the collector runs in.
 
@@ -146,7 +157,7 @@ def live_ambient(node: ExecutionContext | Scope | None) -> ExecutionContext | Sc
 
 def current_context() -> ExecutionContext | None:
     """The context of the pipeline execution that this code runs in, or None outside any."""
-    node = live_ambient(AMBIENT.get())
+    node = live_ambient(get_ambient())
     while isinstance(node, Scope):
         node = live_ambient(node._parent)
     if node is not None and node._signal is None:

@@ -3,10 +3,11 @@
 import functools
 import itertools
 from collections.abc import Awaitable, Callable, Sequence
+from types import MethodType
 from typing import Any
 
 from carpool._clock import Clock
-from carpool._context import AMBIENT, Invocation, live_ambient
+from carpool._context import Invocation, get_ambient, live_ambient
 from carpool._signal import obeyed_signal
 from carpool.resilience._events import Event
 from carpool.resilience._invoke import (
@@ -54,8 +55,8 @@ class Chain:
         root._attempt = 0
         root._ended = False
         root._root = root._deadline = root._reason = root._enclosing = None
-        root._signal = root._obeyed = None
-        root._parent = ambient = AMBIENT.get()
+        root._signal = root._obeyed = root._task = root._interruption = None
+        root._parent = ambient = get_ambient()
         if ambient is not None:
             root._parent = ambient = live_ambient(ambient)
             root._enclosing = enclosing = obeyed_signal(ambient)
@@ -103,7 +104,7 @@ def _is_dormant(strategy: Strategy) -> bool:
 
 def _link(strategies: Sequence[Strategy], call: Call) -> Call:
     for strategy in reversed(strategies):
-        call = functools.partial(strategy.run, call)
+        call = MethodType(strategy.run, call)  # a partial, but cheaper to call
     return call
 
 

@@ -152,7 +152,7 @@ class CircuitBreaker(Judging):
             result = await call(context)
         except Exception as error:
             if not context._is_aborted():
-                failed = self._handles(error)
+                failed = self._handles(error, context)
             raise
         else:
             failed = self._on_result is not None and bool(self._on_result(result))

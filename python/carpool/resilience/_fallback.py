@@ -21,8 +21,8 @@ class Fallback(Judging):
 
     def __init__(
         self,
-        value: object = _NOT_GIVEN,
         *,
+        value: object = _NOT_GIVEN,
         action: Callable[[Outcome[Any]], object] | None = None,
         on: ErrorFilter | None = None,
         on_result: ResultFilter | None = None,
@@ -38,7 +38,7 @@ class Fallback(Judging):
             result = await call(context)
         except Exception as error:
             context._raise_if_aborted()
-            if not self._handles(error):
+            if not self._handles(error, context):
                 raise
             return await self._replace(Failure(original(error)), context)
         if self._on_result is None or not self._on_result(result):

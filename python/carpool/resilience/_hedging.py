@@ -85,7 +85,7 @@ class Hedging(Judging):
         if not isinstance(error, Exception):
             return None
         context._raise_if_aborted()
-        return Failure(original(error)) if self._handles(error) else None
+        return Failure(original(error)) if self._handles(error, context) else None
 
 
 class _Attempt:
@@ -115,7 +115,7 @@ class _Race:
         self.ended: deque[_Attempt] = deque()
 
     def start(self) -> None:
-        attempt = _Attempt(self._context._branch(StrategyContext()))
+        attempt = _Attempt(self._context._branch())
 
         def on_end(task: asyncio.Task[None]) -> None:
             if task.cancelled():  # before its first step

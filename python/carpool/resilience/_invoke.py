@@ -1,12 +1,15 @@
 """The inner end of a chain of strategies: calling the user's function."""
 
+import asyncio
 import inspect
 from collections.abc import Awaitable
 from types import CoroutineType
 from typing import Any
 
-from carpool._context import AMBIENT, Invocation
+from carpool._context import Invocation, set_ambient
 from carpool._errors import CarpoolError
+from carpool._native import running_loop
+from carpool.resilience._cancellation import review
 from carpool.resilience._strategy import CANCELLATIONS, StrategyContext
 
 
@@ -31,8 +34,8 @@ def original(error: Exception) -> Exception:
 def needs_a_loop(fn: object) -> NeedsLoopError:
     name = getattr(fn, "__qualname__", None) or repr(fn)
     return NeedsLoopError(
-        f"{name} is a coroutine function or returns a coroutine, which a blocking call cannot "
-        "await. Use `await pipeline.execute(...)` or `await pipeline.settle(...)`."
+        f"{name} gives a coroutine or a future, which a blocking call cannot await. "
+        "Use `await pipeline.execute(...)`, or decorate an `async def` function."
     )
 
 
@@ -40,9 +43,11 @@ def invoke(context: StrategyContext, instead: Invocation | None = None) -> Await
     """Start the execution's next attempt, or `instead`. `context` must be the ambient one."""
     root: Any = context._root
     if instead is None:
-        fn, args, kwargs = root._call or root._invocation()
-        context._attempt = root._attempt
-        root._attempt += 1
+        fn, args, kwargs = root._invocation() if root._call is None else root._call
+        context._attempt = attempt = root._attempt
+        if attempt > 0:
+            context._raise_if_aborted()  # whether or not the strategy that repeats it has looked
+        root._attempt = attempt + 1
     else:
         fn, args, kwargs = instead
     try:
@@ -55,6 +60,8 @@ def invoke(context: StrategyContext, instead: Invocation | None = None) -> Await
     elif type(result) is CoroutineType:
         result.close()
         raise Misuse(needs_a_loop(fn))
+    elif asyncio.isfuture(result):
+        raise Misuse(needs_a_loop(fn))
     return _ready(result)
 
 
@@ -64,12 +71,19 @@ async def _ready(result: object) -> object:
 
 async def invoke_in_branch(context: StrategyContext, instead: Invocation | None = None) -> Any:
     """`invoke`, in a context of its own."""
-    branch = context._branch(StrategyContext())
-    entered = AMBIENT.set(branch)
+    loop = running_loop()
+    task = None if loop is None else asyncio.current_task(loop)
+    cancelling = 0 if task is None else task.cancelling()
+    branch = context._branch()
+    entered = set_ambient(branch)
     try:
         return await invoke(branch, instead)
     except CANCELLATIONS:
         branch._abandon()
+        raise
+    except Exception as error:
+        if task is not None:
+            review(branch, error, task, cancelling)
         raise
     finally:
         branch._end(entered)

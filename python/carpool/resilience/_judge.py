@@ -5,6 +5,7 @@ from typing import Any, TypeAlias
 
 from carpool._options import ErrorFilter, error_filter, plain_function
 from carpool.resilience._invoke import original
+from carpool.resilience._strategy import StrategyContext
 
 ResultFilter: TypeAlias = Callable[[Any], object]
 
@@ -24,5 +25,8 @@ class Judging:
         """Whether `run` does nothing at all until the call raises."""
         return False
 
-    def _handles(self, error: Exception) -> bool:
+    def _handles(self, error: Exception, context: StrategyContext) -> bool | None:
+        """Whether `error` is a failure. None if it is the caller's cancellation in disguise."""
+        if error is (context._root or context)._interruption:
+            return None
         return bool(self._on(original(error)))

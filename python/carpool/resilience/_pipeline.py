@@ -14,11 +14,7 @@ from carpool._signal import obeyed_signal
 from carpool.resilience._chain import Chain
 from carpool.resilience._circuit_breaker import CircuitBreaker
 from carpool.resilience._events import Event
-from carpool.resilience._invoke import (
-    NeedsLoopError,
-    needs_a_loop,
-    original,
-)
+from carpool.resilience._invoke import NeedsLoopError, needs_a_loop, original
 from carpool.resilience._outcome import Failure, Outcome, Success
 from carpool.resilience._strategy import Strategy
 
@@ -162,6 +158,8 @@ class Pipeline:
 def check_strategy(strategy: Strategy) -> Strategy:
     if isinstance(strategy, type):
         raise TypeError(f"a strategy must be an instance: write {strategy.__name__}(...)")
+    if isinstance(strategy, Pipeline):
+        raise TypeError("a Pipeline is not a strategy: nest it, as outer.execute(inner.execute, fn)")
     if not callable(getattr(strategy, "run", None)):
         raise wrong_type("a strategy", "an object with `async def run(call, context)`", strategy)
     return strategy
@@ -169,6 +167,8 @@ def check_strategy(strategy: Strategy) -> Strategy:
 
 def _is(kind: Callable[[object], bool], fn: object) -> bool:
     """Test a function, or the method that makes an object callable."""
+    while isinstance(fn, functools.partial):
+        fn = fn.func
     return kind(fn) or kind(type(fn).__call__)
 
 

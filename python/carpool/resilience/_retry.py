@@ -3,7 +3,9 @@
 import contextlib
 import math
 import random
+import time
 from collections.abc import Callable
+from datetime import UTC, timedelta
 from typing import Any, Literal
 
 from carpool._durations import Duration, to_seconds
@@ -72,7 +74,7 @@ class Retry(Judging):
                 result = await call(context)
             except Exception as error:
                 context._raise_if_aborted()
-                if not self._handles(error):
+                if not self._handles(error, context):
                     raise
                 if not await self._back_off(context, Failure(original(error)), retry, latest):
                     raise
@@ -120,8 +122,20 @@ def _unless_circuit_open(error: BaseException) -> bool:
 
 
 def _read_delay(value: object, name: str) -> float:
-    """A duration, or seconds as a Retry-After header spells them. A time now past is zero."""
+    """A duration, or the text of a Retry-After header. A time now past is zero."""
     if isinstance(value, str):
-        with contextlib.suppress(ValueError):
-            value = float(value)
+        with contextlib.suppress(ValueError, OverflowError):
+            value = _read_header(value)
+    elif isinstance(value, timedelta):
+        value = value.total_seconds()
     return 0.0 if isinstance(value, int | float) and value < 0 else to_seconds(value, name)
+
+
+def _read_header(text: str) -> float:
+    """The seconds that a Retry-After header asks for, as a number or as a date."""
+    with contextlib.suppress(ValueError):
+        return float(text)
+    from email.utils import parsedate_to_datetime  # slow to import, and seldom needed
+
+    moment = parsedate_to_datetime(text)
+    return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp() - time.time()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Awaitable, Callable, Mapping
-from typing import Any, Protocol, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias, TypeVar
 
 from carpool._context import ExecutionContext, Invocation
 from carpool._durations import Duration, to_seconds
@@ -13,7 +13,9 @@ from carpool.resilience._events import Event, report
 from carpool.resilience._gate import Gate, LoopGate, ThreadGate
 from carpool.resilience._outcome import Failure
 
-_C = TypeVar("_C", bound="StrategyContext")
+if TYPE_CHECKING:
+    from carpool.resilience._timeout import Expiry
+
 _E = TypeVar("_E", bound=RejectedError)
 
 # The ways in which a caller stops waiting for a call.
@@ -26,12 +28,27 @@ SLACK = 1e-9
 class StrategyContext(ExecutionContext):
     """A strategy's view of one execution: `attempt`, `signal` and `remaining`, and more."""
 
-    __slots__ = ("_blocking", "_failure", "_on_event")
+    # One class serves the root and every branch: the interpreter's caches hold one type each.
+    __slots__ = (
+        "_blocking",
+        "_cancelling",
+        "_expiry",
+        "_failure",
+        "_interruption",
+        "_on_event",
+        "_task",
+    )
 
     # Only the root has these.
     _blocking: bool
     _on_event: Callable[[Event], object] | None
     _failure: BaseException | None  # see `Chain`
+    _interruption: Exception | None  # an error that stands in for the caller's cancellation
+    # Only a Timeout's branch has these: the task to cancel (None in any other context), and its
+    # count of cancellations that are no concern of this call.
+    _task: asyncio.Task[Any] | None
+    _cancelling: int
+    _expiry: Expiry | None
 
     @property
     def args(self) -> tuple[Any, ...]:
@@ -66,14 +83,15 @@ class StrategyContext(ExecutionContext):
             raise RuntimeError("this execution is over; a strategy must finish its calls first")
         return call
 
-    def _branch(self, branch: _C) -> _C:
-        """Make a blank context one that can be given up alone. Its maker must `_end` it."""
-        branch._root = self._root or self  # type: ignore[assignment]
+    def _branch(self) -> StrategyContext:
+        """A context that can be given up alone. Its maker must `_end` it."""
+        branch = StrategyContext()
+        branch._root = self if self._root is None else self._root
         branch._parent = self
         branch._clock = self._clock
         branch._ended = False
         branch._attempt = branch._deadline = branch._reason = None
-        branch._signal = branch._obeyed = None
+        branch._signal = branch._obeyed = branch._task = None
         return branch
 
     def _abandon(self, why: str = "the caller was cancelled") -> None:

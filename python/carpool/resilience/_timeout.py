@@ -2,24 +2,17 @@
 
 from __future__ import annotations
 
-from asyncio import CancelledError, Task, current_task, get_running_loop
+from asyncio import CancelledError, Task, current_task
 from typing import Any
 
-from carpool._context import AMBIENT
+from carpool._context import set_ambient
 from carpool._durations import Duration, to_seconds
 from carpool._errors import TimeoutRejectedError
+from carpool._native import running_loop
+from carpool.resilience._cancellation import review, stems_from_cancellation
 from carpool.resilience._events import Event
 from carpool.resilience._outcome import Failure
 from carpool.resilience._strategy import CANCELLATIONS, Call, StrategyContext
-
-
-class _Timed(StrategyContext):
-    """The context of one call under a `Timeout`."""
-
-    __slots__ = ("_expiry", "_task")
-
-    _task: Task[Any] | None
-    _expiry: _Expiry | None
 
 
 class Timeout:
@@ -33,30 +26,30 @@ class Timeout:
         self._seconds = to_seconds(duration, "duration")
 
     async def run(self, call: Call, context: StrategyContext, /) -> Any:
-        clock = context._clock
-        if (context._root or context)._blocking:
-            task = None
+        timed: Any = context._branch()
+        clock = timed._clock
+        if timed._root._blocking:
             timers = clock._thread_timers()
         else:
-            loop = get_running_loop()
-            task = current_task(loop)
+            loop = running_loop()
+            timed._task = task = current_task(loop)
+            timed._cancelling = 0 if task is None else task.cancelling()
             timers = clock._timers(loop)
-        cancelling = 0 if task is None else task.cancelling()
-        timed = context._branch(_Timed())
-        timed._task = task
         timed._expiry = None
         timed._deadline = clock.now() + self._seconds
         timer = timers.start(self._seconds, self._expire, timed)
-        entered = AMBIENT.set(timed)
+        entered = set_ambient(timed)
         try:
             return await call(timed)
         except BaseException as error:
-            if timed._expiry is not None and timed._expiry.explains(error, cancelling):
+            if timed._expiry is not None and timed._expiry.explains(error, timed):
                 context._raise_if_aborted()
                 if error is not timed._expiry.error:
                     raise timed._expiry.error.with_traceback(None) from error
-            if isinstance(error, CANCELLATIONS):
+            elif isinstance(error, CANCELLATIONS):
                 timed._abandon()
+            elif isinstance(error, Exception) and timed._task is not None:
+                review(timed, error, timed._task, timed._cancelling)
             raise
         finally:
             timers.stop(timer)
@@ -67,22 +60,22 @@ class Timeout:
                 timed._expiry.undo()
                 context.emit(Event("timeout", self, outcome=Failure(timed._expiry.error)))
 
-    def _expire(self, timed: _Timed) -> None:
+    def _expire(self, timed: StrategyContext) -> None:
         if not timed._ended:
             error = TimeoutRejectedError(f"the call timed out after {self._seconds:g} s")
-            timed._expiry = expiry = _Expiry(error)
+            timed._expiry = expiry = Expiry(error)
             expiry.cancel(timed)
             timed._give_up(error)
 
 
-class _Expiry:
+class Expiry:
     """A deadline that has passed, and the one cancellation that it is answerable for."""
 
     def __init__(self, error: TimeoutRejectedError) -> None:
         self.error = error
         self._cancelled: Task[Any] | None = None
 
-    def cancel(self, timed: _Timed) -> None:
+    def cancel(self, timed: StrategyContext) -> None:
         task = timed._task
         if task is None:
             return
@@ -93,13 +86,17 @@ class _Expiry:
         elif task.cancel():
             self._cancelled = task
 
-    def explains(self, error: BaseException, cancelling: int) -> bool:
-        """Whether the call's `error` is down to the deadline, given the task's earlier count of
-        cancellations. Any late failure is: it may come from a callback that closed a socket.
+    def explains(self, error: BaseException, timed: StrategyContext) -> bool:
+        """Whether the call's `error` is down to the deadline and to nobody else's cancellation.
+
+        Any late failure is: it may come from a callback that closed a socket.
         """
-        if isinstance(error, CancelledError):
-            return self._cancelled is not None and self._cancelled.cancelling() <= cancelling + 1
-        return isinstance(error, Exception)
+        task = self._cancelled
+        if task is None:
+            return isinstance(error, Exception)
+        if task.cancelling() > timed._cancelling + 1 and stems_from_cancellation(error):
+            return False
+        return isinstance(error, Exception | CancelledError)
 
     def undo(self) -> None:
         if self._cancelled is not None:
