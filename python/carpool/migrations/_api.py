@@ -5,6 +5,7 @@ import functools
 import os
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from concurrent.futures import Executor
+from contextvars import ContextVar
 from typing import Any, ParamSpec, TypeAlias, TypeVar
 
 import numpy as np
@@ -21,7 +22,7 @@ from carpool.migrations._definition import Definition, FunctionDefinition, Recip
 from carpool.migrations._problems import SetupError, Stopped, unknown
 from carpool.migrations._rows import RowWork
 from carpool.migrations._run import Options, Run
-from carpool.migrations._session import Session, connected
+from carpool.migrations._session import Session, connected, explained
 from carpool.migrations._sizing import Target
 from carpool.migrations._specs import Limits, Range, checked_name, limits_in_force
 from carpool.migrations._state import Stored, load_history
@@ -40,6 +41,9 @@ _Url: TypeAlias = str | os.PathLike[str]
 _DEFAULT_LIMITS = Limits()
 _DEFAULT_RECONNECT = Retry(max_retries=1000, delay="50ms", max_delay="2s", max_elapsed="1m")
 _MOST_SHARDS = 1024
+
+# Set while `carpool run` imports a file. A run started then would ignore --dry-run and --db.
+IMPORTING = ContextVar("carpool_importing", default=False)
 
 
 class Migrations:
@@ -191,6 +195,11 @@ class Migrations:
         with `MigrationFailedError`, and at a migration that is cancelled or running elsewhere
         with `MigrationIncompleteError`. With `check=False` it ends there without raising.
         """
+        if IMPORTING.get():
+            raise SetupError(
+                "importing the file runs its migrations. "
+                'Put that call under `if __name__ == "__main__":`.'
+            )
         chosen = [self._definition(each) for each in migrations] or self._definitions.values()
         recipes = list({each.name: each._recipe for each in chosen}.values())
         options = Options(
@@ -230,7 +239,7 @@ class Migrations:
                 raise SetupError("shards do not work on SQLite, which has one writer at a time")
             session = Session(store, self._reconnect, stop)
             # A stop only ends the wait for a connection, and is then seen by the first run.
-            with contextlib.suppress(Stopped):
+            with explained(store, address), contextlib.suppress(Stopped):
                 await session.stored_names()
             for recipe in recipes:
                 run = Run(session, address, recipe, options)
@@ -296,15 +305,15 @@ class Migrations:
     cancel_sync = blocking(cancel)
     history_sync = blocking(history)
 
-    async def _stored_limits(self, name: str, *, url: _Url | None = None) -> dict[str, float]:
+    async def _stored_limits(self, name: str) -> dict[str, float]:
         """The limits that a migration last ran under. Those that were lifted are left out."""
-        async with self._session(url, name) as (session, _):
+        async with self._session(None, name) as (session, _):
             return (await _load(session, name)).limits
 
-    async def _estimate(self, name: Definition | str, *, url: _Url | None = None) -> int | None:
+    async def _estimate(self, name: Definition | str) -> int | None:
         """About how many rows are in a migration's ranges now, over all shards. None for a step."""
         work = self._definition(name)._recipe.work()
-        async with self._session(url) as (session, _):
+        async with self._session(None) as (session, _):
             await session.read(lambda: work.open(session.store))
             return await session.read(work.estimate)
 
@@ -316,13 +325,14 @@ class Migrations:
         self, url: _Url | None, *names: str
     ) -> AsyncIterator[tuple[Session, list[str]]]:
         """A session and the stored migrations' names, once `names` are known to exist."""
-        async with connected(self._address(url)) as store:
+        async with connected(address := self._address(url)) as store:
             session = Session(store, self._reconnect, Signal())
-            started = await session.stored_names()
-            for name in names:
-                if name not in started and name not in self._definitions:
-                    raise unknown("migration", name, [*started, *self._definitions])
-            yield session, started
+            with explained(store, address):
+                started = await session.stored_names()
+                for name in names:
+                    if name not in started and name not in self._definitions:
+                        raise unknown("migration", name, [*started, *self._definitions])
+                yield session, started
 
     def _definition(self, which: Definition | str) -> Definition:
         if isinstance(which, Definition):

@@ -22,7 +22,7 @@ class MigrationContext:
     method rolls the batch back, even if it is caught. A composite key is a tuple.
     """
 
-    # One is made for every row, so the runner fills these in without a call to __init__.
+    # The runner fills these in. Users never make one.
     __slots__ = ("_access", "_calls", "_ended", "_ref")
     _access: Access
     _calls: list[tuple[str, Any]]
@@ -71,8 +71,9 @@ class MigrationContext:
         self._calls.append((method.__name__, call))
         return call
 
-    def _check_calls(self) -> None:
-        """Once the row has ended, doom the batch if a call has not."""
+    def _end(self, ref: Any) -> None:
+        """The row has ended. Doom the batch if a call has not."""
+        self._ended, self._ref = True, ref
         for name, call in self._calls:
             if call.cr_frame is not None:
                 error = RefusedError(

@@ -54,6 +54,24 @@ class RowWork(TableWork):
             raise access.error
 
 
+def _context(access: Access, ref: Ref) -> MigrationContext:
+    ctx = MigrationContext()
+    ctx._access, ctx._ref, ctx._calls, ctx._ended = access, ref, [], False
+    return ctx
+
+
+def _as_write(result: object) -> Any:
+    """What a function returned, as a dict of our own, DELETE or None."""
+    if type(result) is dict or isinstance(result, Mapping):
+        return {**result}
+    if result is not None and result is not DELETE:
+        raise RefusedError(
+            f"the function returned {shown(result)}. It must return a dict of the columns to "
+            "change, None for no change, or DELETE."
+        )
+    return result
+
+
 class _Batch:
     def __init__(
         self, fn: Callable[..., Any], scan: Scan, access: Access, attempt: Attempt, *, waves: bool
@@ -116,36 +134,52 @@ class _Batch:
 
     async def _in_order(self, rows: Sequence[Row], refs: Sequence[Ref]) -> int:
         """Handle rows until there is a reason to stop, and return how many."""
-        fn, access, accept, used = self._fn, self._access, self._accept, self._meter.used
-        pending, pending_refs, count = access.pending, access.pending_refs, 0
-        # A look costs more than a whole row, so it waits until one of these marks is passed.
-        time_mark, row_mark, byte_mark = self._marks()
-        for count, row, ref in zip(itertools.count(1), rows, refs):
-            ctx = MigrationContext()
-            ctx._access, ctx._ref, ctx._calls, ctx._ended = access, ref, [], False
-            try:
-                result = fn(ctx, row)
-                if result is not None and type(result) is not dict and inspect.isawaitable(result):
-                    result = await result
-                if result is not None and (write := accept(result)):
-                    pending.append(write)
-                    pending_refs.append(ref)
-            except Exception as error:
-                self._fail(error, ref)
-            ctx._ended = True
-            if (
-                ctx._calls
-                or access.error
-                or perf_counter() > time_mark
-                or used["rows_written"] > row_mark
-                or used["bytes_written"] > byte_mark
-            ):
-                ctx._check_calls()
-                if await self._look():
-                    return count
-                time_mark, row_mark, byte_mark = self._marks()
-        await self._look()
+        count = 0
+        while count < len(rows):
+            count += await self._stretch(rows, refs, count)
+            if await self._look():
+                break
         return count
+
+    async def _stretch(self, rows: Sequence[Row], refs: Sequence[Ref], start: int) -> int:
+        """Handle rows until a look is due. This loop is most of what a row costs."""
+        fn, access = self._fn, self._access
+        pending, pending_refs = access.pending, access.pending_refs
+        deadline, most_rows, most_bytes = self._until_next_look()
+        changed = nbytes = 0
+        # A plain function can only use its ctx to fail, so one serves until a row is awaited.
+        ctx = _context(access, refs[start])
+        for at in range(start, min(len(rows), start + most_rows)):
+            try:
+                result = fn(ctx, rows[at])
+                if type(result) is not dict and result is not None:
+                    if type(result) is CoroutineType or inspect.isawaitable(result):
+                        ctx._ref = refs[at]
+                        result = await result
+                        if not ctx._calls:
+                            ctx._ended, ctx = True, _context(access, refs[at])
+                    if type(result) is not dict:
+                        result = _as_write(result)
+                if result:
+                    if result is not DELETE:
+                        result = result.copy()  # the function may use its dict again
+                        for value in result.values():
+                            if type(value) is int:
+                                nbytes += 8
+                            elif type(value) is str and value.isascii():
+                                nbytes += len(value)
+                            else:
+                                nbytes += size_of(value)
+                    pending.append(result)
+                    pending_refs.append(refs[at])
+                    changed += 1
+            except Exception as error:
+                self._fail(error, refs[at])
+            if ctx._calls or access.error or nbytes > most_bytes or perf_counter() > deadline:
+                break
+        ctx._end(refs[at])
+        self._count(changed, nbytes)
+        return at + 1 - start
 
     async def _in_waves(self, rows: Sequence[Row], refs: Sequence[Ref]) -> int:
         count = await _Waves(self, rows, refs).run() if rows else 0
@@ -154,29 +188,11 @@ class _Batch:
         await self._look()
         return count
 
-    def _accept(self, result: Any) -> Write | None:
-        """Meter what a function returned, and copy it: the function may use the dict again."""
-        nbytes = 0
-        if type(result) is dict or isinstance(result, Mapping):
-            if not result:
-                return None
-            result = {**result}
-            for value in result.values():
-                kind = type(value)
-                if kind is int:
-                    nbytes += 8
-                else:
-                    nbytes += len(value) if kind is str and value.isascii() else size_of(value)
-        elif result is not DELETE:
-            raise RefusedError(
-                f"the function returned {shown(result)}. It must return a dict of the columns to "
-                "change, None for no change, or DELETE."
-            )
+    def _count(self, changed: int, nbytes: int) -> None:
         used = self._meter.used
-        used["rows_written"] += 1
+        self._attempt.changed += changed
+        used["rows_written"] += changed
         used["bytes_written"] += nbytes
-        self._attempt.changed += 1
-        return result  # type: ignore[no-any-return]
 
     def _fail(self, error: Exception, ref: Ref) -> None:
         """The function raised. If that is not from `ctx`, it says nothing about our database."""
@@ -185,13 +201,15 @@ class _Batch:
             retried = isinstance(error, LimitExceededError)
             access.error = error if retried else access.blame(error, ref)
 
-    def _marks(self) -> tuple[float, float, float]:
-        meter = self._meter
-        unflushed = 0 if self._attempt.one_by_one else _FLUSH_ROWS - len(self._access.pending)
+    def _until_next_look(self) -> tuple[float, int, float]:
+        """A moment, a number of rows and of bytes written: whichever comes first."""
+        meter, used = self._meter, self._meter.used
+        unflushed = 1 if self._attempt.one_by_one else _FLUSH_ROWS - len(self._access.pending)
+        byte_mark = min(meter.halfway("bytes_written"), self._flushed_bytes + _FLUSH_BYTES)
         return (
             min(meter.started + meter.halfway("time"), self._yielded_at + _SLICE_SECONDS),
-            min(meter.halfway("rows_written"), meter.used["rows_written"] + unflushed - 1),
-            min(meter.halfway("bytes_written"), self._flushed_bytes + _FLUSH_BYTES),
+            max(int(min(meter.halfway("rows_written") - used["rows_written"], unflushed)), 1),
+            byte_mark - used["bytes_written"],
         )
 
     async def _look(self) -> bool:
@@ -253,14 +271,14 @@ class _Waves:
         access, meter, fn = batch._access, batch._meter, batch._fn
         while (place := len(writes)) < len(rows) and not (batch._full or access.error or is_over()):
             writes.append(None)
-            ctx, ref = MigrationContext(), self._refs[place]
-            ctx._access, ctx._ref, ctx._calls, ctx._ended = access, ref, [], False
+            ctx = _context(access, ref := self._refs[place])
             try:
                 result = fn(ctx, rows[place])
                 if type(result) is CoroutineType or inspect.isawaitable(result):
                     result = await result
-                if result is not None:
-                    writes[place] = batch._accept(result)
+                if write := _as_write(result):
+                    writes[place] = write
+                    batch._count(1, 0 if write is DELETE else sum(map(size_of, write.values())))
                 if meter.is_past_stop():
                     batch._full = True
             except Exception as error:
@@ -270,8 +288,7 @@ class _Waves:
                 if not is_over():
                     self._escaped = error
                     self._over.set()
-            ctx._ended = True
-            ctx._check_calls()
+            ctx._end(ref)
         self._running -= 1
         if not self._running or access.error:
             self._over.set()

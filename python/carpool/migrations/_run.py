@@ -71,7 +71,8 @@ class Run:
             self._plan = await self._session.read(lambda: self._work.open(self._store))
             if self._options.dry_run:
                 return await self._dry_run()
-            if self._options.shards > 1 and isinstance(self._work, TableWork):
+            elsewhere = self._options.executor is not None and not self._store.single_writer
+            if (self._options.shards > 1 or elsewhere) and isinstance(self._work, TableWork):
                 self._shards = Shards(
                     self._session, self._address, self._recipe, self._lease, self._options
                 )
@@ -128,6 +129,8 @@ class Run:
             if (self._stored.done and not self._restart) or seen not in (None, holder):
                 raise _GaveWay
             if self._stored.leased:
+                if seen is None:
+                    _log.info("%s is leased. Waiting to see if its runner is alive.", self._name)
                 seen = holder
                 await self._session.wait(POLL_SECONDS)
             else:

@@ -3,14 +3,15 @@
 import asyncio
 import contextlib
 import contextvars
-from collections.abc import AsyncIterator, Callable, Coroutine
+import logging
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
 from typing import Any, TypeAlias, TypeVar
 
 from carpool._signal import Signal
-from carpool.migrations._problems import Stopped
+from carpool.migrations._problems import SetupError, Stopped, UnreachableError
 from carpool.migrations._state import load_records
 from carpool.migrations.stores._protocol import Mode, Store, Verdict
-from carpool.migrations.stores._urls import Address
+from carpool.migrations.stores._urls import Address, hide_password, scrub
 from carpool.resilience import Failure, Outcome, Pipeline, Retry, Success
 
 _T = TypeVar("_T")
@@ -18,6 +19,8 @@ Operation: TypeAlias = Callable[[], Coroutine[Any, Any, _T]]
 
 _STATE_TIME_LIMIT = 10
 _STATE_TRIES = 20
+
+_log = logging.getLogger("carpool")
 
 
 @contextlib.asynccontextmanager
@@ -28,6 +31,21 @@ async def connected(address: Address) -> AsyncIterator[Store]:
         yield store
     finally:
         await store.close()
+
+
+@contextlib.contextmanager
+def explained(store: Store, address: Address) -> Iterator[None]:
+    """For reading the state outside a run, where a driver's error would say too little."""
+    try:
+        yield
+    except SetupError:
+        raise
+    except Exception as error:
+        kind = UnreachableError if store.verdict(error) is Verdict.RECONNECT else SetupError
+        reason = scrub(str(error), address.url).partition("\n")[0]
+        raise kind(
+            f"cannot use carpool's tables in {hide_password(address.url)}: {reason}"
+        ) from error
 
 
 @contextlib.asynccontextmanager
@@ -71,6 +89,7 @@ class Session:
             if self.store.verdict(error) is not Verdict.RECONNECT:
                 raise
             first = [error]
+        _log.info("The database is busy or out of reach. Trying again.")
         context = contextvars.copy_context()
 
         async def again() -> Outcome[_T]:

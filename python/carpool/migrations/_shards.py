@@ -89,7 +89,7 @@ class Shards:
         try:
             while current := stored.current():
                 index = current[0].range_index
-                if sum(part.range_index == index for part in stored.parts) == 1:
+                if sum(part.range_index == index for part in stored.parts) == 1 < self._count:
                     await self._cut(work.scans[index], current[0])
                 batches = stored.status().batches
                 try:

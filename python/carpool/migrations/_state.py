@@ -185,15 +185,19 @@ async def load_parts(store: Store, name: str, **equal: object) -> list[Part]:
     return sorted(parts, key=lambda part: (part.range_index, part.part))
 
 
+def history_field(metric: str) -> str:
+    """A step's metrics are named by its author, and may clash with the fields of our own."""
+    return f"usage_{metric}" if metric in ("size", "rows", "outcome", "") else metric
+
+
 async def load_history(store: Store, stored: Stored) -> npt.NDArray[np.void]:
     records = await store.load("history", name=stored.name)
     records.sort(key=lambda each: (each["started_at"], each["part"], each["attempt"]))
     records = records[-HISTORY_LENGTH:]
     usages = [json.loads(record["usage"]) for record in records]
     metrics = list(dict.fromkeys([*(m for usage in usages for m in usage), *stored.limits]))
-    # A step's metrics are named by its author.
-    labels = [f"usage_{m}" if m in ("size", "rows", "outcome", "") else m for m in metrics]
-    fields: list[Any] = [("size", "i8"), ("rows", "i8"), *((label, "f8") for label in labels)]
+    fields: list[Any] = [("size", "i8"), ("rows", "i8")]
+    fields += [(history_field(metric), "f8") for metric in metrics]
     rows = [
         (record["size"], record["rows"], *(usage.get(m, 0) for m in metrics), record["outcome"])
         for record, usage in zip(records, usages, strict=True)

@@ -1,5 +1,6 @@
 """The special values of a patch, and how many bytes a value counts for."""
 
+import contextlib
 import enum
 from collections.abc import Mapping, Sequence
 from typing import Any, Final, TypeAlias
@@ -7,6 +8,7 @@ from typing import Any, Final, TypeAlias
 Row: TypeAlias = dict[str, Any]
 
 _SCALAR_BYTES = 8
+_SHORT_TEXT = 256  # up to which copying text is quicker than a call for each value
 _SCALARS = frozenset({int, float, bool, type(None)})
 
 
@@ -48,9 +50,9 @@ def size_of(value: Any) -> int:
 
 def size_of_all(values: Sequence[Any]) -> int:
     """The sum of `size_of`, with no Python call per value when they are alike."""
-    kinds = set(map(type, values))
-    if kinds <= _SCALARS:
+    if _SCALARS.issuperset(map(type, values)):
         return _SCALAR_BYTES * len(values)
-    if kinds == {str} and all(map(str.isascii, values)):
-        return sum(map(len, values))
+    if type(values[0]) is str and len(values[0]) < _SHORT_TEXT:
+        with contextlib.suppress(TypeError):
+            return size_of("".join(values))
     return sum(map(size_of, values))

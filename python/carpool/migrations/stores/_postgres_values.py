@@ -23,12 +23,15 @@ class _Interval(datetime.timedelta):
 
     text: bytes
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return *super().__reduce__(), vars(self)
+
 
 class _IntervalDumper(Dumper):
     oid = psycopg.postgres.types["interval"].oid
 
     def dump(self, obj: _Interval) -> bytes:
-        # Arithmetic and copying give an instance that was never read from the server.
+        # Arithmetic gives an instance that was never read from the server.
         plain = f"{obj.days} days {obj.seconds:+} seconds {obj.microseconds:+} microseconds"
         return getattr(obj, "text", plain.encode())
 

@@ -56,6 +56,14 @@ def size_of_rows(rows: Sequence[tuple[Any, ...]]) -> int:
     return sum(map(size_of_all, zip(*rows, strict=False)))
 
 
+@functools.cache
+def _dict_maker(width: int) -> Callable[..., list[Row]]:
+    """A function of rows and their columns' names. A dict display is thrice as fast as `zip`."""
+    names = "".join(f", name{at}" for at in range(width))
+    items = ", ".join(f"name{at}: row[{at}]" for at in range(width))
+    return eval(f"lambda rows{names}: [{{{items}}} for row in rows]")  # type: ignore[no-any-return]
+
+
 def gather(pages: Pages, room: Room) -> tuple[Tuples, int]:
     """The rows and their size. Reading stops once they exceed `room`."""
     rows: Tuples = []
@@ -259,8 +267,7 @@ class SqlTable(ABC):
 
     def decode(self, columns: Sequence[Column], rows: Tuples) -> list[Row]:
         """Rows as dicts. Values beyond `columns` are left out."""
-        names = [column.name for column in columns]
-        return list(map(dict, map(zip, itertools.repeat(names), rows)))
+        return _dict_maker(len(columns))(rows, *(column.name for column in columns))
 
     def as_read(self, column: Column, values: list[Any], read: Iterable[Any]) -> list[Any]:
         """`values`, but with what was `read` wherever encoding them would rewrite it needlessly."""

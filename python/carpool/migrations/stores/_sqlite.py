@@ -35,7 +35,7 @@ _HOLD_SECONDS = 0.5
 _GAP_SECONDS = 0.115
 # Without WAL, new readers are locked out for as long as a commit waits for old ones.
 _PATIENCE_SECONDS = 0.5
-_PAGE_ROWS = 64
+_PAGE_ROWS = 128
 _NATIVE = frozenset({int, float, str, bytes, bool, type(None)})
 _ROWID_NAMES = "rowid", "_rowid_", "oid"
 
