@@ -20,7 +20,7 @@ from carpool.resilience import CircuitBreaker, Pipeline, Retry, Timeout
 SECONDS = 10
 ATTEMPTS = 4
 WAVE = 100
-WAVES = 100
+WAVES = 20
 BARE = "bare asyncio.timeout"
 
 
@@ -91,6 +91,7 @@ def race(bench, workload, caller, calls, **options):
         {name: functools.partial(caller, call) for name, call in calls.items()},
         check=lambda total: total == WAVES * sum(range(WAVE)),
         per=(WAVES * WAVE, "call"),
+        rounds=15,
         **options,
     )
 

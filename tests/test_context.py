@@ -113,7 +113,8 @@ def test_what_outlives_an_execution_obeys_only_its_scopes():
         survivor.run(PLAIN.execute_sync, int)
 
 
-def test_an_abandoned_attempt_stays_aborted_while_the_execution_goes_on():
+@pytest.mark.parametrize("blocking", [False, True])
+async def test_an_abandoned_attempt_stays_aborted_while_the_execution_goes_on(blocking):
     clock, abandoned = FakeClock(), []
 
     def call():
@@ -123,7 +124,8 @@ def test_an_abandoned_attempt_stays_aborted_while_the_execution_goes_on():
         clock.advance_sync(2)
         raise OSError
 
-    context = Pipeline(Retry(), Timeout(1), clock=clock).execute_sync(call)
+    pipeline = Pipeline(Retry(delay=0), Timeout(1), clock=clock)
+    context = pipeline.execute_sync(call) if blocking else await pipeline.execute(call)
     assert (context.attempt, context.signal.aborted) == (0, True)
     assert abandoned[0].run(current_context) is None
 

@@ -12,7 +12,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from carpool._native import Timers
+from carpool._native import Timers, running_loop
 from carpool._options import wrong_type
 
 _log = logging.getLogger("carpool")
@@ -56,7 +56,7 @@ def fire(timers: Timers, *most: int) -> None:
 
 def call_on(loop: asyncio.AbstractEventLoop, callback: Callable[[], object]) -> None:
     """Have `loop` call back soon, from whichever thread this is. A closed loop never will."""
-    if asyncio._get_running_loop() is loop:
+    if running_loop() is loop:
         loop.call_soon(callback, context=contextvars.Context())
         return
     try:
@@ -133,7 +133,7 @@ class _ThreadTimers(Timers):
 
 
 class _SystemClock(Clock):
-    now = staticmethod(time.monotonic)
+    now = time.monotonic
 
     def __init__(self) -> None:
         self._forget_threads()

@@ -93,19 +93,25 @@ class ExecutionContext:
         """Whether tasks started here are still inside. Those of an abandoned attempt stay, and
         so stay aborted, until the whole execution is over.
         """
-        return not self._ended or (self._reason is not None and not (self._root or self)._ended)
+        if not self._ended:
+            return True
+        return self._reason is not None and (self._root or self)._call is not None
 
     def _trunk(self) -> ExecutionContext | None:
         """The context that this one branched from, or None for the root."""
         return None if self._root is None else cast("ExecutionContext", self._parent)
+
+    def _source(self) -> Signal | None:
+        """The signal that stands for everything around this context."""
+        trunk = self._trunk()
+        return self._enclosing if trunk is None else trunk.signal
 
     def _resolve(self) -> Signal | None:
         return self.signal if self._is_live() else obeyed_signal(self._parent)
 
     def _make_signal(self) -> Signal:
         signal = Signal()
-        trunk = self._trunk()
-        source = self._enclosing if trunk is None else trunk.signal
+        source = self._source()
         if self._reason is None and source is not None and not self._ended:
             signal._follow(source)
         with SET_ONCE:

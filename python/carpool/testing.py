@@ -7,13 +7,16 @@ import functools
 import math
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import TypeVar
 
 from carpool._clock import Clock, call_on, fire
 from carpool._durations import Duration, to_seconds
 from carpool._native import Timers
 
 __all__ = ["FakeClock"]
+
+_T = TypeVar("_T")
 
 # Enough for a chain of batches and strategies to reach its next wait. A bound, so that a task
 # which never waits cannot hold the clock up.
@@ -24,6 +27,12 @@ _END_OF_TIME_NS = 2**63
 
 
 class _FakeTimers(Timers):
+    def start_at(self, deadline: float, callback: Callable[[_T], object], argument: _T, /) -> int:
+        # After some weeks a float is coarser than a nanosecond. Its error must not cost a tick.
+        if deadline < math.inf:
+            deadline -= 2 * math.ulp(deadline)
+        return super().start_at(deadline, callback, argument)
+
     def _arm(self) -> None:
         """Nothing waits for these timers: advancing the clock looks for them."""
 

@@ -9,7 +9,7 @@ import weakref
 import pytest
 
 import carpool.resilience
-from carpool import AbortedError, Signal, current_context
+from carpool import AbortedError, Batcher, Signal, current_context
 from carpool.resilience import (
     CircuitBreaker,
     ConcurrencyLimit,
@@ -20,11 +20,12 @@ from carpool.resilience import (
     Pipeline,
     PipelineBuilder,
     RateLimit,
+    RejectedError,
     Retry,
     Success,
     Timeout,
 )
-from tests.resilience.helpers import Escape
+from tests.resilience.helpers import Escape, Slow
 
 
 def judging(predicate):
@@ -74,10 +75,37 @@ def test_outcomes_match_and_unwrap(rig):
             pytest.fail(repr(other))
 
 
+@pytest.mark.parametrize("kind", ["rate", "circuit", "bulkhead", "timeout"])
+def test_rejections_survive_pickling(rig, kind):
+    breaker = CircuitBreaker(min_calls=1)
+    rig.settle(rig.pipeline(breaker), rig.script(OSError))
+    strategies = {
+        "rate": [RateLimit(1)] * 2,
+        "circuit": [breaker],
+        "bulkhead": [ConcurrencyLimit(1)] * 2,
+        "timeout": [Timeout(1)],
+    }
+    outcome = rig.settle(rig.pipeline(*strategies[kind]), rig.script(Slow(2)))
+    error, copy = outcome.error, pickle.loads(pickle.dumps(outcome)).error
+    assert isinstance(copy, RejectedError)
+    assert (type(copy), str(copy), vars(copy)) == (type(error), str(error), vars(error))
+
+
 def test_own_strategies_run_outermost_first(rig):
     result = rig.execute(rig.pipeline(Trace("a"), Trace("b")), rig.script("ok"), 5)
     assert result == ("a", (5,), rig.blocking, ("b", (5,), rig.blocking, "ok"))
     assert (rig.kinds(), rig.clock.now()) == (["a", "b"], 2)
+
+
+def test_an_own_strategy_cannot_call_again_after_an_abort(rig):
+    class Twice:
+        async def run(self, call, context):
+            return await call(context), await call(context)
+
+    with Signal().scope() as signal, pytest.raises(AbortedError):
+        script = rig.script(signal.abort)
+        rig.execute(rig.pipeline(Twice()), script)
+    assert script.times == [0]
 
 
 def test_with_each_weaves_a_strategy_in(rig):
@@ -161,6 +189,13 @@ def test_blocking_calls_refuse_coroutines(fn, method):
         getattr(Pipeline(Fallback(value=0)), method)(fn)
 
 
+async def test_a_blocking_call_refuses_a_future():
+    # Or a decorated `batcher.load` would look protected, and never be retried or timed out.
+    load = Pipeline(Fallback(value=0))(Batcher(list, max_size=1, max_wait=0).load)
+    with pytest.raises(TypeError, match="async def"):
+        load(1)
+
+
 @pytest.mark.parametrize("method", ["execute", "settle"])
 async def test_a_coroutine_in_place_of_its_function_is_explained(method):
     with pytest.raises(TypeError, match=r"execute\(answer, \.\.\.\)"):
@@ -207,6 +242,7 @@ async def test_the_decorator_keeps_each_kind_of_callable():
     client = Client()
     assert await client.fetch(1) == client.read(key=1) == (client, 1)
     assert (await Client.make(), await pipeline(client)()) == (Client, client)
+    assert await pipeline(functools.partial(client))() is client
     assert inspect.iscoroutinefunction(client.fetch)
     assert not inspect.iscoroutinefunction(client.read)
     assert (client.fetch.__doc__, str(inspect.signature(client.fetch))) == ("Fetch it.", "(key)")

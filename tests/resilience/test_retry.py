@@ -109,12 +109,30 @@ def test_results_are_retried_and_the_last_is_returned(rig):
         (-3, 0.1),
         (None, 0.1),
         ("soon", 0.1),
+        ("Sun, 06 Nov 1994 08:49:37 GMT", 0.1),
+        ("Sun, 66 Nov 1994 08:49:37 GMT", 0.1),
         (math.nan, 0.1),
     ],
 )
 def test_retry_after_is_a_lower_bound_that_beats_max_delay(rig, asked, waited):
     script = rig.script(throttled(asked), "ok")
     rig.execute(rig.pipeline(Retry(jitter=False)), script)
+    assert script.times == [0, waited]
+
+
+@pytest.mark.parametrize(
+    ("asked", "waited"),
+    [
+        ("Thu, 01 Jan 1970 00:02:00 GMT", 20),
+        ("Thursday, 01-Jan-70 00:02:00 GMT", 20),
+        ("Thu Jan  1 00:02:00 1970", 20),
+        (timedelta(seconds=-1), 0),
+    ],
+)
+def test_a_delay_may_be_an_http_date_or_already_past(rig, monkeypatch, asked, waited):
+    monkeypatch.setattr("time.time", lambda: 100.0)
+    script = rig.script(OSError, "ok")
+    rig.execute(rig.pipeline(Retry(delay=0, delay_for=lambda _: asked)), script)
     assert script.times == [0, waited]
 
 

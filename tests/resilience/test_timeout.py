@@ -186,3 +186,28 @@ async def test_it_nests_with_task_groups(arig):
             group.create_task(arig.script(KeyError).awaiting())
             await pipeline.execute(asyncio.Event().wait)
     assert [type(error) for error in raised.value.exceptions] == [KeyError]
+
+
+@pytest.mark.parametrize("inner", [(), (Timeout(9),)])
+async def test_a_failed_task_group_does_not_spoil_a_later_deadline(arig, inner):
+    script = arig.script(OSError, OSError, Slow(9))
+
+    async def fan_out():
+        async with asyncio.TaskGroup() as group:
+            group.create_task(script.awaiting())
+
+    pipeline = arig.pipeline(Timeout(1), Retry(delay=0), *inner)
+    with pytest.raises(TimeoutRejectedError):
+        await finish(arig.clock, pipeline.execute(fan_out))
+    assert script.times == [0, 0, 0]
+
+
+@pytest.mark.parametrize("days", [0, 100, 999, 20_000])
+async def test_whole_milliseconds_are_exact_on_an_old_fake_clock(arig, days):
+    await arig.clock.advance(f"{days}d")
+    for milliseconds in range(1, 20):
+        task = await arig.start(arig.pipeline(Timeout(f"{milliseconds}ms")), arig.script(Slow(1)))
+        await arig.clock.advance(f"{milliseconds - 1}ms")
+        assert not task.done()
+        await arig.clock.advance("1ms")
+        assert isinstance(task.exception(), TimeoutRejectedError)

@@ -1,11 +1,21 @@
-"""Reading a failed call when its task's count of cancellations has gone up meanwhile."""
+"""The caller's task, and what to make of a failure when its count of cancellations has risen."""
 
 from __future__ import annotations
 
-from asyncio import CancelledError, Task
+import asyncio
+import sys
+from asyncio import AbstractEventLoop, CancelledError, Task
+from collections.abc import Callable
 from typing import Any
 
 from carpool.resilience._strategy import StrategyContext
+
+current_task: Callable[[AbstractEventLoop], Task[Any] | None]
+if sys.version_info >= (3, 12):
+    current_task = asyncio.current_task
+else:
+    # There `asyncio.current_task` is this look-up, behind a Python call that triples its cost.
+    current_task = asyncio.tasks._current_tasks.get  # type: ignore[attr-defined]
 
 
 def review(context: StrategyContext, error: Exception, task: Task[Any], before: int) -> None:

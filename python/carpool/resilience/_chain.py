@@ -4,11 +4,12 @@ import functools
 import itertools
 from collections.abc import Awaitable, Callable, Sequence
 from types import MethodType
-from typing import Any
+from typing import Any, NoReturn
 
 from carpool._clock import Clock
 from carpool._context import Invocation, get_ambient, live_ambient
 from carpool._signal import obeyed_signal
+from carpool.resilience._circuit_breaker import CircuitBreaker, Window
 from carpool.resilience._events import Event
 from carpool.resilience._invoke import (
     Misuse,
@@ -24,12 +25,15 @@ from carpool.resilience._timeout import Timeout
 
 
 class Chain:
-    """Outer strategies that only act on an error (most retries and fallbacks) cost a success
-    nothing: `first_try` leaves them out. If it raises, the error is put in the root's `_failure`,
-    and `recover` runs them around a call that raises that error the first time.
+    """Any execution can `run` through every strategy. The commonest pipelines have a shortcut too.
+
+    Those are: strategies that only act on an error (most retries and fallbacks), then perhaps a
+    breaker, then perhaps a timeout. While the breaker is closed, a success needs only the timeout
+    and to be counted. So the first attempt is made with just that, in one context that is its own
+    root. If it raises, `run` takes over, and its first call raises that error again.
     """
 
-    __slots__ = ("_clock", "_on_event", "_whole", "first_try")
+    __slots__ = ("_breaker", "_clock", "_on_event", "_whole", "shortcut")
 
     def __init__(
         self,
@@ -39,11 +43,19 @@ class Chain:
     ) -> None:
         self._clock = clock
         self._on_event = on_event
-        outer = list(itertools.takewhile(_is_dormant, strategies))
+        dormant = list(itertools.takewhile(_is_dormant, strategies))
+        rest = list(strategies[len(dormant) :])
         # Each attempt needs a context of its own, and an innermost Timeout has just made one.
-        timed = strategies and type(strategies[-1]) is Timeout
-        self.first_try = _link(strategies[len(outer) :], invoke if timed else invoke_in_branch)
-        self._whole = _link(outer, functools.partial(_replay, self.first_try))
+        timed = bool(rest) and type(rest[-1]) is Timeout
+        innermost = invoke if timed else invoke_in_branch
+        counted = bool(rest) and _only_counts(rest[0])
+        self._breaker: Any = None
+        self.shortcut: Any = None
+        if len(rest) == counted + timed:
+            self._breaker = rest[0] if counted else None
+            self.shortcut = _link(rest[-1:] if timed else (), innermost)
+        replay = functools.partial(_replay, self._breaker, _link(rest, innermost))
+        self._whole = _link(dormant, replay)
 
     def open(self, call: Invocation, blocking: bool) -> StrategyContext:
         """The root context of a new execution. Raises if the caller has already given up."""
@@ -54,8 +66,13 @@ class Chain:
         root._blocking = blocking
         root._attempt = 0
         root._ended = False
-        root._root = root._deadline = root._reason = root._enclosing = None
+        root._root = root._deadline = root._reason = root._enclosing = root._failure = None
         root._signal = root._obeyed = root._task = root._interruption = None
+        if self._breaker is None:
+            root._direct = self.shortcut is not None
+        else:
+            root._window = spell = self._breaker._spell
+            root._direct = type(spell) is Window
         root._parent = ambient = get_ambient()
         if ambient is not None:
             root._parent = ambient = live_ambient(ambient)
@@ -67,7 +84,30 @@ class Chain:
                     root._make_signal()
         return root
 
-    async def recover(self, root: StrategyContext) -> Any:
+    def succeed(self, first: StrategyContext) -> None:
+        """End an execution that returned on the shortcut."""
+        first._call = None
+        if self._breaker is not None:
+            if self._clock.now() < first._window.calm_until:
+                next(first._window.tally)
+            else:
+                self._breaker._record(first._window, False, first)
+
+    def fail(self, first: StrategyContext, error: BaseException) -> StrategyContext:
+        """Put a root above the attempt that raised on the shortcut, for `run` to go on from."""
+        root = first._branch()
+        root._root, root._parent, root._enclosing = None, first._parent, first._enclosing
+        root._call, root._on_event, root._blocking = first._call, self._on_event, False
+        root._attempt, root._failure, root._interruption = 1, error, first._interruption
+        if self._breaker is not None:
+            root._window = first._window
+        if root._enclosing is not None:
+            root._make_signal()  # takes over from the attempt's as a listener; see `open`
+        first._parent = first._root = root
+        first._call = None
+        return root
+
+    async def run(self, root: StrategyContext) -> Any:
         """Run the whole chain, from the root's failure if it has one, and end the execution."""
         try:
             return await self._whole(root)
@@ -80,9 +120,7 @@ class Chain:
 
     def drive(self, call: Invocation) -> Any:
         """Execute with no loop: blocking waits never suspend, so one step finishes the chain."""
-        root = self.open(call, True)
-        root._failure = None
-        steps = self.recover(root)
+        steps = self.run(self.open(call, True))
         try:
             steps.send(None)
         except StopIteration as done:
@@ -102,15 +140,25 @@ def _is_dormant(strategy: Strategy) -> bool:
     return isinstance(strategy, Judging) and strategy._is_dormant()
 
 
+def _only_counts(strategy: Strategy) -> bool:
+    return type(strategy) is CircuitBreaker and strategy._on_result is None
+
+
 def _link(strategies: Sequence[Strategy], call: Call) -> Call:
     for strategy in reversed(strategies):
         call = MethodType(strategy.run, call)  # a partial, but cheaper to call
     return call
 
 
-def _replay(call: Call, root: StrategyContext) -> Awaitable[Any]:
+def _replay(breaker: Any, call: Call, root: StrategyContext) -> Awaitable[Any]:
     if root._failure is None:
         return call(root)
+    if breaker is None:
+        return _fail_again(root)
+    return breaker.run(_fail_again, root, _admitted=root._window)  # type: ignore[no-any-return]
+
+
+def _fail_again(root: Any) -> NoReturn:
     cause = root._failure.__context__
     try:
         raise root._failure

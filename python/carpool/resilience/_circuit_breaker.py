@@ -35,7 +35,7 @@ class _Step:
     failures: int = 0
 
 
-class _Window:
+class Window:
     """The calls of one spell of being closed."""
 
     def __init__(self, seconds: float, min_calls: int, failure_ratio: float) -> None:
@@ -118,13 +118,13 @@ class CircuitBreaker(Judging):
         if not seconds:
             raise ValueError("window must be longer than zero")
         self._new_window = functools.partial(
-            _Window, seconds, whole_number(min_calls, "min_calls"), ratio
+            Window, seconds, whole_number(min_calls, "min_calls"), ratio
         )
         self._break_for = to_seconds(break_for, "break_for")
         # Held for counts and changes of state, never during a call.
         self._lock = threading.RLock()
         # A call counts only toward the spell that let it in. None is isolation.
-        self._spell: _Window | _Break | None = self._new_window()
+        self._spell: Window | _Break | None = self._new_window()
         self._pipelines: weakref.WeakSet[Pipeline] = weakref.WeakSet()
 
     @property
@@ -143,10 +143,10 @@ class CircuitBreaker(Judging):
         """Close the circuit and forget past calls."""
         self._force(self._new_window(), "closed")
 
-    async def run(self, call: Call, context: StrategyContext, /) -> Any:
-        spell = self._spell
-        if type(spell) is not _Window:
-            spell = self._admit(context)
+    async def run(
+        self, call: Call, context: StrategyContext, /, *, _admitted: Window | None = None
+    ) -> Any:
+        spell = _admitted or self._admit(context)
         failed = None
         try:
             result = await call(context)
@@ -158,19 +158,15 @@ class CircuitBreaker(Judging):
             failed = self._on_result is not None and bool(self._on_result(result))
             return result
         finally:
-            if (
-                failed is False
-                and type(spell) is _Window
-                and context._clock.now() < spell.calm_until
-            ):
+            if failed is False and type(spell) is Window and context.now() < spell.calm_until:
                 next(spell.tally)
             else:
                 self._record(spell, failed, context)
 
-    def _admit(self, context: StrategyContext) -> _Window | _Break:
-        """Let a call in as the probe, unless the circuit has just closed; or reject it."""
+    def _admit(self, context: StrategyContext) -> Window | _Break:
+        """Let a call in, perhaps as the probe, or reject it."""
         spell = self._spell
-        if isinstance(spell, _Window):
+        if isinstance(spell, Window):
             return spell
         if spell is None:
             error = CircuitOpenError("the circuit is isolated until reset() is called")
@@ -193,7 +189,7 @@ class CircuitBreaker(Judging):
                 raise
 
     def _record(
-        self, spell: _Window | _Break, failed: bool | None, context: StrategyContext
+        self, spell: Window | _Break, failed: bool | None, context: StrategyContext
     ) -> None:
         """Take note of how a call ended: None is neither success nor failure."""
         if failed is None:
@@ -203,7 +199,7 @@ class CircuitBreaker(Judging):
         with self._lock:
             if spell is not self._spell:
                 return
-            if isinstance(spell, _Window):
+            if isinstance(spell, Window):
                 if not spell.count(context.now(), failed):
                     return
                 failed = True
@@ -214,7 +210,7 @@ class CircuitBreaker(Judging):
         with self._lock:
             self._pipelines.add(pipeline)
 
-    def _force(self, spell: _Window | None, state: State) -> None:
+    def _force(self, spell: Window | None, state: State) -> None:
         """No call is behind this change, so every pipeline that holds the breaker hears of it."""
         with self._lock:
             changed = self.state != state

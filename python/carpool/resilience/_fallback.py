@@ -53,4 +53,4 @@ class Fallback(Judging):
         context.emit(Event("fallback", self, outcome=outcome))
         if self._action is None:
             return self._value
-        return await invoke_in_branch(context, (self._action, (outcome,), {}))
+        return await invoke_in_branch(context, instead=(self._action, (outcome,), {}))

@@ -9,7 +9,7 @@ from typing import Any
 from carpool._context import Invocation, set_ambient
 from carpool._errors import CarpoolError
 from carpool._native import running_loop
-from carpool.resilience._cancellation import review
+from carpool.resilience._cancellation import current_task, review
 from carpool.resilience._strategy import CANCELLATIONS, StrategyContext
 
 
@@ -41,13 +41,14 @@ def needs_a_loop(fn: object) -> NeedsLoopError:
 
 def invoke(context: StrategyContext, instead: Invocation | None = None) -> Awaitable[Any]:
     """Start the execution's next attempt, or `instead`. `context` must be the ambient one."""
-    root: Any = context._root
+    root: Any = context if context._root is None else context._root
     if instead is None:
         fn, args, kwargs = root._invocation() if root._call is None else root._call
-        context._attempt = attempt = root._attempt
+        attempt = root._attempt
         if attempt > 0:
             context._raise_if_aborted()  # whether or not the strategy that repeats it has looked
         root._attempt = attempt + 1
+        context._attempt = attempt  # last, since the context may be its own root
     else:
         fn, args, kwargs = instead
     try:
@@ -69,12 +70,17 @@ async def _ready(result: object) -> object:
     return result
 
 
-async def invoke_in_branch(context: StrategyContext, instead: Invocation | None = None) -> Any:
-    """`invoke`, in a context of its own."""
+async def invoke_in_branch(
+    context: StrategyContext,
+    branch: StrategyContext | None = None,
+    instead: Invocation | None = None,
+) -> Any:
+    """`invoke`, in a context of its own: `branch`, or a new one."""
     loop = running_loop()
-    task = None if loop is None else asyncio.current_task(loop)
+    task = None if loop is None else current_task(loop)
     cancelling = 0 if task is None else task.cancelling()
-    branch = context._branch()
+    if branch is None:
+        branch = context._branch()
     entered = set_ambient(branch)
     try:
         return await invoke(branch, instead)

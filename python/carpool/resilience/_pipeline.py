@@ -56,16 +56,16 @@ class Pipeline:
         if not callable(fn):
             raise _not_a_function(fn)
         chain = self._chain
-        root = chain.open((fn, args, kwargs), False)
-        try:
-            result = await chain.first_try(root)
-        except BaseException as error:
-            root._failure = error
-        else:
-            root._call = None
-            root._end()
-            return result
-        return await chain.recover(root)
+        context = chain.open((fn, args, kwargs), False)
+        if context._direct:
+            try:
+                result = await chain.shortcut(context, context)
+            except BaseException as error:
+                context = chain.fail(context, error)
+            else:
+                chain.succeed(context)
+                return result
+        return await chain.run(context)
 
     def execute_sync(self, fn: Callable[_P, _T], /, *args: _P.args, **kwargs: _P.kwargs) -> _T:
         """`execute` for blocking code. It waits in the calling thread, with no event loop."""
@@ -120,17 +120,17 @@ class Pipeline:
         if _is(inspect.iscoroutinefunction, fn):
 
             async def awaiting(*args: Any, **kwargs: Any) -> Any:
-                # The body of `execute`: calling it would add a tenth to the cost of a success.
-                root = chain.open((fn, args, kwargs), False)
-                try:
-                    result = await chain.first_try(root)
-                except BaseException as error:
-                    root._failure = error
-                else:
-                    root._call = None
-                    root._end()
-                    return result
-                return await chain.recover(root)
+                # The body of `execute`: calling it would add a sixth to the cost of a success.
+                context = chain.open((fn, args, kwargs), False)
+                if context._direct:
+                    try:
+                        result = await chain.shortcut(context, context)
+                    except BaseException as error:
+                        context = chain.fail(context, error)
+                    else:
+                        chain.succeed(context)
+                        return result
+                return await chain.run(context)
 
             return cast("_F", functools.wraps(fn)(awaiting))
 
@@ -159,7 +159,9 @@ def check_strategy(strategy: Strategy) -> Strategy:
     if isinstance(strategy, type):
         raise TypeError(f"a strategy must be an instance: write {strategy.__name__}(...)")
     if isinstance(strategy, Pipeline):
-        raise TypeError("a Pipeline is not a strategy: nest it, as outer.execute(inner.execute, fn)")
+        raise TypeError(
+            "a Pipeline is not a strategy: nest it, as outer.execute(inner.execute, fn)"
+        )
     if not callable(getattr(strategy, "run", None)):
         raise wrong_type("a strategy", "an object with `async def run(call, context)`", strategy)
     return strategy

@@ -14,6 +14,7 @@ from carpool.resilience._gate import Gate, LoopGate, ThreadGate
 from carpool.resilience._outcome import Failure
 
 if TYPE_CHECKING:
+    from carpool.resilience._circuit_breaker import Window
     from carpool.resilience._timeout import Expiry
 
 _E = TypeVar("_E", bound=RejectedError)
@@ -32,17 +33,21 @@ class StrategyContext(ExecutionContext):
     __slots__ = (
         "_blocking",
         "_cancelling",
+        "_direct",
         "_expiry",
         "_failure",
         "_interruption",
         "_on_event",
         "_task",
+        "_window",
     )
 
     # Only the root has these.
     _blocking: bool
     _on_event: Callable[[Event], object] | None
     _failure: BaseException | None  # see `Chain`
+    _direct: bool  # whether the execution may take the chain's shortcut
+    _window: Window  # on the shortcut, the spell in which the breaker let the attempt in
     _interruption: Exception | None  # an error that stands in for the caller's cancellation
     # Only a Timeout's branch has these: the task to cancel (None in any other context), and its
     # count of cancellations that are no concern of this call.

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from asyncio import CancelledError, Task, current_task
+import functools
+from asyncio import CancelledError, Task, get_running_loop
 from typing import Any
 
 from carpool._context import set_ambient
 from carpool._durations import Duration, to_seconds
 from carpool._errors import TimeoutRejectedError
 from carpool._native import running_loop
-from carpool.resilience._cancellation import review, stems_from_cancellation
+from carpool.resilience._cancellation import current_task, review, stems_from_cancellation
 from carpool.resilience._events import Event
 from carpool.resilience._outcome import Failure
 from carpool.resilience._strategy import CANCELLATIONS, Call, StrategyContext
@@ -24,26 +25,31 @@ class Timeout:
 
     def __init__(self, duration: Duration) -> None:
         self._seconds = to_seconds(duration, "duration")
+        self._expire = functools.partial(_expire, self._seconds)
 
-    async def run(self, call: Call, context: StrategyContext, /) -> Any:
-        timed: Any = context._branch()
+    async def run(
+        self, call: Call, context: StrategyContext, _branch: StrategyContext | None = None, /
+    ) -> Any:
+        timed: Any = context._branch() if _branch is None else _branch
         clock = timed._clock
-        if timed._root._blocking:
+        if _branch is None and timed._root._blocking:
             timers = clock._thread_timers()
         else:
-            loop = running_loop()
+            if (loop := running_loop()) is None:
+                loop = get_running_loop()  # raises
             timed._task = task = current_task(loop)
             timed._cancelling = 0 if task is None else task.cancelling()
             timers = clock._timers(loop)
         timed._expiry = None
-        timed._deadline = clock.now() + self._seconds
-        timer = timers.start(self._seconds, self._expire, timed)
+        timed._deadline = deadline = clock.now() + self._seconds
+        timer = timers.start_at(deadline, self._expire, timed)
         entered = set_ambient(timed)
         try:
             return await call(timed)
         except BaseException as error:
             if timed._expiry is not None and timed._expiry.explains(error, timed):
-                context._raise_if_aborted()
+                if (source := timed._source()) is not None:
+                    source.raise_if_aborted()
                 if error is not timed._expiry.error:
                     raise timed._expiry.error.with_traceback(None) from error
             elif isinstance(error, CANCELLATIONS):
@@ -60,12 +66,13 @@ class Timeout:
                 timed._expiry.undo()
                 context.emit(Event("timeout", self, outcome=Failure(timed._expiry.error)))
 
-    def _expire(self, timed: StrategyContext) -> None:
-        if not timed._ended:
-            error = TimeoutRejectedError(f"the call timed out after {self._seconds:g} s")
-            timed._expiry = expiry = Expiry(error)
-            expiry.cancel(timed)
-            timed._give_up(error)
+
+def _expire(seconds: float, timed: StrategyContext) -> None:
+    if not timed._ended:
+        error = TimeoutRejectedError(f"the call timed out after {seconds:g} s")
+        timed._expiry = expiry = Expiry(error)
+        expiry.cancel(timed)
+        timed._give_up(error)
 
 
 class Expiry:
