@@ -1,11 +1,10 @@
-"""The batcher's resident memory, measured in a new process so that no free space is reused."""
+"""The batcher's resident memory."""
 
 import asyncio
-import concurrent.futures
-import multiprocessing
 
 import psutil
 
+from benches.processes import in_new_process
 from carpool import Batcher, identity
 
 
@@ -42,16 +41,11 @@ def run(measure):
     return asyncio.run(measure())
 
 
-def in_new_process(measure):
-    with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(run, measure).result()
-
-
 def test_memory(bench):
-    size = in_new_process(bytes_per_waiting_load)
+    size = in_new_process(run, bytes_per_waiting_load)
     row = "bytes for each of a million waiting loads"
     bench.figures("Batcher memory", row, {"measured": round(size)}, target="< 400", met=size < 400)
-    early, late = in_new_process(megabytes_as_loads_pass)
+    early, late = in_new_process(run, megabytes_as_loads_pass)
     row = "MB gained from the first million loads to the tenth"
     growth = {"measured": round(late - early, 1)}
     bench.figures("Batcher memory", row, growth, target="< 1", met=late - early < 1)
