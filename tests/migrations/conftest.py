@@ -5,9 +5,10 @@ import pytest
 from carpool.migrations import Migrations, _lease
 from tests.migrations import backends
 from tests.servers import postgres as servers
+from tests.servers.mongodb import mongodb
 
 SQL = ["sqlite", "postgres"]
-SERVERS = ["postgres"]
+SERVERS = ["postgres", "mongo"]
 
 
 @pytest.fixture(scope="session")
@@ -19,6 +20,27 @@ def postgres_server():
 @pytest.fixture
 def postgres(postgres_server):
     backend = backends.Postgres(postgres_server)
+    yield backend
+    backend.drop()
+
+
+@pytest.fixture(scope="session")
+def mongo_server():
+    with mongodb() as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def mongo_client(mongo_server):
+    with mongo_server.client(
+        uuidRepresentation="standard", datetime_conversion="DATETIME_AUTO"
+    ) as client:
+        yield client
+
+
+@pytest.fixture
+def mongo(mongo_server, mongo_client):
+    backend = backends.Mongo(mongo_server, mongo_client)
     yield backend
     backend.drop()
 

@@ -29,7 +29,7 @@ class Access:
         self._store, self._scan, self._guard, self._attempt = store, scan, guard, attempt
         self._meter, self._preview = attempt.meter, attempt.preview
         self._batched = batched
-        self._loaders: dict[tuple[Table, tuple[str, ...]], Batcher[Key, list[Row]]] = {}
+        self._loaders: dict[tuple[object, ...], Batcher[Key, list[Row]]] = {}
         self._tables: dict[str, Table] = {}
         self._describing: dict[str, asyncio.Event] = {}
         self._turn = asyncio.Lock()
@@ -167,10 +167,12 @@ class Access:
         """Callers with equal values may be given the same rows, so each must copy them."""
         if not self._batched or not _hashable(values):
             return self._find_one(table, columns, values)
-        if (loader := self._loaders.get((table, columns))) is None:
+        # True equals 1 in Python, but not in every database, so they never share a batch.
+        kind = table, columns, bool in map(type, values) and tuple(map(type, values))
+        if (loader := self._loaders.get(kind)) is None:
             find = functools.partial(self._find_many, table, columns)
             loader = Batcher(find, max_size=64 * WAVE_ROWS, max_wait=0, key=identity)
-            self._loaders[table, columns] = loader
+            self._loaders[kind] = loader
         return loader.load(values)
 
     async def _find_one(self, table: Table, columns: tuple[str, ...], values: Key) -> list[Row]:
@@ -194,7 +196,7 @@ class Access:
     async def execute(self, sql: Any, params: Any) -> int:
         found = await self._in_turn(lambda: self._store.raw(sql, params, None))
         self._count_raw(found._replace(written=found.written or 0), sql, params)
-        self._meter.add(queries=1)
+        self._meter.add(queries=1, bytes_written=found.nbytes)
         return found.written or 0
 
     def _count_raw(self, found: Found, sql: Any, params: Any) -> None:

@@ -10,7 +10,8 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
-from carpool.migrations._specs import Range
+from carpool.migrations._problems import SetupError, shown
+from carpool.migrations._specs import Range, bounds_of
 from carpool.migrations._values import Row, Special
 
 # A place in a scan's order: any JSON-ready value but None. It is lossless, and only the store
@@ -110,6 +111,21 @@ class Selection:
     set: Any = None
 
 
+def check_fit(range_: Range, indexed: Sequence[str]) -> None:
+    """Raise unless the range fits an index on these columns."""
+    eq = list(range_.eq or ())
+    if set(eq) != set(indexed[: len(eq)]):
+        raise SetupError(
+            f"eq must fix the leading columns of index {range_.index!r}, which are "
+            f"{', '.join(map(repr, indexed))} in that order; it has {shown(eq)}"
+        )
+    if (bounds := bounds_of(range_)) and len(eq) == len(indexed):
+        raise SetupError(
+            f"eq fixes every column of index {range_.index!r}, "
+            f"so none is left for {' and '.join(bounds)}"
+        )
+
+
 class Room(NamedTuple):
     """How much more a batch may read. Either may be infinite."""
 
@@ -181,7 +197,7 @@ class Scan(Protocol):
     bounded_by: tuple[str, ...]  # the columns that decide whether a row is in the range
 
     async def last(self) -> Position | None:
-        """The position of the range's last row."""
+        """The position of the range's last row, or one just after it. None if it has none."""
 
     async def estimate(self) -> int:
         """Roughly how many rows the range holds."""
@@ -266,5 +282,6 @@ class Store(Protocol):
     async def raw(self, statement: Any, params: Any, room: Room | None) -> Found:
         """Run `ctx.query` (one group of rows), or with no room `ctx.execute` (no group).
 
+        For `ctx.execute`, `nbytes` is what it wrote apart from `params`, if that is known.
         A statement that would end the transaction raises `RefusedError`.
         """

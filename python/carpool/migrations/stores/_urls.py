@@ -75,6 +75,13 @@ class Address:
         if scheme == "sqlite":
             path = rest.removeprefix("/")
             return SqliteStore(path if os.path.exists(path) else unquote(path.partition("?")[0]))
+        if scheme == "mongodb":
+            try:
+                from carpool.migrations.stores._mongodb import MongoStore
+            except ImportError as error:
+                raise missing_extra("mongodb", "MongoDB") from error
+            srv = "+srv" if match[1].lower() == "mongodb+srv" else ""
+            return MongoStore(f"mongodb{srv}://{rest}")
         try:
             from carpool.migrations.stores._postgres import PostgresStore
         except ImportError as error:
