@@ -91,7 +91,7 @@ def race(bench, workload, caller, calls, **options):
         {name: functools.partial(caller, call) for name, call in calls.items()},
         check=lambda total: total == WAVES * sum(range(WAVE)),
         per=(WAVES * WAVE, "call"),
-        rounds=15,
+        rounds=21,
         **options,
     )
 

@@ -82,6 +82,17 @@ def test_the_system_clock_wakes_a_blocking_call():
         Pipeline(Timeout("1ms")).execute_sync(wait)
 
 
+def test_a_late_failure_is_a_timeout_even_if_it_beats_the_timer_thread():
+    def read():
+        while current_context().remaining:
+            pass
+        raise OSError
+
+    for _ in range(20):
+        with pytest.raises(TimeoutRejectedError):
+            Pipeline(Timeout("1ms")).execute_sync(read)
+
+
 async def test_the_system_clock_cancels_a_call(loop_factory):
     with pytest.raises(TimeoutRejectedError):
         await Pipeline(Timeout("1ms")).execute(asyncio.Event().wait)

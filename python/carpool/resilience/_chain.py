@@ -25,15 +25,15 @@ from carpool.resilience._timeout import Timeout
 
 
 class Chain:
-    """Any execution can `run` through every strategy. The commonest pipelines have a shortcut too.
+    """Any execution can run through every strategy. The commonest pipelines have a shortcut too.
 
     Those are: strategies that only act on an error (most retries and fallbacks), then perhaps a
     breaker, then perhaps a timeout. While the breaker is closed, a success needs only the timeout
     and to be counted. So the first attempt is made with just that, in one context that is its own
-    root. If it raises, `run` takes over, and its first call raises that error again.
+    root. If it raises, the whole chain takes over, and its first call raises that error again.
     """
 
-    __slots__ = ("_breaker", "_clock", "_on_event", "_whole", "shortcut")
+    __slots__ = ("_breaker", "_clock", "_on_event", "_shortcut", "_whole")
 
     def __init__(
         self,
@@ -50,14 +50,34 @@ class Chain:
         innermost = invoke if timed else invoke_in_branch
         counted = bool(rest) and _only_counts(rest[0])
         self._breaker: Any = None
-        self.shortcut: Any = None
+        self._shortcut: Any = None
         if len(rest) == counted + timed:
             self._breaker = rest[0] if counted else None
-            self.shortcut = _link(rest[-1:] if timed else (), innermost)
+            self._shortcut = _link(rest[-1:] if timed else (), innermost)
         replay = functools.partial(_replay, self._breaker, _link(rest, innermost))
         self._whole = _link(dormant, replay)
 
-    def open(self, call: Invocation, blocking: bool) -> StrategyContext:
+    async def execute(self, call: Invocation, blocking: bool) -> Any:
+        context = self._open(call, blocking)
+        breaker = self._breaker
+        window: Any = None if breaker is None else breaker._spell
+        if self._shortcut is None or (breaker is not None and type(window) is not Window):
+            return await self._run(context)
+        try:
+            result = await self._shortcut(context, context)
+        except BaseException as error:
+            context = _new_root(context, error, window)
+        else:
+            context._call = None
+            if breaker is not None:
+                if self._clock.now() < window.calm_until:
+                    next(window.tally)
+                else:
+                    breaker._record(window, False, context)
+            return result
+        return await self._run(context)
+
+    def _open(self, call: Invocation, blocking: bool) -> StrategyContext:
         """The root context of a new execution. Raises if the caller has already given up."""
         root = StrategyContext()
         root._call = call
@@ -68,11 +88,6 @@ class Chain:
         root._ended = False
         root._root = root._deadline = root._reason = root._enclosing = root._failure = None
         root._signal = root._obeyed = root._task = root._interruption = None
-        if self._breaker is None:
-            root._direct = self.shortcut is not None
-        else:
-            root._window = spell = self._breaker._spell
-            root._direct = type(spell) is Window
         root._parent = ambient = get_ambient()
         if ambient is not None:
             root._parent = ambient = live_ambient(ambient)
@@ -84,30 +99,7 @@ class Chain:
                     root._make_signal()
         return root
 
-    def succeed(self, first: StrategyContext) -> None:
-        """End an execution that returned on the shortcut."""
-        first._call = None
-        if self._breaker is not None:
-            if self._clock.now() < first._window.calm_until:
-                next(first._window.tally)
-            else:
-                self._breaker._record(first._window, False, first)
-
-    def fail(self, first: StrategyContext, error: BaseException) -> StrategyContext:
-        """Put a root above the attempt that raised on the shortcut, for `run` to go on from."""
-        root = first._branch()
-        root._root, root._parent, root._enclosing = None, first._parent, first._enclosing
-        root._call, root._on_event, root._blocking = first._call, self._on_event, False
-        root._attempt, root._failure, root._interruption = 1, error, first._interruption
-        if self._breaker is not None:
-            root._window = first._window
-        if root._enclosing is not None:
-            root._make_signal()  # takes over from the attempt's as a listener; see `open`
-        first._parent = first._root = root
-        first._call = None
-        return root
-
-    async def run(self, root: StrategyContext) -> Any:
+    async def _run(self, root: StrategyContext) -> Any:
         """Run the whole chain, from the root's failure if it has one, and end the execution."""
         try:
             return await self._whole(root)
@@ -120,7 +112,7 @@ class Chain:
 
     def drive(self, call: Invocation) -> Any:
         """Execute with no loop: blocking waits never suspend, so one step finishes the chain."""
-        steps = self.run(self.open(call, True))
+        steps = self.execute(call, True)
         try:
             steps.send(None)
         except StopIteration as done:
@@ -148,6 +140,22 @@ def _link(strategies: Sequence[Strategy], call: Call) -> Call:
     for strategy in reversed(strategies):
         call = MethodType(strategy.run, call)  # a partial, but cheaper to call
     return call
+
+
+def _new_root(
+    first: StrategyContext, error: BaseException, window: Window | None
+) -> StrategyContext:
+    """Put a root above the attempt that raised on the shortcut, for the chain to go on from."""
+    root = first._branch()
+    root._root, root._parent, root._enclosing = None, first._parent, first._enclosing
+    root._call, root._on_event, root._blocking = first._call, first._on_event, first._blocking
+    root._failure, root._window, root._interruption = error, window, first._interruption
+    root._attempt = 1
+    if root._enclosing is not None:
+        root._make_signal()  # takes over from the attempt's as a listener; see `_open`
+    first._parent = first._root = root
+    first._call = None
+    return root
 
 
 def _replay(breaker: Any, call: Call, root: StrategyContext) -> Awaitable[Any]:

@@ -55,17 +55,7 @@ class Pipeline:
         """Call `fn(*args, **kwargs)` under the strategies, and await it if it is awaitable."""
         if not callable(fn):
             raise _not_a_function(fn)
-        chain = self._chain
-        context = chain.open((fn, args, kwargs), False)
-        if context._direct:
-            try:
-                result = await chain.shortcut(context, context)
-            except BaseException as error:
-                context = chain.fail(context, error)
-            else:
-                chain.succeed(context)
-                return result
-        return await chain.run(context)
+        return await self._chain.execute((fn, args, kwargs), False)
 
     def execute_sync(self, fn: Callable[_P, _T], /, *args: _P.args, **kwargs: _P.kwargs) -> _T:
         """`execute` for blocking code. It waits in the calling thread, with no event loop."""
@@ -120,17 +110,7 @@ class Pipeline:
         if _is(inspect.iscoroutinefunction, fn):
 
             async def awaiting(*args: Any, **kwargs: Any) -> Any:
-                # The body of `execute`: calling it would add a sixth to the cost of a success.
-                context = chain.open((fn, args, kwargs), False)
-                if context._direct:
-                    try:
-                        result = await chain.shortcut(context, context)
-                    except BaseException as error:
-                        context = chain.fail(context, error)
-                    else:
-                        chain.succeed(context)
-                        return result
-                return await chain.run(context)
+                return await chain.execute((fn, args, kwargs), False)
 
             return cast("_F", functools.wraps(fn)(awaiting))
 

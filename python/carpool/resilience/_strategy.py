@@ -33,7 +33,6 @@ class StrategyContext(ExecutionContext):
     __slots__ = (
         "_blocking",
         "_cancelling",
-        "_direct",
         "_expiry",
         "_failure",
         "_interruption",
@@ -46,8 +45,7 @@ class StrategyContext(ExecutionContext):
     _blocking: bool
     _on_event: Callable[[Event], object] | None
     _failure: BaseException | None  # see `Chain`
-    _direct: bool  # whether the execution may take the chain's shortcut
-    _window: Window  # on the shortcut, the spell in which the breaker let the attempt in
+    _window: Window | None  # with `_failure`: the spell in which the breaker let that attempt in
     _interruption: Exception | None  # an error that stands in for the caller's cancellation
     # Only a Timeout's branch has these: the task to cancel (None in any other context), and its
     # count of cancellations that are no concern of this call.

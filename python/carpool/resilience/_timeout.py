@@ -30,9 +30,10 @@ class Timeout:
     async def run(
         self, call: Call, context: StrategyContext, _branch: StrategyContext | None = None, /
     ) -> Any:
+        # On a chain's shortcut, the context to time comes ready made.
         timed: Any = context._branch() if _branch is None else _branch
         clock = timed._clock
-        if _branch is None and timed._root._blocking:
+        if (timed if timed._root is None else timed._root)._blocking:
             timers = clock._thread_timers()
         else:
             if (loop := running_loop()) is None:
@@ -47,6 +48,11 @@ class Timeout:
         try:
             return await call(timed)
         except BaseException as error:
+            if timed.blocking and timed._expiry is None and clock.now() >= deadline:
+                # A socket that was given `remaining` races the timer thread, and may have won.
+                if timers.stop(timer):
+                    self._expire(timed)
+                timed.signal.wait()
             if timed._expiry is not None and timed._expiry.explains(error, timed):
                 if (source := timed._source()) is not None:
                     source.raise_if_aborted()
