@@ -37,8 +37,7 @@ class Fallback(Judging):
         try:
             result = await call(context)
         except Exception as error:
-            context._raise_if_aborted()
-            if not self._handles(error, context):
+            if not self._acts_on(error, context):
                 raise
             return await self._replace(Failure(original(error)), context)
         if self._on_result is None or not self._on_result(result):

@@ -84,8 +84,7 @@ class Hedging(Judging):
             return Success(attempt.result)
         if not isinstance(error, Exception):
             return None
-        context._raise_if_aborted()
-        return Failure(original(error)) if self._handles(error, context) else None
+        return Failure(original(error)) if self._acts_on(error, context) else None
 
 
 class _Attempt:

@@ -25,6 +25,11 @@ class Judging:
         """Whether `run` does nothing at all until the call raises."""
         return False
 
+    def _acts_on(self, error: Exception, context: StrategyContext) -> bool:
+        """Whether to retry or replace `error`. Raises the reason if the context has aborted."""
+        context._raise_if_aborted()
+        return bool(self._handles(error, context))
+
     def _handles(self, error: Exception, context: StrategyContext) -> bool | None:
         """Whether `error` is a failure. None if it is the caller's cancellation in disguise."""
         if error is (context._root or context)._interruption:

@@ -73,8 +73,7 @@ class Retry(Judging):
             try:
                 result = await call(context)
             except Exception as error:
-                context._raise_if_aborted()
-                if not self._handles(error, context):
+                if not self._acts_on(error, context):
                     raise
                 if not await self._back_off(context, Failure(original(error)), retry, latest):
                     raise
