@@ -178,10 +178,15 @@ class Access:
     async def _find_one(self, table: Table, columns: tuple[str, ...], values: Key) -> list[Row]:
         return (await self._find_many(table, columns, [values]))[0]
 
-    async def get(self, name: str, key: Any) -> Row | None:
-        table = self._tables.get(name) or await self._table(name)
-        values = _key_of(table, key)
-        rows = await self._look_up(table, table.key, values) if None not in values else None
+    async def get(self, ctx: MigrationContext, name: str, key: Any) -> Row | None:
+        """Guards itself: a second coroutine would be a tenth of what a row with a lookup costs."""
+        try:
+            table = self._tables.get(name) or await self._table(name)
+            values = _key_of(table, key)
+            rows = await self._look_up(table, table.key, values) if None not in values else None
+        except Exception as error:
+            self.doom(error, ctx._ref)
+            raise
         return _own_copy(rows[0]) if rows else None
 
     async def find(self, name: str, equal: Row) -> list[Row]:

@@ -25,13 +25,16 @@ class MigrationContext:
     # The runner fills these in. Users never make one.
     __slots__ = ("_access", "_calls", "_ended", "_ref")
     _access: Access
-    _calls: list[tuple[str, Any]]
+    _calls: list[Any]
     _ended: bool
     _ref: Any
 
     def get(self, table: str, key: Any) -> Coroutine[Any, Any, Row | None]:
         """The row with this primary key, or None."""
-        return self._call(self._access.get, table, key)
+        if self._ended:
+            raise self._too_late("get")
+        self._calls.append(call := self._access.get(self, table, key))
+        return call
 
     def find(self, table: str, /, **equal: Any) -> Coroutine[Any, Any, list[Row]]:
         """The rows whose columns have these values, in key order. None matches NULL."""
@@ -61,23 +64,26 @@ class MigrationContext:
         self, method: Callable[..., Coroutine[Any, Any, _T]], *args: object
     ) -> Coroutine[Any, Any, _T]:
         if self._ended:
-            error = RefusedError(
-                f"ctx.{method.__name__}() was called after its row had ended. "
-                "Use each ctx only until the function that was given it returns."
-            )
-            self._access.doom(error, self._ref)
-            raise error
-        call = self._access.guarded(self, method, args)
-        self._calls.append((method.__name__, call))
+            raise self._too_late(method.__name__)
+        self._calls.append(call := self._access.guarded(self, method, args))
+        call.__name__ = method.__name__  # type: ignore[attr-defined]
         return call
+
+    def _too_late(self, name: str) -> RefusedError:
+        error = RefusedError(
+            f"ctx.{name}() was called after its row had ended. "
+            "Use each ctx only until the function that was given it returns."
+        )
+        self._access.doom(error, self._ref)
+        return error
 
     def _end(self, ref: Any) -> None:
         """The row has ended. Doom the batch if a call has not."""
         self._ended, self._ref = True, ref
-        for name, call in self._calls:
+        for call in self._calls:
             if call.cr_frame is not None:
                 error = RefusedError(
-                    f"ctx.{name}() was never awaited. "
+                    f"ctx.{call.__name__}() was never awaited. "
                     "Make the function `async def`, and await every call before it returns."
                 )
                 self._access.doom(error, self._ref)

@@ -90,17 +90,17 @@ class PostgresStore(SqlStore):
         # A raw cursor gives "%" no meaning.
         return psycopg.RawCursor(self.connection).execute(sql.encode(), params or None)
 
-    def pages(self, sql: str, params: Any, limit: float) -> Pages:
-        if limit <= _PAGE_ROWS:
+    def pages(self, sql: str, params: Any, limit: float, page_rows: int) -> Pages:
+        if limit <= page_rows:
             yield self.run(sql, params).fetchall()
             return
         name = f"carpool_{next(self._cursors)}"
         self.run(f"DECLARE {name} NO SCROLL CURSOR FOR {sql}", params)
-        cursor, fetch = psycopg.RawCursor(self.connection), f"FETCH {_PAGE_ROWS} FROM {name}"
+        cursor, fetch = psycopg.RawCursor(self.connection), f"FETCH {page_rows} FROM {name}"
         with contextlib.suppress(GeneratorExit):
             while page := cursor.execute(fetch.encode()).fetchall():
                 yield page
-                if len(page) < _PAGE_ROWS or (limit := limit - _PAGE_ROWS) <= 0:
+                if len(page) < page_rows or (limit := limit - page_rows) <= 0:
                     break
         # An open cursor holds memory on the server, and makes it refuse DDL on the table.
         self.run(f"CLOSE {name}")

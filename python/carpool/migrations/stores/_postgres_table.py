@@ -11,7 +11,7 @@ from carpool.migrations._values import Row
 from carpool.migrations.stores._keyset import Column, Ordered
 from carpool.migrations.stores._postgres_values import array
 from carpool.migrations.stores._protocol import Key
-from carpool.migrations.stores._sql import Pages, Params, SqlTable, Tuples, where
+from carpool.migrations.stores._sql import Pages, Params, SqlTable, Tuples, by_column, where
 from carpool.migrations.stores._sql_text import quote
 
 if TYPE_CHECKING:
@@ -30,7 +30,9 @@ SELECT c.relkind IN ('r', 'p') AND has_table_privilege(c.oid, 'UPDATE'),
   OR EXISTS (SELECT FROM pg_catalog.pg_trigger
              WHERE tgrelid = c.oid AND NOT tgisinternal AND tgtype & 1 = 1)
   OR EXISTS (SELECT FROM pg_catalog.pg_constraint WHERE confrelid = c.oid
-             AND (confdeltype NOT IN ('a', 'r') OR confupdtype NOT IN ('a', 'r')))
+             AND (confdeltype NOT IN ('a', 'r') OR confupdtype NOT IN ('a', 'r'))),
+  c.relkind = 'r' AND NOT c.relhassubclass
+  AND coalesce(pg_relation_size(nullif(c.reltoastrelid, 0)), 0) = 0
 FROM pg_catalog.pg_class c WHERE c.oid = $1::oid"""
 
 # The type is the one under any domains, and has no length: an explicit cast to varchar(3) would
@@ -70,9 +72,12 @@ _KINDS = {
     "jsonb": "jsonb",
 }
 _JSON = "json", "jsonb"
+_PLACE = Column("place", "", kind="int")
 _DESCENDING, _NULLS_FIRST = 1, 2
 # Up to this many rows by the planner's guess, counting them is quick enough.
 _WORTH_COUNTING = 2_000_000
+# A page is in memory before its size is known. A table with no value in TOAST has small rows.
+_PAGE_ROWS, _NARROW_PAGE_ROWS = 128, 512
 
 
 class PostgresTable(SqlTable):
@@ -86,7 +91,8 @@ class PostgresTable(SqlTable):
             name = resolve("table", name, tables)
         oid, schema, self.name = tables[name]
         self.schema, self.sql = schema, f"{quote(schema)}.{quote(self.name)}"
-        ((self._lockable, self.entangled),) = store.run(_TRAITS, [oid]).fetchall()
+        ((self._lockable, self.entangled, narrow),) = store.run(_TRAITS, [oid]).fetchall()
+        self._page_rows = _NARROW_PAGE_ROWS if narrow else _PAGE_ROWS
 
         by_number = {
             number: Column(
@@ -140,6 +146,9 @@ class PostgresTable(SqlTable):
         indexed = {each.sql for each in order}
         ties = [] if is_key else [each for each in self.key_order if each.sql not in indexed]
         return self.sql, order, ties
+
+    def pages(self, sql: str, params: Any, limit: float) -> Pages:
+        return self.store.pages(sql, params, limit, self._page_rows)
 
     def shown(self, column: Column) -> str:
         # As text, so that its size is known and a document that is not needed is not parsed.
@@ -214,11 +223,10 @@ class PostgresTable(SqlTable):
                 cast = "::numeric" if column.kind == "int" else f"::{column.type}"
             # The subquery hides the array's length from the planner. Expecting a few rows, it
             # probes the index for each in turn, and never joins them against the whole table.
-            arrays.append(f"(SELECT ${at + 1}::{array_type})")
+            arrays.append(f"unnest((SELECT ${at + 1}::{array_type})) AS c{at}")
             values.append(f"carpool_rows.c{at}{cast}")
-        names = "".join(f"c{at}, " for at in range(len(arrays)))
-        source = f"unnest({', '.join(arrays)}) WITH ORDINALITY AS carpool_rows ({names}place)"
-        return source, values, params
+        # In a select list, unlike in FROM, the server does not copy the rows into a store first.
+        return f"(SELECT {', '.join(arrays)}) AS carpool_rows", values, params
 
     def _matches(self, values: Sequence[str]) -> str:
         pairs = zip(self.key_order, values, strict=False)
@@ -242,9 +250,10 @@ class PostgresTable(SqlTable):
         self.store.run(f"DELETE FROM {self.sql} USING {source}{self._matches(sql)}", params)
 
     def _joined(self, columns: Sequence[Column], wanted: Sequence[Key], nulls: list[str]) -> Pages:
-        source, params, conditions = "(SELECT 1) AS carpool_rows (place)", list[str](), nulls
+        source, params, conditions = "(SELECT 0) AS carpool_rows (c0)", list[str](), nulls
         if columns:
-            source, values, params = self._unnest(columns, zip(*wanted, strict=True))
+            lists = [range(len(wanted)), *by_column(wanted)]
+            source, (_, *values), params = self._unnest([_PLACE, *columns], lists)
             pairs = zip(columns, values, strict=True)
             conditions = [f"{column.sql} = {value}" for column, value in pairs] + nulls
         by_key = tuple(column.name for column in columns) == self.key and bool(self.key)
@@ -252,12 +261,12 @@ class PostgresTable(SqlTable):
         # Shared, so that shards which look up the same rows do not wait for each other.
         lock = self.store.locking and self._lockable
         sql = (
-            f"SELECT {', '.join(map(self.shown, self.visible))}, carpool_rows.place - 1 "
+            f"SELECT {', '.join(map(self.shown, self.visible))}, carpool_rows.c0 "
             f"FROM {source}, {self.sql}{where(conditions)}"
-            + (f" ORDER BY carpool_rows.place, {order}" if order and not by_key else "")
+            + (f" ORDER BY carpool_rows.c0, {order}" if order and not by_key else "")
             + (f" FOR SHARE OF {quote(self.name)}" if lock else "")
         )
-        return self.store.pages(sql, params, len(wanted) if by_key else math.inf)
+        return self.pages(sql, params, len(wanted) if by_key else math.inf)
 
 
 class _Text(str):

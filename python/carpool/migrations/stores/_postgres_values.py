@@ -1,5 +1,6 @@
 """Values on their way to and from PostgreSQL, so that none changes on a round trip."""
 
+import contextlib
 import datetime
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
@@ -109,11 +110,16 @@ class Encoder:
 
 
 def array(texts: Sequence[str | None]) -> str:
-    items = [
-        "NULL" if text is None else '"' + text.replace("\\", "\\\\").replace('"', '\\"') + '"'
-        for text in texts
-    ]
-    return "{" + ",".join(items) + "}"
+    # All at once if possible. NUL is free to part the items, as no valid text holds one.
+    with contextlib.suppress(TypeError):
+        joined = "\0".join(texts)  # type: ignore[arg-type]
+        if joined.count("\0") == len(texts) - 1:
+            return "{" + _item(joined).replace("\0", '","') + "}"
+    return "{" + ",".join(["NULL" if text is None else _item(text) for text in texts]) + "}"
+
+
+def _item(text: str) -> str:
+    return '"' + text.replace("\\", "\\\\").replace('"', '\\"') + '"'
 
 
 def quoted(text: str | None) -> str:

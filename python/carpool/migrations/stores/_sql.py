@@ -5,8 +5,9 @@ import contextlib
 import functools
 import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Coroutine, Generator, Iterable, Sequence
+from collections.abc import Callable, Collection, Coroutine, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from operator import itemgetter
 from typing import Any, Concatenate, ParamSpec, Protocol, TypeAlias, TypeVar
 
 from carpool.migrations._problems import SetupError, unknown
@@ -52,8 +53,13 @@ def threaded(
     return call
 
 
+def by_column(rows: Sequence[tuple[Any, ...]]) -> Iterator[list[Any]]:
+    """Not `zip(*rows)`, whose iterator for each row sets the garbage collector off."""
+    return (list(map(itemgetter(at), rows)) for at in range(len(rows[0]) if rows else 0))
+
+
 def size_of_rows(rows: Sequence[tuple[Any, ...]]) -> int:
-    return sum(map(size_of_all, zip(*rows, strict=False)))
+    return sum(map(size_of_all, by_column(rows)))
 
 
 @functools.cache
@@ -104,10 +110,6 @@ class SqlStore(ABC):
     @abstractmethod
     def run(self, sql: str, params: Any = None) -> Any:
         """Execute one of our own statements, connecting if need be, and return the cursor."""
-
-    @abstractmethod
-    def pages(self, sql: str, params: Any, limit: float) -> Pages:
-        """A query's rows, few enough at a time that large ones cannot exhaust memory."""
 
     @abstractmethod
     def literal(self, params: Params, column: Column | None, value: Any) -> str:
@@ -241,6 +243,10 @@ class SqlTable(ABC):
         """What to put after FROM to walk an index, its columns, and those that break ties."""
 
     @abstractmethod
+    def pages(self, sql: str, params: Any, limit: float) -> Pages:
+        """At most `limit` rows of this table, too few at a time to exhaust memory if large."""
+
+    @abstractmethod
     def encode(self, column: Column, value: Any) -> Any:
         """A user's value in the form that the database is sent."""
 
@@ -320,7 +326,7 @@ class SqlTable(ABC):
         if type(None) in map(type, itertools.chain.from_iterable(wanted)):
             for place, values in enumerate(wanted):
                 patterns.setdefault(tuple(value is None for value in values), []).append(place)
-        else:
+        elif wanted:
             patterns[(False,) * len(columns)] = list(range(len(wanted)))
         groups: list[list[Row]] = [[] for _ in wanted]
         total = 0

@@ -299,7 +299,7 @@ class SqlScan:
         for conditions, order in self._segments(params, after, upto, *self._filters(params), *pins):
             left = limit - len(refs)
             sql = f"{select}{conditions}{order} LIMIT {left}{lock}"
-            with contextlib.closing(self.store.pages(sql, params, left)) as pages:
+            with contextlib.closing(self.table.pages(sql, params, left)) as pages:
                 for page in pages:
                     if nbytes + (size := size_of_rows(page)) > max_bytes:
                         totals = list(itertools.accumulate(map(size_of_all, page), initial=nbytes))
@@ -314,13 +314,13 @@ class SqlScan:
     @threaded
     def write(self, refs: Sequence[Ref], writes: Sequence[Write]) -> None:
         # One statement for each set of columns, and one for the deletions.
-        shapes = [tuple(write) if isinstance(write, dict) else None for write in writes]
-        places: dict[tuple[str, ...] | None, list[int]] = {shape: [] for shape in set(shapes)}
-        if len(places) == 1:
-            return self._write_alike(shapes[0], refs, writes)
-        for place, shape in enumerate(shapes):
-            places[shape].append(place)
-        for shape, alike in sorted(places.items(), key=itemgetter(1)):
+        patches: Sequence[Any] = writes
+        if set(map(type, writes)) == {dict} and len(shapes := set(map(tuple, patches))) == 1:
+            return self._write_alike(shapes.pop(), refs, writes)
+        places: dict[tuple[str, ...] | None, list[int]] = {}
+        for place, write in enumerate(writes):
+            places.setdefault(tuple(write) if isinstance(write, dict) else None, []).append(place)
+        for shape, alike in places.items():
             self._write_alike(shape, [refs[at] for at in alike], [writes[at] for at in alike])
 
     def _write_alike(

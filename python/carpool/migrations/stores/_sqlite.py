@@ -22,6 +22,7 @@ from carpool.migrations.stores._sql import (
     Params,
     SqlStore,
     SqlTable,
+    by_column,
     gather,
     threaded,
     where,
@@ -88,9 +89,6 @@ class SqliteStore(SqlStore):
     def run_many(self, sql: str, columns: Sequence[Any]) -> None:
         self._deadline = time.monotonic() + self._time_limit
         self.connection.executemany(sql, zip(*columns, strict=True))
-
-    def pages(self, sql: str, params: Any, limit: float) -> Pages:
-        return _paged(self.run(sql, params))
 
     def literal(self, params: Params, column: Column | None, value: Any) -> str:
         name = f"carpool_{len(params)}"
@@ -293,6 +291,9 @@ class SqliteTable(SqlTable):
             ties = []  # what follows the key of a WITHOUT ROWID table is the rest of the row
         return f"{self.sql} INDEXED BY {quote(name)}", order, ties
 
+    def pages(self, sql: str, params: Any, limit: float) -> Pages:
+        return _paged(self.store.run(sql, params))
+
     def encode(self, column: Column, value: Any) -> Any:
         if isinstance(value, np.generic | np.ndarray):
             value = value.tolist()
@@ -333,10 +334,10 @@ class SqliteTable(SqlTable):
         for start in range(0, len(wanted), step):
             keys = wanted[start : start + step]
             values = ", ".join(f"({place}{marks})" for place in range(start, start + len(keys)))
-            encoded = map(self._encoded, columns, zip(*keys, strict=True))
+            encoded = map(self._encoded, columns, by_column(keys))
             params = [value for key in zip(*encoded, strict=True) for value in key]
             sql = (
                 f"SELECT {select}, carpool_wanted.column1 FROM (VALUES {values}) AS carpool_wanted "
                 f"JOIN {self.sql}{where(matches + nulls)} ORDER BY {order}"
             )
-            yield from self.store.pages(sql, params, math.inf)
+            yield from self.pages(sql, params, math.inf)
