@@ -15,6 +15,7 @@ import pytest
 
 import carpool
 from carpool._durations import to_seconds
+from carpool.resilience import Retry
 
 
 @pytest.mark.parametrize(
@@ -85,6 +86,15 @@ def test_errors_are_built_ins_too_and_survive_pickling(name):
     assert built_ins > set(Exception.__mro__) or name == "CarpoolError"
 
 
+def test_an_async_callable_object_is_no_predicate():
+    class Check:
+        async def __call__(self, error):
+            return False
+
+    with pytest.raises(TypeError, match="on must be a plain function"):
+        Retry(on=Check())
+
+
 def test_importing_carpool_loads_no_other_package():
     source = (
         "import sys, asyncio; old = {*sys.modules}; import carpool; print(*{*sys.modules} - old)"
@@ -99,6 +109,12 @@ PUBLIC = {
         ExecutionContext LimitExceededError MigrationFailedError MigrationIncompleteError
         MissingResultError QueueFullError RateLimitRejectedError RejectedError Signal Simulation
         ThreadBatcher TimeoutRejectedError batched current_context identity simulate""",
+    "carpool.resilience": """Call CircuitBreaker CircuitOpenError ConcurrencyLimit
+        ConcurrencyRejectedError Event Failure Fallback Hedging Outcome Pipeline PipelineBuilder
+        RateLimit RateLimitRejectedError RejectedError Retry Strategy StrategyContext Success
+        Timeout TimeoutRejectedError""",
+    "carpool.migrations": """Change DELETE JSON_NULL LimitExceededError Limits MigrationContext
+        MigrationFailedError MigrationIncompleteError Migrations Progress Range Status UNSET""",
     "carpool.testing": "FakeClock",
     "carpool.compat.aiodataloader": "DataLoader",
     "carpool.compat.strawberry": "AbstractCache DataLoader DefaultCache",

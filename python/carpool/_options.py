@@ -1,5 +1,6 @@
 """Checks for options. Each returns the value to keep, or raises naming the argument."""
 
+import functools
 import inspect
 import math
 import numbers
@@ -53,9 +54,16 @@ def function(value: _T, name: str) -> _T:
     return value
 
 
+def is_kind(kind: Callable[[object], bool], fn: object) -> bool:
+    """Test a function, or the method that makes an object callable."""
+    while isinstance(fn, functools.partial):
+        fn = fn.func
+    return kind(fn) or kind(type(fn).__call__)
+
+
 def plain_function(value: _T, name: str) -> _T:
     """A callable whose result is used at once, so `async def` cannot work; or None."""
-    if value is not None and inspect.iscoroutinefunction(function(value, name)):
+    if value is not None and is_kind(inspect.iscoroutinefunction, function(value, name)):
         raise TypeError(f"{name} must be a plain function: its result is never awaited")
     return value
 

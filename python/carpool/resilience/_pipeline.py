@@ -9,7 +9,7 @@ from typing import Any, ParamSpec, TypeVar, cast, overload
 
 from carpool._clock import Clock, check_clock
 from carpool._context import AMBIENT
-from carpool._options import function, plain_function, wrong_type
+from carpool._options import function, is_kind, plain_function, wrong_type
 from carpool._signal import obeyed_signal
 from carpool.resilience._chain import Chain
 from carpool.resilience._circuit_breaker import CircuitBreaker
@@ -101,13 +101,13 @@ class Pipeline:
         if isinstance(fn, staticmethod | classmethod):
             return cast("_F", type(fn)(self(fn.__func__)))
         function(fn, "the decorated object")
-        if _is(inspect.isgeneratorfunction, fn) or _is(inspect.isasyncgenfunction, fn):
+        if is_kind(inspect.isgeneratorfunction, fn) or is_kind(inspect.isasyncgenfunction, fn):
             raise TypeError(
                 f"a pipeline cannot wrap the generator function {fn!r}: its body runs after the "
                 "call has returned. Decorate the calls that it makes."
             )
         chain = self._chain
-        if _is(inspect.iscoroutinefunction, fn):
+        if is_kind(inspect.iscoroutinefunction, fn):
 
             async def awaiting(*args: Any, **kwargs: Any) -> Any:
                 return await chain.execute((fn, args, kwargs), False)
@@ -145,13 +145,6 @@ def check_strategy(strategy: Strategy) -> Strategy:
     if not callable(getattr(strategy, "run", None)):
         raise wrong_type("a strategy", "an object with `async def run(call, context)`", strategy)
     return strategy
-
-
-def _is(kind: Callable[[object], bool], fn: object) -> bool:
-    """Test a function, or the method that makes an object callable."""
-    while isinstance(fn, functools.partial):
-        fn = fn.func
-    return kind(fn) or kind(type(fn).__call__)
 
 
 def _not_a_function(fn: object) -> TypeError:
