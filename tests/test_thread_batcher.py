@@ -186,8 +186,12 @@ def test_async_options_are_refused():
     async def run(items):
         return items
 
-    with pytest.raises(TypeError, match="run must be a plain function"):
-        make(run)
+    class Client:
+        __call__ = staticmethod(run)
+
+    for each in (run, Client()):
+        with pytest.raises(TypeError, match="run must be a plain function"):
+            make(each)
     with pytest.raises(TypeError, match="lock must be"):
         make(lock=object())
 
@@ -217,6 +221,16 @@ def test_exit_sends_what_is_waiting_even_if_the_batcher_is_gone():
         import gc, carpool
         carpool.ThreadBatcher(print, max_size=9, max_wait="1h", results=False).submit("last")
         gc.collect()
+    """) == ["['last']"]
+
+
+def test_exit_sends_what_its_batches_submit_to_other_batchers():
+    assert script("""
+        import carpool
+        def before(run):
+            batcher = carpool.ThreadBatcher(run, max_size=9, max_wait="1h", results=False)
+            return lambda items: batcher.submit(items[0])
+        before(before(before(print)))(["last"])
     """) == ["['last']"]
 
 

@@ -310,6 +310,7 @@ def test_load_needs_a_running_loop():
         *((name, 3, TypeError) for name in ("key", "weight", "partition", "default_factory")),
         *((name, "x", TypeError) for name in ("pipeline", "sizer", "clock", "lock", "results")),
         ("key", Backend.__call__, TypeError),
+        ("lock", asyncio.Lock, TypeError),
         ("max_weight", 5, ValueError),
         ("max_weight", 0, ValueError),
         ("max_concurrency", 0, ValueError),

@@ -217,6 +217,32 @@ async def test_aclose_sends_and_awaits_another_loops_batches():
         batcher.load(2)
 
 
+@pytest.mark.parametrize("answered", [True, False])
+async def test_aclose_returns_when_the_other_loop_stops(answered):
+    async def run(items):
+        if not answered:
+            loop.stop()
+            await asyncio.sleep(0)
+        return items
+
+    def elsewhere():
+        loop.call_soon(lambda: (batcher.load(1).add_done_callback(stop), queued.set()))
+        loop.run_forever()
+
+    def stop(_):
+        loop.stop()
+
+    batcher, queued, loop = make(run, max_wait="1h"), threading.Event(), asyncio.new_event_loop()
+    other = asyncio.create_task(asyncio.to_thread(elsewhere))
+    await asyncio.to_thread(queued.wait)
+    await asyncio.wait_for(batcher.aclose(), 10)
+    await other
+    assert batcher.stats().pending == (not answered)
+    if not answered:
+        await asyncio.to_thread(loop.run_forever)
+    loop.close()
+
+
 async def test_misuse_of_the_native_classes_is_an_ordinary_error():
     timers = _native.Timers(lambda: 0)
     for misuse in [

@@ -19,6 +19,9 @@ from carpool.batching._settings import AsyncResults, Options, Settings, batch_co
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
 
+# How often `aclose` looks at the batches of another thread's loop.
+_POLL_SECONDS = 0.002
+
 
 class LoopLane(BaseLane):
     """Runs each batch as a task."""
@@ -86,10 +89,10 @@ class LoopLane(BaseLane):
         if asyncio.get_running_loop() is self.loop:
             while self.runs:
                 await asyncio.wait(self.runs.values())
-        elif (self.pending or self.runs) and self.loop.is_running():
-            there = asyncio.run_coroutine_threadsafe(self.drained(), self.loop)
-            # That loop may cancel the wait as it shuts down, which is no error here.
-            await asyncio.wait([asyncio.wrap_future(there)])
+            return
+        # That loop may stop at any moment, and would then never report back.
+        while (self.pending or self.runs) and self.loop.is_running():
+            await asyncio.sleep(_POLL_SECONDS)
 
 
 class Batcher(BaseBatcher[_Item, _Result], Generic[_Item, _Result]):

@@ -121,7 +121,7 @@ class Settings:
         self.capped = max_concurrency is not None
         self.places = _count(max_concurrency, "max_concurrency") if self.capped else sys.maxsize
 
-        if lock is not None and not hasattr(lock, "__enter__" if blocking else "__aenter__"):
+        if lock is not None and not hasattr(type(lock), "__enter__" if blocking else "__aenter__"):
             kind = "a threading.Lock" if blocking else "an asyncio.Lock"
             raise wrong_type("lock", f"a context manager such as {kind}", lock)
         self.lock = lock

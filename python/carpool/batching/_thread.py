@@ -15,7 +15,7 @@ from typing import Any, Generic, Literal, Self, TypeVar, Unpack, overload
 
 from carpool._durations import Duration, to_seconds
 from carpool._errors import TimeoutRejectedError
-from carpool._options import function
+from carpool._options import function, is_kind
 from carpool._signal import Signal
 from carpool.batching._base import BaseBatcher, BatcherStats
 from carpool.batching._settings import Options, Results, Settings, batch_context
@@ -93,7 +93,7 @@ class ThreadBatcher(Generic[_Item, _Result]):
         max_wait: Duration,
         **options: Unpack[Options],
     ) -> None:
-        if inspect.iscoroutinefunction(function(run, "run")):
+        if is_kind(inspect.iscoroutinefunction, function(run, "run")):
             raise TypeError("run must be a plain function; for `async def`, use carpool.Batcher")
         settings = Settings(True, max_size=max_size, max_wait=max_wait, **options)
         self._core = _Core(run, settings, batch_context())
@@ -189,11 +189,16 @@ def _wait(load: Any, seconds: float) -> Any:
 @atexit.register
 def _send_at_exit() -> None:
     end = time.monotonic() + _EXIT_SECONDS
-    lanes = list(_LANES)
-    for lane in lanes:
-        lane.flush()
-    for lane in lanes:
-        lane.drain(end - time.monotonic())
+    # A batch may submit to another batcher, so a chain of them needs a round for each. There are
+    # no more rounds than that, or daemon threads that go on loading would hold the exit up.
+    for _ in range(len(_BATCHERS) + len(_LANES)):
+        lanes = [lane for lane in list(_LANES) if lane.pending or lane.runs]
+        for lane in lanes:
+            lane.flush()
+        for lane in lanes:
+            lane.drain(end - time.monotonic())
+        if not lanes or time.monotonic() >= end:
+            return
 
 
 def _start_afresh() -> None:
