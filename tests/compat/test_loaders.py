@@ -3,7 +3,9 @@
 import asyncio
 import functools
 import gc
+import math
 import weakref
+from unittest import mock
 
 import aiodataloader
 import graphql
@@ -274,3 +276,68 @@ async def test_cancelling_load_many_drops_only_the_keys_that_nobody_else_wants(k
     unwanted, wanted = loader.load_many([1, 2, 1, 3]), loader.load_many([2, 4])
     unwanted.cancel()
     assert (await wanted, backend.batches) == ([20, 40], [[2, 4]])
+
+
+@ours
+@pytest.mark.parametrize("closed", [True, False])
+def test_a_key_left_waiting_on_an_earlier_loop_is_loaded_again(kind, backend, closed):
+    async def use():
+        loader.prime(2, "primed")
+        return await asyncio.wait_for(loader.load_many([1, 2]), 10)
+
+    earlier = asyncio.new_event_loop()
+    loader = kind(backend.__call__, loop=earlier)
+    loader.load_many([1, 2])
+    if closed:
+        earlier.close()
+    assert (asyncio.run(use()), backend.batches) == ([10, "primed"], [[1]])
+    earlier.close()
+
+
+@on(*AIO, *BERRY)
+async def test_a_subclass_may_use_any_ordinary_private_name(kind, backend):
+    loader = kind(backend.__call__)
+    theirs = dir((AIO if kind in AIO else BERRY)[1](backend.__call__))
+    for name in {"_batcher", "_batch_size", *dir(loader)} - {"_loop", *theirs}:
+        if name.startswith("_") and not name.startswith(("__", "_carpool")):
+            setattr(loader, name, None)
+    loader.prime(2, "primed")
+    assert await loader.load_many([1, 2]) == [10, "primed"]
+
+
+@on(*AIO, *BERRY)
+async def test_the_batch_size_may_change_between_batches(kind, backend):
+    loader = kind(backend.__call__, cache=False)
+    for loader.max_batch_size in (None, 2, math.inf, 1, 0):
+        await loader.load_many([1, 2, 3])
+    assert list(map(len, backend.batches)) == [3, 2, 1, 3, 1, 1, 1, 3]
+
+
+@ours
+async def test_a_bad_batch_size_is_named(kind, backend):
+    with pytest.raises(TypeError, match="max_batch_size"):
+        await kind(backend.__call__, max_batch_size="2").load(1)
+
+
+@on(*AIO)
+async def test_a_function_that_is_marked_as_async_is_accepted(kind):
+    async def load(keys): ...
+
+    assert await kind(mock.create_autospec(load, return_value=[10])).load(1) == 10
+
+
+@on(*BERRY)
+async def test_priming_answers_the_loads_of_a_full_batch(kind, backend):
+    loader = kind(backend, max_batch_size=2)
+    loads = loader.load_many([1, 2])
+    loader.prime(1, "primed")
+    assert (await loads, backend.batches) == (["primed", 20], [[2]])
+
+
+@on(*BERRY)
+@pytest.mark.parametrize(("force", "value"), [(False, "first"), (True, "last")])
+async def test_priming_finds_waiting_loads_by_their_cache_keys(kind, backend, force, value):
+    loader = kind(backend, cache_key_fn=frozenset)
+    load = loader.load([1, 2])
+    loader.prime_many({(1, 2): "first", (2, 1): "last"}, force)
+    assert (await load, await loader.load([2, 1]), backend.batches) == (value, value, [])

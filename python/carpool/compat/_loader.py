@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextvars
+import math
 import sys
 import weakref
 from collections.abc import Awaitable, Iterable, Mapping
@@ -12,6 +13,7 @@ from typing import Any, TypeVar
 
 from carpool._errors import BatchResultError
 from carpool._native import Batch, gather, running_loop
+from carpool._options import wrong_type
 from carpool.batching._batcher import Batcher, LoopLane
 from carpool.batching._settings import Settings, batch_context
 
@@ -21,11 +23,14 @@ Lock = AbstractAsyncContextManager[Any]
 
 
 class BaseLoader:
-    """A subclass keeps one shared load for each key in its cache, and hands out followers."""
+    """A subclass keeps one shared load for each key in its cache, and hands out followers.
+
+    Users' subclasses were written for the originals, so what those lack has a `_carpool` name.
+    """
 
     def __init__(self, loop: asyncio.AbstractEventLoop | None, lock: Lock | None) -> None:
         self._loop = loop
-        self._batcher = _LoaderBatcher(self, lock)
+        self._carpool = _LoaderBatcher(self, lock)
 
     @property
     def loop(self) -> asyncio.AbstractEventLoop:
@@ -38,31 +43,40 @@ class BaseLoader:
 
     async def aclose(self, *, cancel: bool = False) -> None:
         """Finish every load, or `cancel` them. Later loads raise `BatcherClosedError`."""
-        await self._batcher.aclose(cancel=cancel)
+        await self._carpool.aclose(cancel=cancel)
 
-    async def _fetch_batch(self, keys: list[Any]) -> Any:
+    async def _carpool_fetch(self, keys: list[Any]) -> Any:
         raise NotImplementedError
 
-    def _batch_size(self) -> int | None:
+    def _carpool_size(self) -> int | None:
         raise NotImplementedError
 
-    def _batch_failed(self, keys: Iterable[Any]) -> None:
+    def _carpool_failed(self, keys: Iterable[Any]) -> None:
         pass
 
-    def _own_future(self, cached: asyncio.Future[_T]) -> asyncio.Future[_T]:
-        """`follow`, for a cached future that is not a load: a primed one, or the user's own."""
-        if not cached.done():
-            return asyncio.shield(cached)
-        if cached.get_loop() is self.loop:
-            return cached
-        # It belongs to an earlier loop, which `asyncio.gather` would refuse.
-        error = cached.exception()
-        return self._finished(cached.result() if error is None else error, error is not None)
 
-    def _finished(self, value: Any, failed: bool = False) -> asyncio.Future[Any]:
-        future = self.loop.create_future()
-        (future.set_exception if failed else future.set_result)(value)
-        return future
+def is_usable(cached: asyncio.Future[Any], loop: asyncio.AbstractEventLoop) -> bool:
+    """A future that waits on another loop may never end, so its key is loaded again."""
+    return not cached.cancelled() if cached.done() else cached.get_loop() is loop
+
+
+def own_future(cached: asyncio.Future[_T], loop: asyncio.AbstractEventLoop) -> asyncio.Future[_T]:
+    """`follow`, for a cached future that is not a load: a primed one, or the user's own."""
+    if not cached.done():
+        return asyncio.shield(cached)
+    if cached.get_loop() is loop:
+        return cached
+    # It belongs to an earlier loop, which `asyncio.gather` would refuse.
+    error = cached.exception()
+    return finished(loop, cached.result() if error is None else error, error is not None)
+
+
+def finished(
+    loop: asyncio.AbstractEventLoop, value: Any, failed: bool = False
+) -> asyncio.Future[Any]:
+    future = loop.create_future()
+    (future.set_exception if failed else future.set_result)(value)
+    return future
 
 
 def gathered(futures: Iterable[Awaitable[_T]]) -> asyncio.Future[list[_T]]:
@@ -82,6 +96,15 @@ def listed(values: Any) -> list[Any]:
     return list(values)
 
 
+def _size_of(loader: BaseLoader) -> int:
+    """Zero means no limit, as None does."""
+    size = loader._carpool_size() or sys.maxsize
+    try:
+        return math.ceil(min(max(size, 1), sys.maxsize))
+    except (TypeError, ValueError):
+        raise wrong_type("max_batch_size", "a number or None", size) from None
+
+
 class _LoaderLane(LoopLane):
     loader: BaseLoader
 
@@ -89,9 +112,20 @@ class _LoaderLane(LoopLane):
         # The originals collect keys for two turns of the loop, and resolvers rely on it.
         self.loop.call_soon(super()._expire_soon, batch, context=contextvars.Context())
 
+    def _pump(self) -> None:
+        # As in the originals, keys are cut into batches only as they leave. Until then they can
+        # be primed, and the size can change.
+        try:
+            self.resize(_size_of(self.loader))
+        except TypeError as error:
+            while (batch := self.take()) is not None:
+                self._reject(batch, error)
+        super()._pump()
+        self.resize(sys.maxsize)
+
     def _reject(self, batch: Batch, error: BaseException) -> None:
         try:
-            self.loader._batch_failed(batch.items)
+            self.loader._carpool_failed(batch.items)
         finally:
             super()._reject(batch, error)
 
@@ -116,7 +150,7 @@ class _LoaderBatcher(Batcher[Any, Any]):
 
     @property
     def _run(self) -> Any:  # type: ignore[override]
-        return self._owner()._fetch_batch
+        return self._owner()._carpool_fetch
 
     def _owner(self) -> BaseLoader:
         loader = self._loader()
@@ -132,6 +166,4 @@ class _LoaderBatcher(Batcher[Any, Any]):
                 return lanes[0]  # type: ignore[no-any-return]
         lane = self._adopt(_LoaderLane(self, self._settings, loop, None))
         lane.loader = loader
-        # Read now, since subclasses set it late. Zero means no limit, as None does.
-        lane.resize(max(loader._batch_size() or sys.maxsize, 1))
         return lane

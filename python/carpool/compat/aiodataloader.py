@@ -4,16 +4,29 @@ from __future__ import annotations
 
 import asyncio
 import inspect
+import sys
 from collections.abc import Callable, Coroutine, Iterable, MutableMapping
 from typing import Any, Generic, Self, TypeVar
 
 from carpool._native import follow, identity
-from carpool.compat._loader import BaseLoader, Lock, gathered, listed
+from carpool._options import is_kind
+from carpool.compat._loader import (
+    BaseLoader,
+    Lock,
+    finished,
+    gathered,
+    is_usable,
+    listed,
+    own_future,
+)
 
 __all__ = ["DataLoader"]
 
 _Key = TypeVar("_Key")
 _Value = TypeVar("_Value")
+
+# Only asyncio's knows its own mark, which asgiref's `sync_to_async` and autospecs carry.
+_is_async = (inspect if sys.version_info >= (3, 14) else asyncio).iscoroutinefunction
 
 
 class DataLoader(BaseLoader, Generic[_Key, _Value]):
@@ -52,7 +65,7 @@ class DataLoader(BaseLoader, Generic[_Key, _Value]):
             self.cache = cache
         if get_cache_key is not None or not hasattr(self, "get_cache_key"):
             self.get_cache_key = get_cache_key or identity
-        if not inspect.iscoroutinefunction(self.batch_load_fn):
+        if not is_kind(_is_async, self.batch_load_fn):
             # The type that the original raises.
             raise AssertionError(
                 f"batch_load_fn must be coroutine function (async def), not {self.batch_load_fn!r}"
@@ -64,14 +77,14 @@ class DataLoader(BaseLoader, Generic[_Key, _Value]):
         if key is None:
             raise TypeError("load() must be called with a key, not None")
         if not self.cache:
-            return self._batcher.load(key)
+            return self._carpool.load(key)
         cache_key = self.get_cache_key(key)
         cached = self._cache.get(cache_key)
         if cached is not None and (own := follow(cached)) is not None:
             return own
-        if cached is not None and not cached.cancelled():
-            return self._own_future(cached)
-        self._cache[cache_key] = shared = self._batcher._lead(key)
+        if cached is not None and is_usable(cached, self.loop):
+            return own_future(cached, self.loop)
+        self._cache[cache_key] = shared = self._carpool._lead(key)
         return follow(shared) or shared
 
     def load_many(self, keys: Iterable[_Key]) -> asyncio.Future[list[_Value]]:
@@ -93,17 +106,17 @@ class DataLoader(BaseLoader, Generic[_Key, _Value]):
     def prime(self, key: _Key, value: _Value | Exception) -> Self:
         """Cache `value`, unless `key` is cached already. An exception makes its loads fail."""
         cache_key = self.get_cache_key(key)
-        if cache_key not in self._cache or self._cache[cache_key].cancelled():
-            self._cache[cache_key] = self._finished(value, isinstance(value, Exception))
+        if cache_key not in self._cache or not is_usable(self._cache[cache_key], self.loop):
+            self._cache[cache_key] = finished(self.loop, value, isinstance(value, Exception))
         return self
 
-    async def _fetch_batch(self, keys: list[Any]) -> list[Any]:
+    async def _carpool_fetch(self, keys: list[Any]) -> list[Any]:
         return listed(await self.batch_load_fn(keys))
 
-    def _batch_size(self) -> int | None:
+    def _carpool_size(self) -> int | None:
         return self.max_batch_size if self.batch else 1
 
-    def _batch_failed(self, keys: Iterable[Any]) -> None:
+    def _carpool_failed(self, keys: Iterable[Any]) -> None:
         """One key's error is cached. A whole batch's is not."""
         for key in keys:
             self.clear(key)

@@ -9,7 +9,15 @@ from collections.abc import Awaitable, Callable, Hashable, Iterable, Mapping, Se
 from typing import Any, Generic, TypeVar
 
 from carpool._native import follow, identity
-from carpool.compat._loader import BaseLoader, Lock, gathered, listed
+from carpool.compat._loader import (
+    BaseLoader,
+    Lock,
+    finished,
+    gathered,
+    is_usable,
+    listed,
+    own_future,
+)
 
 __all__ = ["AbstractCache", "DataLoader", "DefaultCache"]
 
@@ -87,13 +95,13 @@ class DataLoader(BaseLoader, Generic[_Key, _Value]):
     def load(self, key: _Key) -> Awaitable[_Value]:
         """A future of the value for `key`, from the cache or from the next batch."""
         if not self.cache:
-            return self._batcher.load(key)
+            return self._carpool.load(key)
         cached = self.cache_map.get(key)
         if cached is not None and (own := follow(cached)) is not None:
             return own
-        if cached is not None and not cached.cancelled():
-            return self._own_future(cached)
-        shared = self._batcher._lead(key)
+        if cached is not None and is_usable(cached, self.loop):
+            return own_future(cached, self.loop)
+        shared = self._carpool._lead(key)
         try:
             self.cache_map.set(key, shared)
         except BaseException:
@@ -129,14 +137,20 @@ class DataLoader(BaseLoader, Generic[_Key, _Value]):
         """
         for key, value in data.items() if self.cache else ():
             cached = self.cache_map.get(key)
-            if force or cached is None or cached.cancelled():
-                self.cache_map.set(key, self._finished(value))
-        for lane in self._batcher._lanes():
-            for key, load in lane.waiting():
-                if key in data:
-                    load.set_result(data[key])
+            if force or cached is None or not is_usable(cached, self.loop):
+                self.cache_map.set(key, finished(self.loop, value))
+        waiting = [each for lane in self._carpool._lanes() for each in lane.waiting()]
+        if not waiting or not data:
+            return
+        cache_key = (self.cache and getattr(self.cache_map, "cache_key_fn", None)) or identity
+        # Of equal keys, the cache has kept the last if forced, and otherwise the first.
+        pairs = [(cache_key(key), value) for key, value in data.items()]
+        primed = dict(pairs if force else reversed(pairs))
+        for key, load in waiting:
+            if cache_key(key) in primed:
+                load.set_result(primed[cache_key(key)])
 
-    async def _fetch_batch(self, keys: list[Any]) -> list[Any]:
+    async def _carpool_fetch(self, keys: list[Any]) -> list[Any]:
         count = len(keys)
         values = listed(await self.load_fn(keys))
         # Code that catches Strawberry's error for this has imported it.
@@ -144,5 +158,5 @@ class DataLoader(BaseLoader, Generic[_Key, _Value]):
             raise errors.WrongNumberOfResultsReturned(expected=count, received=len(values))
         return values
 
-    def _batch_size(self) -> int | None:
+    def _carpool_size(self) -> int | None:
         return self.max_batch_size

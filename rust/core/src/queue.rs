@@ -274,7 +274,8 @@ impl<P, T, W> Queue<P, T, W> {
     /// Cuts by the caps of this moment. What no longer fits stays behind, and is still due.
     fn depart(&mut self, mut index: Index, caps: Caps) -> Departure<P, T, W> {
         let Batch { size, partition, .. } = self.batches[index];
-        let (items, waiters) = (Vec::with_capacity(size), Vec::with_capacity(size));
+        let leaving = size.min(caps.size);
+        let (items, waiters) = (Vec::with_capacity(leaving), Vec::with_capacity(leaving));
         let mut left = Departure { items, waiters, partition: None };
         if self.batches.len() == 1 && size <= caps.size {
             self.slots.forget_keys();

@@ -12,7 +12,8 @@ use crate::outcome::Outcome;
 use crate::running::running_loop;
 use crate::wake::Woken;
 
-/// This caller's own future of a shared load; None if `cached` is not a load, or is cancelled.
+/// This caller's own future of a shared load. None if `cached` is not a load, is cancelled, or
+/// waits on another loop, which may never run again.
 #[pyfunction]
 #[pyo3(signature = (cached, /))]
 pub fn follow<'py>(cached: &Bound<'py, PyAny>) -> PyResult<Option<Bound<'py, Load>>> {
@@ -20,7 +21,7 @@ pub fn follow<'py>(cached: &Bound<'py, PyAny>) -> PyResult<Option<Bound<'py, Loa
     else {
         return Ok(None);
     };
-    let load = Load::follow(leader)?;
+    let Some(load) = Load::follow(leader)? else { return Ok(None) };
     if !load.is(leader) {
         let caller = Caller::here(leader.py(), None)?;
         caller.announce(&load, leader)?;
@@ -38,20 +39,24 @@ pub fn gather<'py>(futures: &Bound<'py, PyTuple>) -> PyResult<Option<Bound<'py, 
 
 impl Load {
     /// A load that ends as `leader` does. The last follower to give up cancels the leader.
-    fn follow<'py>(leader: &Bound<'py, Self>) -> PyResult<Bound<'py, Self>> {
+    fn follow<'py>(leader: &Bound<'py, Self>) -> PyResult<Option<Bound<'py, Self>>> {
         let py = leader.py();
         // A cached leader may be from an earlier loop.
         let running = Some(running_loop(py)?).filter(|running| !running.is_none());
         let event_loop = running.map(Bound::unbind).or_else(|| leader.get().get_loop(py));
         let done = matches!(leader.get().state.locked().outcome, Some(Outcome::Value(_)));
-        if done && leader.get().is_on(event_loop.as_ref()) {
+        let here = leader.get().is_on(event_loop.as_ref());
+        if done && here {
             // No caller can cancel it any more, so all may share it.
-            return Ok(leader.clone());
+            return Ok(Some(leader.clone()));
+        }
+        if !here && !leader.get().done() {
+            return Ok(None);
         }
         let source = Some(Source::Leader(leader.clone().unbind()));
         let follower = Self::create(py, event_loop, State { source, owed: 1, ..State::default() })?;
         leader.get().lead(&follower, 0)?;
-        Ok(follower)
+        Ok(Some(follower))
     }
 
     /// `asyncio.gather` with no callback for each, if all are loads and there is at least one.
