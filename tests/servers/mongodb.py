@@ -45,7 +45,8 @@ class MongoDB:
             if is_new and self._replica_set:
                 member = {"_id": 0, "host": f"127.0.0.1:{self.port}"}
                 client.admin.command("replSetInitiate", {"_id": "rs0", "members": [member]})
-            wait_until(lambda: hello().get("isWritablePrimary"), "a primary")
+            if self._replica_set:
+                wait_until(lambda: hello().get("isWritablePrimary"), "a primary")
 
     def stop(self):
         """Without a checkpoint, like a crash."""

@@ -12,7 +12,8 @@ from carpool.migrations.stores import _mongodb_errors as errors
 from carpool.migrations.stores._mongodb_client import cannot_connect
 from carpool.migrations.stores._mongodb_collection import MongoCollection
 from carpool.migrations.stores._mongodb_link import Link
-from carpool.migrations.stores._mongodb_scan import MongoScan, open_scans
+from carpool.migrations.stores._mongodb_scan import MongoScan
+from carpool.migrations.stores._mongodb_selection import open_scans
 from carpool.migrations.stores._protocol import (
     STATE_FIELDS,
     STATE_KEYS,
@@ -54,6 +55,9 @@ class MongoStore:
 
     async def begin(self, mode: Mode, time_limit: float | None = None) -> None:
         await self._link.begin(mode, time_limit)
+
+    async def check_deferred(self) -> None:
+        """MongoDB defers no check."""
 
     async def commit(self) -> None:
         await self._link.commit()

@@ -15,7 +15,7 @@ from urllib.parse import parse_qsl
 import pymongo
 from bson import DEFAULT_CODEC_OPTIONS
 from pymongo import AsyncMongoClient
-from pymongo.errors import PyMongoError, ServerSelectionTimeoutError
+from pymongo.errors import ConfigurationError, PyMongoError, ServerSelectionTimeoutError
 
 from carpool.migrations._problems import SetupError
 from carpool.migrations.stores._mongodb_errors import complaint
@@ -33,8 +33,8 @@ _DEFAULTS = {
     "serverMonitoringMode": "poll",
     "uuidRepresentation": "standard",
 }
-# The runner does the retrying, and reads the checkpoint first.
-_REQUIRED: dict[str, Any] = {"retryReads": False, "retryWrites": False}
+# The runner sets the time limits and does the retrying, for which it reads the checkpoint first.
+_REQUIRED: dict[str, Any] = {"retryReads": False, "retryWrites": False, "timeoutMS": None}
 
 
 def new_client(url: str, time_limit: float | None) -> Client:
@@ -57,17 +57,29 @@ async def greet(client: Client) -> dict[str, Any]:
     hello = asyncio.create_task(client.admin.command("hello"))
     try:
         while not (await asyncio.wait([hello], timeout=0.02))[0]:
-            errors = [s.error for s in client.topology_description.server_descriptions().values()]
-            if not errors:
-                raise ServerSelectionTimeoutError(
-                    "no server there belongs to the replica set that the URL names"
-                )
-            if all(errors):
-                raise ServerSelectionTimeoutError(complaint(errors[0] or Exception()))
-        return hello.result()
+            _check_servers(client)
+        reply = hello.result()
+        _check_servers(client)
+        return reply
+    except ConfigurationError as error:
+        # This is how the driver reports that DNS did not answer for a mongodb+srv URL.
+        raise ServerSelectionTimeoutError(complaint(error)) from None
     finally:
         hello.cancel()
         await asyncio.gather(hello, return_exceptions=True)
+
+
+def _check_servers(client: Client) -> None:
+    servers = client.topology_description.server_descriptions().values()
+    if not servers:
+        reason = "no server there belongs to the replica set that the URL names"
+    elif all(each.server_type_name == "RSGhost" for each in servers):
+        reason = "its replica set is not ready. If it is a new one, run rs.initiate() in mongosh"
+    elif all(each.error for each in servers):
+        reason = complaint(next(each.error for each in servers if each.error))
+    else:
+        return
+    raise ServerSelectionTimeoutError(reason)
 
 
 async def close_client(client: Client) -> None:
@@ -85,18 +97,21 @@ async def end_abandoned(client: Client) -> None:
     pipeline: list[dict[str, Any]] = [
         {"$currentOp": {"idleConnections": True, "localOps": True}},
         {"$match": {"appName": {"$regex": r"^carpool [0-9a-f]{16} (inf|[0-9.]+(e[-+]\d+)?)$"}}},
-        {"$project": {"type": 1, "appName": 1, "lsid": 1, "transaction.timeInactiveMicros": 1}},
+        {"$project": dict.fromkeys(["type", "active", "appName", "lsid", "transaction"], 1)},
     ]
     # Where this is not allowed, the server's own limit is what ends them.
     with contextlib.suppress(PyMongoError), pymongo.timeout(PARTING_SECONDS):
         admin = client.admin.with_options(DEFAULT_CODEC_OPTIONS)  # to keep session ids binary
         listed = await (await admin.aggregate(pipeline)).to_list()
-        connected = {each["appName"] for each in listed if each["type"] != "idleSession"}
+        connections = [each for each in listed if each["type"] != "idleSession"]
+        names = {each["appName"] for each in connections}
+        # A server that asks for passwords lists no idle connections, so none can be missed there.
+        complete = not all(each["active"] for each in connections)
         abandoned = [
             each["lsid"]
             for each in listed
             if each["type"] == "idleSession"
-            and (each["appName"] not in connected or _is_overdue(each))
+            and (_is_overdue(each) or (complete and each["appName"] not in names))
         ]
         # An empty list would mean all of this user's sessions.
         if abandoned:

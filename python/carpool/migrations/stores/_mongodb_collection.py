@@ -26,6 +26,7 @@ _EQUAL_AS_ENCODED = frozenset({bool, bytes, Binary, UUID, datetime})
 
 class MongoCollection:
     key: tuple[str, ...] = ("_id",)
+    computed: Collection[str] = ()
 
     def __init__(self, link: Link, listed: Row) -> None:
         self.link, self.name = link, listed["name"]

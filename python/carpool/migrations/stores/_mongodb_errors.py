@@ -1,6 +1,6 @@
 """What each of MongoDB's errors calls for."""
 
-from pymongo.errors import ConnectionFailure, OperationFailure, PyMongoError
+from pymongo.errors import ConnectionFailure, DocumentTooLarge, OperationFailure, PyMongoError
 
 from carpool.migrations.stores._protocol import Verdict
 
@@ -16,7 +16,7 @@ _NETWORK = 6, 7, 89, 262, 9001
 _CURSOR_LOST = 43, 237
 _VERDICTS = {
     **dict.fromkeys([50, 290], Verdict.TIMEOUT),
-    **dict.fromkeys([146, 257, 292, 388], Verdict.TOO_LARGE),
+    **dict.fromkeys([146, 257, 292, 388, 10334], Verdict.TOO_LARGE),
     # 251 is a transaction that has expired, but also one lost in an election through no fault
     # of its own. So it halves the batch, and a single row gets more tries.
     **dict.fromkeys([LOCK_TIMEOUT, WRITE_CONFLICT, 251, 365, 11601], Verdict.CONFLICT),
@@ -31,6 +31,8 @@ class TryAgain(Exception):
 def verdict(error: BaseException) -> Verdict:
     if isinstance(error, TryAgain):
         return Verdict.CONFLICT
+    if isinstance(error, DocumentTooLarge):
+        return Verdict.TOO_LARGE
     if not isinstance(error, PyMongoError):
         return Verdict.FATAL
     if isinstance(error, ConnectionFailure) or error.has_error_label(

@@ -4,78 +4,23 @@ import bisect
 import itertools
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from bson import Int64, ObjectId
-from bson.errors import BSONError
-from pymongo.errors import PyMongoError
 
-from carpool.migrations._problems import RefusedError, SetupError, shown
 from carpool.migrations._values import Row
 from carpool.migrations.stores._mongodb_collection import MongoCollection
-from carpool.migrations.stores._mongodb_errors import complaint, verdict
-from carpool.migrations.stores._mongodb_index import Walk, all_of, compared, open_walks
+from carpool.migrations.stores._mongodb_index import Walk, all_of, compared
 from carpool.migrations.stores._mongodb_keys import PAGE, Entry, Keys
 from carpool.migrations.stores._mongodb_link import Pipeline
-from carpool.migrations.stores._mongodb_values import is_within, projection
-from carpool.migrations.stores._mongodb_writes import commands, without_echoes
-from carpool.migrations.stores._protocol import (
-    Chunk,
-    Key,
-    Position,
-    Ref,
-    Selection,
-    Verdict,
-    Window,
-    Write,
-)
+from carpool.migrations.stores._mongodb_values import projection
+from carpool.migrations.stores._mongodb_writes import commands, may_echo, without_echoes
+from carpool.migrations.stores._protocol import Chunk, Key, Position, Ref, Selection, Window, Write
 
 _BY_ID = {"_id": 1}
 # Types that a plain comparison can bound, keyed to the kind within which it then stays.
 _KINDS = {int: int, Int64: int, str: str, ObjectId: ObjectId}
-_NUMBERS = frozenset({int, float, bool, Int64})
-
-
-async def open_scans(collection: MongoCollection, selection: Selection) -> list["MongoScan"]:
-    if collection.kind != "collection":
-        raise SetupError(
-            f"{collection.name!r} is a {collection.kind}, which a transaction cannot write to"
-        )
-    if isinstance(selection.where, str):
-        raise SetupError(
-            f"where must be a filter on MongoDB, not the text {shown(selection.where)}"
-        )
-    _check_set(selection.set)
-    scans: list[MongoScan] = [WholeScan(collection, selection)]
-    try:
-        if selection.ranges:
-            walks = await open_walks(collection, selection.ranges)
-            scans = [RangeScan(collection, selection, walks, at) for at in range(len(walks))]
-        await scans[0].check()
-        for scan in scans:
-            await scan.last()
-    except (PyMongoError, BSONError, RefusedError, OverflowError) as error:
-        if verdict(error) is not Verdict.FATAL:
-            raise
-        raise SetupError(
-            f"the database rejects where, columns, set or a range on {collection.name!r}: "
-            f"{complaint(error)}"
-        ) from error
-    return scans
-
-
-def _check_set(update: Any) -> None:
-    if update is None or isinstance(update, list):
-        return
-    if isinstance(update, str) or not all(str(name).startswith("$") for name in update):
-        raise SetupError(
-            'set must be a pipeline or an update document on MongoDB, such as {"$set": {"n": 0}}, '
-            f"not {shown(update)}"
-        )
-    for fields in update.values():
-        if isinstance(fields, Mapping) and any(is_within(str(name), "_id") for name in fields):
-            raise SetupError("set changes '_id', and the primary key must not change")
 
 
 class MongoScan(ABC):
@@ -147,24 +92,21 @@ class MongoScan(ABC):
     async def write(self, refs: Sequence[Ref], writes: Sequence[Write]) -> None:
         writes = [
             without_echoes(self._codec, ref[1], write)
-            if type(write) is dict and ("_id" in write or _may_echo(write, ref[1]))
+            if type(write) is dict and may_echo(ref[1], write)
             else write
             for ref, write in zip(refs, writes, strict=True)
         ]
-        ids, sizes = [ref[0] for ref in refs], [len(ref[1]) for ref in refs]
+        ids = [ref[0] for ref in refs]
+        # Of a document that `columns` narrowed, there is no telling how large the rest is.
+        sizes = [math.inf if self._narrowed else len(ref[1]) for ref in refs]
         for command in commands(self._codec, self.table.name, ids, sizes, writes):
             await self._link.write(command, only=ids if len(ids) == 1 else ())
 
 
-def _may_echo(patch: Row, raw: bytes) -> bool:
-    """False if the patch plainly holds no deprecated value that was read from the document."""
-    return not _NUMBERS.issuperset(map(type, patch.values())) and any(
-        str(name).encode(errors="replace") + b"\0" in raw for name in patch
-    )
-
-
 class WholeScan(MongoScan):
     """By `_id`, whose index can seek to any position."""
+
+    _only: Sequence[Any] = ()  # the `_id` in the last window, if it had just one
 
     def _between(self, after: Position | None, upto: Position) -> Row:
         (high,) = self._codec.values(upto)
@@ -195,6 +137,7 @@ class WholeScan(MongoScan):
         ]
         raws = await self._link.read(self.table.name, pipeline, hint=_BY_ID)
         found = self._codec.decode(raws[0]) if raws else {"count": 0}
+        self._only = [found["end"]] if found["count"] == 1 else ()
         end = self._codec.position([found["end"]]) if found["count"] == limit else upto
         return Window(found["count"], end, 0)
 
@@ -232,9 +175,7 @@ class WholeScan(MongoScan):
         return Chunk(rows, refs, offsets, (), scanned, end, exhausted, sum(map(len, raws)))
 
     async def update(self, after: Position | None, upto: Position) -> int:
-        ids = await self._first(after, upto, 2)
-        command = self._updating(self._between(after, upto))
-        return await self._link.write(command, only=ids if len(ids) == 1 else ())
+        return await self._link.write(self._updating(self._between(after, upto)), only=self._only)
 
     async def holds(self, key: Key, upto: Position) -> bool:
         return bool(await self._ids(all_of({"_id": {"$eq": key[0]}}, self._between(None, upto))))
@@ -259,6 +200,8 @@ class RangeScan(MongoScan):
         self._keys = Keys(collection, self._walk, self._watched)
         # Keys that are listed beyond what a chunk holds are wasted.
         self._worth_listing = math.inf
+        # The `_id`s of the last window, in pages, without those that an earlier range holds.
+        self._windowed: list[list[Any]] = []
 
     async def _take(self, after: Position | None, upto: Position, limit: int) -> list[Entry]:
         values = self._codec.values
@@ -284,10 +227,13 @@ class RangeScan(MongoScan):
 
     async def window(self, after: Position | None, upto: Position, limit: int) -> Window:
         scanned = repeats = 0
+        self._windowed = []
         while scanned < limit:
             entries = await self._take(after, upto, wanted := min(limit - scanned, PAGE))
             scanned += len(entries)
-            repeats += (await self._are_new(entries)).count(False)
+            are_new = await self._are_new(entries)
+            repeats += are_new.count(False)
+            self._windowed.append([each.id for each in itertools.compress(entries, are_new)])
             if len(entries) < wanted:
                 return Window(scanned, upto, repeats)
             after = self._codec.position(entries[-1].place)
@@ -326,19 +272,9 @@ class RangeScan(MongoScan):
         )
 
     async def update(self, after: Position | None, upto: Position) -> int:
-        # All are listed first, since an update may move a document further along the index.
-        entries: list[Entry] = []
-        wanted = 1
-        while len(page := await self._take(after, upto, wanted := min(8 * wanted, PAGE))) == wanted:
-            entries += page
-            after = self._codec.position(page[-1].place)
-        entries += page
-        pages = [entries[start : start + PAGE] for start in range(0, len(entries), PAGE)]
-        only, changed = [entries[0].id] if len(entries) == 1 else [], 0
-        for page in pages:
-            new = list(itertools.compress(page, await self._are_new(page)))
-            changed += await self._link.write(self._updating(_listed(new)), only=only)
-        return changed
+        only = self._windowed[0] if sum(map(len, self._windowed)) == 1 else ()
+        commands = (self._updating({"_id": {"$in": ids}}) for ids in self._windowed if ids)
+        return sum([await self._link.write(command, only=only) for command in commands])
 
     async def holds(self, key: Key, upto: Position) -> bool:
         return await self._keys.holds(key[0], self._codec.values(upto))

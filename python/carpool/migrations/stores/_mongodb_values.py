@@ -8,9 +8,10 @@ from typing import Any
 import bson
 import numpy as np
 from bson.codec_options import CodecOptions, DatetimeConversion, TypeRegistry
+from bson.errors import InvalidBSON
 from bson.raw_bson import RawBSONDocument
 
-from carpool.migrations._problems import RefusedError
+from carpool.migrations._problems import RefusedError, shown
 from carpool.migrations._values import JSON_NULL, UNSET, Row
 from carpool.migrations.stores._protocol import Position
 
@@ -41,8 +42,22 @@ class Codec:
     def decode(self, raw: bytes) -> Row:
         return bson.decode(raw, self.options)
 
-    def decode_all(self, raws: Iterable[bytes]) -> list[Row]:
-        return bson.decode_all(b"".join(raws), self.options)
+    def decode_all(self, raws: Sequence[bytes]) -> list[Row]:
+        try:
+            return bson.decode_all(b"".join(raws), self.options)
+        except InvalidBSON:
+            return list(map(self._decode_or_name, raws))
+
+    def _decode_or_name(self, raw: bytes) -> Row:
+        try:
+            return self.decode(raw)
+        except InvalidBSON as error:
+            lenient = self.options.with_options(unicode_decode_error_handler="replace")
+            key = bson.decode(raw, lenient).get("_id")
+            raise RefusedError(
+                f"the document with _id {shown(key)} cannot be read: {error}. "
+                "Repair it, or leave it out with where or columns."
+            ) from error
 
     def id_of(self, value: Any) -> bytes:
         """An `_id` in a form that can be hashed, and that tells 1 from True."""

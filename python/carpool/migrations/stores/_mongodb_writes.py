@@ -5,6 +5,7 @@ from itertools import compress, repeat
 from operator import is_, itemgetter
 from typing import Any
 
+from bson import Int64
 from bson.raw_bson import RawBSONDocument
 
 from carpool.migrations._problems import RefusedError, shown
@@ -17,14 +18,26 @@ from carpool.migrations.stores._protocol import Write
 _FEWEST_SHARING = 8
 _MOST_SHARING = 128
 # A shared statement has the server compare whole documents, before and after.
-_LARGEST_SHARING = 8 << 10
+_LARGEST_SHARING = 2 << 10
 _COMMAND_BYTES = 8 << 20
 _COMMAND_STATEMENTS = 10_000
+_NUMBERS = frozenset({int, float, bool, Int64})
+_SYMBOL = b"\x0e"  # the deprecated type that is read as a `str`
 
 
 def _is_plain(name: object) -> bool:
     """Whether an update's operators and a pipeline both take this for one top-level field."""
     return isinstance(name, str) and name != "" and "." not in name and name[0] != "$"
+
+
+def may_echo(raw: bytes, patch: Row) -> bool:
+    """False if `without_echoes` plainly has nothing to leave out, which is far quicker to tell."""
+    for name, value in patch.items():
+        if type(value) not in _NUMBERS:
+            kind = _SYMBOL if type(value) is str else b""
+            if b"%b%b\0" % (kind, str(name).encode(errors="replace")) in raw:
+                return True
+    return "_id" in patch
 
 
 def without_echoes(codec: Codec, raw: bytes, patch: Row) -> Row:
@@ -60,7 +73,11 @@ def update_of(patch: Row) -> Row:
 
 
 def commands(
-    codec: Codec, collection: str, ids: Sequence[Any], sizes: Sequence[int], writes: Sequence[Write]
+    codec: Codec,
+    collection: str,
+    ids: Sequence[Any],
+    sizes: Sequence[float],
+    writes: Sequence[Write],
 ) -> Iterator[Row]:
     """The commands that apply each write to the document with that `_id` and size."""
     if deleted := list(compress(ids, map(is_, writes, repeat(DELETE)))):
@@ -78,7 +95,7 @@ def _pieces(items: list[Any], size: int) -> Iterator[list[Any]]:
 
 
 def _updates(
-    codec: Codec, ids: Sequence[Any], sizes: Sequence[int], writes: Sequence[Any]
+    codec: Codec, ids: Sequence[Any], sizes: Sequence[float], writes: Sequence[Any]
 ) -> Iterator[Row | bytes]:
     alike: dict[tuple[str, ...], list[int]] = {}
     alone = []

@@ -169,6 +169,7 @@ class Table(Protocol):
     key: tuple[str, ...]  # empty if it has none
     # A write here can show in another table, or the reverse: triggers, cascades, views.
     entangled: bool
+    computed: Collection[str]  # columns that the database derives from the row's others
 
     async def find(self, columns: Sequence[str], wanted: Sequence[Key], room: Room) -> Found:
         """In one query, a group of whole rows for each of `wanted`. None matches NULL."""
@@ -216,11 +217,17 @@ class Scan(Protocol):
         first, and not much more than that is ever held in memory.
         """
 
-    async def write(self, refs: Sequence[Ref], writes: Sequence[Write]) -> None:
-        """Apply each write to its row, in bulk. A patch's key columns are unchanged: skip them."""
+    async def write(self, refs: Sequence[Ref], writes: Sequence[Write]) -> bool | None:
+        """Apply each write to its row, in bulk. A patch's key columns are unchanged: skip them.
+
+        True if triggers or cascades may have changed other rows of the table as well.
+        """
 
     async def update(self, after: Position | None, upto: Position) -> int:
-        """Apply the selection's `set` to the rows that `read` would give, and count them."""
+        """Apply the selection's `set` to the rows that `read` would give, and count them.
+
+        The interval is that of the last `window`, which was taken in this transaction.
+        """
 
     async def holds(self, key: Key, upto: Position) -> bool:
         """Whether the row with this key is now in the range, at or before `upto`."""
@@ -250,6 +257,9 @@ class Store(Protocol):
 
     async def begin(self, mode: Mode, time_limit: float | None = None) -> None:
         """Start a transaction in which the server bounds each statement by `time_limit`."""
+
+    async def check_deferred(self) -> None:
+        """Raise now for any constraint that would otherwise fail the commit."""
 
     async def commit(self) -> None: ...
 
