@@ -172,6 +172,13 @@ def test_a_futures_callback_may_load():
     assert results == [3, 4]
 
 
+def test_the_callback_of_an_aborted_batch_may_load():
+    results = []
+    with make(lambda items: sys.exit() if 1 in items else items, max_wait="1h") as batcher:
+        batcher.submit(1).add_done_callback(lambda _: results.append(batcher.load(2, timeout=10)))
+    assert results == [2]
+
+
 def test_an_unused_batcher_is_freed_with_its_thread():
     worker = make(lambda items: [threading.current_thread()]).load(1)
     for _ in range(600):

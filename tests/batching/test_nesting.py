@@ -71,6 +71,27 @@ async def test_a_lock_is_lent_only_to_the_batch_that_its_holder_waits_for():
     assert order == ["nested", "outer ends", "unrelated"]
 
 
+async def test_a_lender_does_not_go_on_while_its_lock_is_lent_further():
+    async def middle(items):
+        unawaited.append(last.load(1))
+        await turns()
+        return items
+
+    lock, unawaited = asyncio.Lock(), []
+    last = make(backend := Backend(held=True), lock=lock)
+    inner = make(middle, lock=lock)
+
+    async def outer(items):
+        await inner.load_many(items)
+        return [backend.running]
+
+    load = make(outer, lock=lock).load(1)
+    await turns(60)
+    assert backend.running == 1
+    backend.gate.set()
+    assert (await load, await unawaited[0]) == (0, 10)
+
+
 async def test_a_closing_batcher_still_serves_its_own_batches():
     async def run(numbers):
         return [n and 1 + await batcher.load(n - 1) for n in numbers]

@@ -4,6 +4,7 @@ import asyncio
 import functools
 import gc
 import math
+import random
 import weakref
 from unittest import mock
 
@@ -16,7 +17,7 @@ from strawberry.exceptions import WrongNumberOfResultsReturned
 import carpool.compat.aiodataloader
 import carpool.compat.strawberry
 from carpool import AbortedError, BatcherClosedError, BatchResultError, Signal
-from tests.batching.support import Backend, outcomes, turns
+from tests.batching.support import Backend, make, outcomes, turns
 
 AIO = [carpool.compat.aiodataloader.DataLoader, aiodataloader.DataLoader]
 BERRY = [carpool.compat.strawberry.DataLoader, strawberry.dataloader.DataLoader]
@@ -341,3 +342,69 @@ async def test_priming_finds_waiting_loads_by_their_cache_keys(kind, backend, fo
     load = loader.load([1, 2])
     loader.prime_many({(1, 2): "first", (2, 1): "last"}, force)
     assert (await load, await loader.load([2, 1]), backend.batches) == (value, value, [])
+
+
+@ours
+@pytest.mark.parametrize("between", [False, True])
+async def test_a_locks_holder_may_load_a_key_that_waits_for_the_lock(kind, between, loop_factory):
+    async def note(keys):
+        order.extend((key, asyncio.current_task().cancelling()) for key in keys)
+        return keys
+
+    async def passing_on(keys):
+        return await inner.load_many(keys)
+
+    async def holding(keys):
+        await turns()
+        values = await cached.load_many(keys)
+        order.append("released")
+        return values
+
+    order, lock = [], asyncio.Lock()
+    inner = kind(note, max_batch_size=1, lock=lock)
+    cached = kind(passing_on, max_batch_size=1) if between else inner
+    loads = outcomes(kind(holding, lock=lock).load(1), cached.load(2), cached.load(1))
+    assert await asyncio.wait_for(loads, 10) == [1, 2, 1]
+    assert (order, lock.locked()) == ([(1, 0), "released", (2, 0)], False)
+
+
+@ours
+async def test_a_batch_may_load_a_key_that_waits_for_its_place(kind, loop_factory):
+    async def run(keys):
+        await turns()
+        return await loader.load_many([0]) if keys == [1] else keys
+
+    async def passing_on(keys):
+        return await batcher.load_many(keys)
+
+    batcher, loader = make(run, max_size=1, max_concurrency=1), kind(passing_on)
+    assert await asyncio.wait_for(outcomes(batcher.load(1), loader.load(0)), 10) == [0, 0]
+
+
+@ours
+@pytest.mark.parametrize("failing", [False, True])
+async def test_loaders_and_batchers_that_load_from_each_other_never_hang(kind, failing):
+    async def trial(draw):
+        async def run(keys):
+            await turns(draw.randrange(6))
+            depth = keys[0] and 1 + await draw.choice(loaders).load(keys[0] - 1)
+            if failing and depth == 2:
+                raise OSError
+            return [depth]
+
+        def loader(lock):
+            if draw.random() < 0.6:
+                return kind(run, max_batch_size=1, lock=lock)
+            return make(run, max_size=1, lock=lock, max_concurrency=draw.choice([None, 1, 2]))
+
+        async def use(key):
+            await turns(draw.randrange(10))
+            [depth] = await outcomes(draw.choice(loaders).load(key))
+            assert isinstance(depth, OSError) if failing and key >= 2 else depth == key
+
+        locks = [None, asyncio.Lock(), asyncio.Lock()]
+        loaders = [loader(draw.choice(locks)) for _ in range(draw.randint(2, 4))]
+        await asyncio.gather(*(use(draw.randrange(5)) for _ in range(6)))
+
+    for seed in range(400):
+        await asyncio.wait_for(trial(random.Random(seed)), 10)

@@ -26,6 +26,8 @@ _POLL_SECONDS = 0.002
 class LoopLane(BaseLane):
     """Runs each batch as a task."""
 
+    _to_untangle: frozenset[Run] = frozenset()
+
     def __init__(
         self,
         batcher: BaseBatcher[Any, Any],
@@ -77,6 +79,32 @@ class LoopLane(BaseLane):
         self.drop_waiting()
         for task in list(self.runs.values()):
             task.cancel()
+
+    def _waits_anew(self, run: Run) -> None:
+        if run not in self._to_untangle:
+            self._to_untangle |= {run}
+            self.loop.call_soon(self._untangle_from, run, context=contextvars.Context())
+
+    def _untangle_from(self, run: Run) -> None:
+        self._to_untangle -= {run}
+        for lane in {each.lane for each in run.reach()}:
+            if isinstance(lane, LoopLane):
+                lane.on_own_loop(lane._untangle)
+
+    def _untangle(self) -> None:
+        """Look again at who may borrow what, since a batch has begun to wait for a running one."""
+        self._pump()
+        if (holders := self.settings.holders) is None:
+            return
+        for run, task in self.runs.copy().items():
+            if run.answer is not None and holders.lender_to(run) not in (None, *run.earlier):
+                # The lock cannot be left first, since its borrower waits for these answers.
+                answer, run.answer = run.answer, None
+                answer()
+            elif run.wanted is not None and not run.redirected:
+                lender = holders.lender_to(run)
+                if lender is not None and lender.loan is not run.wanted:
+                    run.redirected = task.cancel()
 
     def on_own_loop(self, action: Callable[[], object]) -> None:
         if asyncio._get_running_loop() is self.loop:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import functools
 from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager
 from typing import Any
@@ -47,6 +48,12 @@ class BaseLane(Lane):
 
     def _holding(self, lock: Any) -> AbstractAsyncContextManager[object]:
         raise NotImplementedError
+
+    def _waits_anew(self, run: Run) -> None:
+        """`run` now waits for a batch that has left already, and that may need what `run` holds.
+
+        A thread that waits for a lock cannot be sent to another, so only loops act on this.
+        """
 
     def _refusal(self, count: int) -> QueueFullError:
         most = self.settings.max_pending
@@ -97,6 +104,12 @@ class BaseLane(Lane):
         while run.parts:
             self._reject(run.parts.pop(), error)
 
+    def _resolve(self, batch: Batch, results: Any) -> None:
+        try:
+            batch.resolve(line_up(results, batch, self.settings))
+        except Exception as error:
+            self._reject(batch, error)
+
     def _reject(self, batch: Batch, error: BaseException) -> None:
         batch.fail(error)
 
@@ -111,10 +124,7 @@ class BaseLane(Lane):
             except Exception as error:
                 parts[-1:] = reversed(self._split_or_fail(batch, error))
                 continue
-            try:
-                batch.resolve(line_up(results, batch, self.settings))
-            except Exception as error:
-                self._reject(batch, error)
+            self._resolve(batch, results)
             parts.pop()
 
     def _split_or_fail(self, batch: Batch, error: Exception) -> tuple[Batch, ...]:
@@ -153,17 +163,42 @@ class BaseLane(Lane):
         """Callers are answered after the lock is left, so an error in leaving it reaches them."""
         while True:
             lender = holders.lender_to(run)
-            async with self._holding(self.settings.lock if lender is None else lender.loan):
-                if lender is not None and lender not in holders:
-                    continue
-                run.loan = self._new_lock()
-                holders.append(run)
-                try:
-                    return await self._call(run.parts[-1])
-                finally:
-                    holders.remove(run)
-                    if run.loan.locked():
-                        async with self._holding(run.loan):
-                            pass
+            run.wanted = self.settings.lock if lender is None else lender.loan
+            try:
+                async with self._holding(run.wanted):
+                    run.wanted = None
+                    if lender is not None and lender not in holders:
+                        continue
+                    return await self._call_holding(run, holders)
+            except asyncio.CancelledError:
+                redirected, run.redirected = run.redirected, False
+                if not redirected or self.runs[run].uncancel():
+                    raise
+                continue
+            finally:
+                run.wanted = None
             # The lock swallowed the bulk call's error.
             return None
+
+    async def _call_holding(self, run: Run, holders: Holders) -> Any:
+        run.loan = self._new_lock()
+        run.earlier = tuple(holders)
+        holders.append(run)
+        batch = run.parts[-1]
+        try:
+            results = await self._call(batch)
+            run.answer = functools.partial(self._resolve, batch, results)
+            return results
+        except Exception as error:
+            if self.settings.split_on is None or len(batch) == 1:
+                run.answer = functools.partial(self._reject, batch, error)
+            raise
+        finally:
+            holders.remove(run)
+            try:
+                if run.loan.locked():
+                    self._waits_anew(run)
+                    async with self._holding(run.loan):
+                        pass
+            finally:
+                run.answer, run.earlier = None, ()

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
@@ -26,7 +26,18 @@ wire(Signal, AMBIENT, RUNNING)
 class Run:
     """One batch, from when it leaves until its last caller is answered."""
 
-    __slots__ = ("_carried", "lane", "loads", "loan", "parts", "place")
+    __slots__ = (
+        "_carried",
+        "answer",
+        "earlier",
+        "lane",
+        "loads",
+        "loan",
+        "parts",
+        "place",
+        "redirected",
+        "wanted",
+    )
 
     def __init__(self, lane: BaseLane, batch: Batch, place: list[Run]) -> None:
         self.lane = lane
@@ -36,19 +47,28 @@ class Run:
         self.place = place
         # Held by whoever borrows this run's hold on the `lock`.
         self.loan: Any = None
+        # The lock or loan that this run is waiting to take, and whether that wait was cancelled
+        # so that it could take another.
+        self.wanted: Any = None
+        self.redirected = False
+        # The lock's holders when this run took it. Any other holder has borrowed it since.
+        self.earlier: tuple[Run, ...] = ()
+        # Answers the callers, while the bulk call is over but the lock is still out on loan.
+        self.answer: Callable[[], None] | None = None
         # Native code keeps the unanswered loads made from this run here, as the values.
         self.loads: dict[Load[Any], Load[Any]] = {}
         self._carried: set[Load[Any]] | None = None
 
     def awaited_loads(self) -> Iterator[Load[Any]]:
         """The loads that this run waits for, itself or through other runs."""
-        for run in self._reach():
+        for run in self.reach():
             yield from run.loads.copy().values()
 
     def waits_for(self, other: Run) -> bool:
-        return other in self._reach()
+        return other in self.reach()
 
-    def _reach(self) -> Iterator[Run]:
+    def reach(self) -> Iterator[Run]:
+        """This run, and every run that it waits for."""
         seen, todo = {self}, [self]
         while todo:
             run = todo.pop()

@@ -79,13 +79,15 @@ class ThreadLane(BaseLane):
         self._inbox.put(lambda: self._serve(run))
 
     def _serve(self, run: Run) -> None:
+        context = self._context.copy()
         try:
             # Blocking waits never suspend the coroutine, so one step takes it to its end.
-            self._context.copy().run(self._execute(run).send, None)
+            context.run(self._execute(run).send, None)
         except StopIteration:
             pass
         except BaseException as error:
-            self._fail(run, error)
+            # The callers' callbacks run here, and their loads need this run's place.
+            context.run(self._fail, run, error)
         with self._changed:
             self._finish(run)
             self._dismiss_if_done()

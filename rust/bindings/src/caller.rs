@@ -107,4 +107,17 @@ impl<'py> Caller<'py> {
         }
         Ok(())
     }
+
+    /// Tells `leader`'s lane if the running batch now waits for a batch that has left already.
+    #[inline]
+    pub fn join(&self, leader: &Bound<'py, Load>) -> PyResult<()> {
+        let py = leader.py();
+        if let Some(batch) = &self.batch
+            && let Some(lane) = leader.get().lane(py)
+            && !lane.get().holds(leader)
+        {
+            lane.call_method1(py, intern!(py, "_waits_anew"), (batch,))?;
+        }
+        Ok(())
+    }
 }

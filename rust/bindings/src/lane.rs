@@ -279,7 +279,7 @@ impl Lane {
 
     /// Whether one of this load's items has not left yet.
     #[pyo3(signature = (load, /))]
-    fn holds(&self, load: &Bound<'_, Load>) -> bool {
+    pub fn holds(&self, load: &Bound<'_, Load>) -> bool {
         let tickets = load.get().tickets();
         let queue = self.queue.locked();
         tickets.into_iter().any(|ticket| holds(&queue, ticket, load))

@@ -26,6 +26,7 @@ pub fn follow<'py>(cached: &Bound<'py, PyAny>) -> PyResult<Option<Bound<'py, Loa
         let caller = Caller::here(leader.py(), None)?;
         caller.announce(&load, leader)?;
         caller.wait(&load, leader)?;
+        caller.join(leader)?;
     }
     Ok(Some(load))
 }
