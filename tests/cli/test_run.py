@@ -49,6 +49,17 @@ def test_json_is_alone_on_standard_output(carpool, app):
     ]
 
 
+def test_sys_exit_in_a_migration_is_no_success(carpool, app):
+    carpool.write("import sys; migrations.define('m', 'items')(lambda ctx, row: sys.exit(0))")
+    assert [each["processed"] for each in carpool.json("run", "backfill.py", exits=1)] == [0]
+
+
+def test_json_lists_what_ran_before_one_that_cannot_start(carpool, app):
+    carpool.write(INCREMENT, "migrations.update('next', 'nothing', set='n = 1')")
+    statuses = carpool.json("run", "backfill.py", exits=2)
+    assert [each["state"] for each in statuses] == ["done", "not_started"]
+
+
 def test_a_dry_run_shows_its_changes_and_writes_nothing(carpool, app):
     carpool.write(
         INCREMENT,

@@ -18,7 +18,7 @@ from carpool._durations import to_seconds
 from carpool.cli import _demo, _loading, _plot, _report, _series, _watch
 from carpool.cli._terminal import Exit, console, printable, say, stdout_to_stderr
 from carpool.migrations import Migrations
-from carpool.migrations._problems import SetupError, UnreachableError
+from carpool.migrations._problems import SetupError
 from carpool.migrations._specs import checked_name
 from carpool.migrations.stores._urls import ENVIRONMENT_VARIABLE, checked_url
 
@@ -216,10 +216,8 @@ def main() -> NoReturn:
         outcome = app(sys.argv[1:] or ["--help"], prog_name="carpool", standalone_mode=False)
     except typer.TyperException as error:
         _fail(f"{error.format_message()}\nTry 'carpool --help'.", Exit.WRONG_USAGE)
-    except UnreachableError as error:
-        _fail(str(error), Exit.FAILED)
     except SetupError as error:
-        _fail(str(error), Exit.WRONG_USAGE)
+        _fail(str(error), Exit.of(error))
     sys.exit(Exit.NOT_FINISHED if outcome == _TYPER_INTERRUPTED else outcome)
 
 

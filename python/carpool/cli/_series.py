@@ -66,6 +66,14 @@ async def run_series(
                 say(out, f"{label}: {status.state}, {_report.summary(status)}", "yellow")
                 say(errors, str(error))
                 return statuses, Exit.NOT_FINISHED
+            except SetupError as error:
+                say(errors, f"carpool: {error}")
+                return statuses, Exit.of(error)
+            except SystemExit as error:
+                # Passing its status on could tell a deploy script that all is done.
+                statuses[place : place + 1] = await migrations.status(name)
+                say(errors, f"{_traceback(error)}{label} is not finished: it raised {error!r}")
+                return statuses, Exit.FAILED
             statuses[place] = status
             if status.preview is None:
                 say(out, f"{label}: done, {_report.summary(status)}", "green")

@@ -11,6 +11,7 @@ from typing import TextIO
 from rich.console import Console
 from rich.text import Text
 
+from carpool.migrations._problems import SetupError, UnreachableError
 from carpool.migrations.stores._urls import hide_password
 
 _MAY_HOLD_PASSWORD = re.compile(r":/+\S+|password\s*=\s*(?:'[^']*'|\S*)", re.IGNORECASE)
@@ -21,6 +22,10 @@ class Exit(enum.IntEnum):
     FAILED = 1
     WRONG_USAGE = 2
     NOT_FINISHED = 3
+
+    @classmethod
+    def of(cls, error: SetupError) -> "Exit":
+        return cls.FAILED if isinstance(error, UnreachableError) else cls.WRONG_USAGE
 
 
 def without_passwords(text: str) -> str:

@@ -1,9 +1,9 @@
 """Every read and write of one batch: metered, in order, and kept from outrunning the scan."""
 
 import asyncio
-import copy
+import contextlib
 import functools
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 from carpool._errors import LimitExceededError
@@ -11,11 +11,21 @@ from carpool._options import wrong_type
 from carpool.batching import Batcher, identity
 from carpool.migrations._context import MigrationContext
 from carpool.migrations._guard import Guard
-from carpool.migrations._problems import Failure, RefusedError, Replay, shown
+from carpool.migrations._problems import Failure, RefusedError, Replay, Unreadable, shown
 from carpool.migrations._status import Change
-from carpool.migrations._values import DELETE, Row, size_of
+from carpool.migrations._values import DELETE, Row, own_copy, size_of
 from carpool.migrations._work import Attempt, blame, public_key
-from carpool.migrations.stores._protocol import Found, Key, Ref, Scan, Store, Table, Verdict, Write
+from carpool.migrations.stores._protocol import (
+    Chunk,
+    Found,
+    Key,
+    Ref,
+    Scan,
+    Store,
+    Table,
+    Verdict,
+    Write,
+)
 
 _T = TypeVar("_T")
 
@@ -85,6 +95,16 @@ class Access:
                 )
                 raise
 
+    async def read(self, limit: int, max_bytes: float) -> Chunk:
+        """The next rows of the scan."""
+        attempt = self._attempt
+        try:
+            return await self._scan.read(attempt.position, attempt.part.upper, limit, max_bytes)
+        except Exception as error:
+            if self._store.verdict(error) is not Verdict.FATAL:
+                raise
+            raise Unreadable from error
+
     async def flush(self) -> None:
         """Send the patches that are waiting."""
         if not self.pending:
@@ -92,20 +112,18 @@ class Access:
         refs, writes = self.pending_refs.copy(), self.pending.copy()
         del self.pending_refs[:], self.pending[:]
         scan, guard = self._scan, self._guard
-        moved = []
-        for ref, patch in guard.suspects(refs, writes):
-            try:
-                if guard.check(scan.original(ref), patch):
-                    moved.append(ref)
-            except Exception as error:
-                raise self.blame(error, ref) from error
+        moved = self._moved(guard.suspects(refs, writes))
         self._meter.add(queries=1)
-        try:
-            await scan.write(refs, writes)
-        except Exception as error:
-            if self._store.verdict(error) is not Verdict.FATAL:
-                raise
-            raise Replay if len(writes) > 1 else self.blame(error, refs[0]) from error
+        with self._blaming(refs):
+            if await scan.write(refs, writes):
+                # Rows that were read with these, and handled since, did not show that.
+                if not self._attempt.one_by_one:
+                    raise Replay
+                self.stale = True
+        if derived := guard.derived():
+            patched = [ref for ref, write in zip(refs, writes, strict=True) if write is not DELETE]
+            now = await self._read_back(scan.table, list(map(scan.key, patched)), derived)
+            moved += self._moved(zip(patched, now, strict=True))
         for ref in moved:
             try:
                 await guard.check_moved(scan.key(ref))
@@ -117,6 +135,38 @@ class Access:
                 self._wrote(
                     "delete" if write is DELETE else "patch", scan.table, scan.key(ref), values
                 )
+
+    async def check_deferred(self, row: Sequence[Ref] = ()) -> None:
+        """Fail now, when the one `row` that has just ended can be named, and not at the commit."""
+        if self._meter.used["rows_written"]:
+            with self._blaming(row):
+                await self._store.check_deferred()
+
+    @contextlib.contextmanager
+    def _blaming(self, refs: Sequence[Ref]) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if isinstance(error, Replay) or self._store.verdict(error) is not Verdict.FATAL:
+                raise
+            raise self.blame(error, refs[0]) if len(refs) == 1 else Replay from error
+
+    def _moved(self, patches: Iterable[tuple[Ref, Row]]) -> list[Ref]:
+        """The rows that these patches may move into a later range. Raises if one is refused."""
+        moved = []
+        for ref, patch in patches:
+            try:
+                if self._guard.check(self._scan.original(ref), patch):
+                    moved.append(ref)
+            except Exception as error:
+                raise self.blame(error, ref) from error
+        return moved
+
+    async def _read_back(self, table: Table, keys: Sequence[Key], names: set[str]) -> list[Row]:
+        """These columns of rows that were just patched. One that is gone has a new key."""
+        gone = dict.fromkeys(names.intersection(table.key))
+        groups = await self._find_now(table, table.key, keys)
+        return [{name: rows[0][name] for name in names} if rows else gone for rows in groups]
 
     def _wrote(self, action: Any, table: Table, key: Key, values: Row | None) -> None:
         if self._preview is not None:
@@ -187,11 +237,11 @@ class Access:
         except Exception as error:
             self.doom(error, ctx._ref)
             raise
-        return _own_copy(rows[0]) if rows else None
+        return own_copy(rows[0]) if rows else None
 
     async def find(self, name: str, equal: Row) -> list[Row]:
         table = self._tables.get(name) or await self._table(name)
-        return list(map(_own_copy, await self._look_up(table, tuple(equal), tuple(equal.values()))))
+        return list(map(own_copy, await self._look_up(table, tuple(equal), tuple(equal.values()))))
 
     async def query(self, sql: Any, params: Any) -> list[Row]:
         found = await self._in_turn(lambda: self._store.raw(sql, params, self._meter.room()))
@@ -235,14 +285,17 @@ class Access:
         guard = self._guard.for_other_row(table)
 
         async def write() -> bool:
-            moved = False
-            if guard.watches(values) or not values:
+            moved, derived = False, guard.derived()
+            if derived or guard.watches(values) or not values:
                 (rows,) = await self._find_now(table, table.key, [full_key])
                 moved = bool(rows) and guard.check(rows[0], values)
                 if not rows or values.keys() <= set(table.key):
                     return bool(rows)
             self._count_write(table, values)
             found = await table.patch(full_key, values)
+            if derived:
+                (now,) = await self._read_back(table, [full_key], derived)
+                moved |= guard.check(rows[0], now)
             if moved:
                 await guard.check_moved(full_key)
             return found > 0
@@ -284,10 +337,3 @@ def _hashable(values: Key) -> bool:
     except TypeError:
         return False
     return True
-
-
-_MUTABLE = frozenset({dict, list})
-
-
-def _own_copy(row: Row) -> Row:
-    return row.copy() if _MUTABLE.isdisjoint(map(type, row.values())) else copy.deepcopy(row)

@@ -39,6 +39,10 @@ class Guard:
     def watches(self, names: Iterable[str]) -> set[str]:
         return self.table.touched(names, {*self.table.key, *self.ordered_by, *self.later_bounds})
 
+    def derived(self) -> set[str]:
+        """Watched columns that a patch can change without naming them. Only a re-read tells."""
+        return self.watches(self.table.computed)
+
     def suspects(self, refs: Sequence[Ref], writes: Sequence[Write]) -> list[tuple[Ref, Any]]:
         """The patches that `check` must see. Usually there are none, which is quick to tell."""
         patches: list[Any] = [write for write in writes if write is not DELETE]

@@ -1,5 +1,6 @@
 """What can go wrong, inside the package and in setting a migration up."""
 
+import asyncio
 import difflib
 import reprlib
 from collections.abc import Iterable
@@ -42,6 +43,10 @@ class Replay(Exception):
     """Work on several rows at once failed: run the batch again, a row at a time."""
 
 
+class Unreadable(Exception):
+    """The scan failed on some row, as its cause says: halve the batch until that row is first."""
+
+
 class Failure(Exception):
     """Ends the migration. `place` names the row that `key` belongs to, if one is to blame."""
 
@@ -57,6 +62,13 @@ class Failure(Exception):
         failure = cls(str(error) if ours else f"{type(error).__name__}: {error}", key, place)
         failure.__cause__ = error
         return failure
+
+
+def raise_if_ours(error: BaseException) -> None:
+    """A CancelledError is the function's own error, unless this task is being cancelled."""
+    task = asyncio.current_task()
+    if isinstance(error, asyncio.CancelledError) and task is not None and task.cancelling():
+        raise error
 
 
 def shown(value: object) -> str:

@@ -14,8 +14,8 @@ from carpool._errors import LimitExceededError
 from carpool.migrations._access import WAVE_ROWS, Access
 from carpool.migrations._context import MigrationContext
 from carpool.migrations._guard import Guard
-from carpool.migrations._problems import RefusedError, shown
-from carpool.migrations._values import DELETE, Row, size_of
+from carpool.migrations._problems import RefusedError, raise_if_ours, shown
+from carpool.migrations._values import DELETE, Row, own_copy, size_of
 from carpool.migrations._work import Attempt, TableWork
 from carpool.migrations.stores._protocol import Chunk, Ref, Scan, Selection, Write
 
@@ -63,7 +63,7 @@ def _context(access: Access, ref: Ref) -> MigrationContext:
 def _as_write(result: object) -> Any:
     """What a function returned, as a dict of our own, DELETE or None."""
     if type(result) is dict or isinstance(result, Mapping):
-        return {**result}
+        return own_copy(result if type(result) is dict else {**result})
     if result is not None and result is not DELETE:
         raise RefusedError(
             f"the function returned {shown(result)}. It must return a dict of the columns to "
@@ -94,9 +94,7 @@ class _Batch:
             if attempt.scanned and limit < 1:
                 break
             room = meter.before_stop("bytes_read")
-            chunk = await self._scan.read(
-                attempt.position, attempt.part.upper, max(limit, 1), min(most_bytes, room)
-            )
+            chunk = await access.read(max(limit, 1), min(most_bytes, room))
             if attempt.scanned and chunk.nbytes > room:
                 break
             if chunk.exhausted:
@@ -115,6 +113,7 @@ class _Batch:
             fitting = 0.9 * most_bytes * chunk.scanned / max(chunk.nbytes, 1)
             ahead = max(int(min(ahead, most_rows, fitting)), 1)
         await access.flush()
+        await access.check_deferred()
         meter.add()
 
     def _advance(self, chunk: Chunk, handled: int) -> None:
@@ -137,7 +136,10 @@ class _Batch:
         count = 0
         while count < len(rows):
             count += await self._stretch(rows, refs, count)
-            if await self._look():
+            stop = await self._look()
+            if self._attempt.one_by_one:
+                await self._access.check_deferred(refs[count - 1 : count])
+            if stop:
                 break
         return count
 
@@ -162,7 +164,7 @@ class _Batch:
                         result = _as_write(result)
                 if result:
                     if result is not DELETE:
-                        result = result.copy()  # the function may use its dict again
+                        flat = True
                         for value in result.values():
                             if type(value) is int:
                                 nbytes += 8
@@ -170,10 +172,14 @@ class _Batch:
                                 nbytes += len(value)
                             else:
                                 nbytes += size_of(value)
+                                flat = False
+                        # The function may use its dict again, or anything in it.
+                        result = result.copy() if flat else own_copy(result)
                     pending.append(result)
                     pending_refs.append(refs[at])
                     changed += 1
-            except Exception as error:
+            except (Exception, asyncio.CancelledError) as error:
+                raise_if_ours(error)
                 self._fail(error, refs[at])
             if ctx._calls or access.error or nbytes > most_bytes or perf_counter() > deadline:
                 break
@@ -194,7 +200,7 @@ class _Batch:
         used["rows_written"] += changed
         used["bytes_written"] += nbytes
 
-    def _fail(self, error: Exception, ref: Ref) -> None:
+    def _fail(self, error: BaseException, ref: Ref) -> None:
         """The function raised. If that is not from `ctx`, it says nothing about our database."""
         access = self._access
         if access.error is None:
@@ -281,13 +287,13 @@ class _Waves:
                     batch._count(1, 0 if write is DELETE else sum(map(size_of, write.values())))
                 if meter.is_past_stop():
                     batch._full = True
-            except Exception as error:
-                batch._fail(error, ref)
-            except BaseException as error:
-                # Passed to the batch's own task, unless it is that task cancelling the rest.
+            except (Exception, asyncio.CancelledError) as error:
+                # Once it is over, that is the batch's own task cancelling the rest.
                 if not is_over():
-                    self._escaped = error
-                    self._over.set()
+                    batch._fail(error, ref)
+            except BaseException as error:
+                self._escaped = error
+                self._over.set()
             ctx._end(ref)
         self._running -= 1
         if not self._running or access.error:

@@ -116,6 +116,10 @@ class Run:
             replace(parts[index], part=number, position=after, upper=upper or parts[index].upper)
             for number, (after, upper) in enumerate(intervals, len(parts))
         ]
+        if rest[-1].upper != parts[index].upper:
+            # Shards that had finished: the range is still cut, and still ends where it did.
+            end = rest[-1].upper
+            rest.append(replace(parts[index], part=rest[-1].part + 1, position=end, done=True))
         return [replace(part, done=True) for part in parts[:index]] + rest + parts[index + 1 :]
 
     async def _acquire(self) -> None:
@@ -297,7 +301,8 @@ class Run:
         failure = Failure.of(error)
         reason = failure.reason[:_LONGEST_ERROR]
         if self._store.verdict(error) is Verdict.RECONNECT:
-            reason = f"the database is out of reach: {scrub(reason, self._address.url)}"
+            reason = scrub(reason, self._address.url)
+            reason = f"the database is out of reach, busy or read-only: {reason}"
         count = sum(part.processed for part in self._stored.parts)
         message = (
             f"{self._name} stopped{failure.place and ' at '}{failure.place}: {reason}\n"

@@ -11,7 +11,7 @@ from carpool._errors import LimitExceededError
 from carpool.migrations._definition import Recipe
 from carpool.migrations._lease import Lease, LeaseLost
 from carpool.migrations._meter import Meter, amount
-from carpool.migrations._problems import Failure, Replay, Stopped
+from carpool.migrations._problems import Failure, Replay, Stopped, Unreadable
 from carpool.migrations._session import Session, transaction
 from carpool.migrations._sizing import Sizing
 from carpool.migrations._specs import METRICS
@@ -232,7 +232,7 @@ class Runner:
             return
         if verdict is Verdict.RECONNECT:
             raise error
-        if verdict is Verdict.FATAL:
+        if verdict is Verdict.FATAL and not isinstance(error, Unreadable):
             raise Failure.of(error)
         if verdict is Verdict.CONFLICT:
             self._locking_batches = _LOCKING_BATCHES
@@ -244,7 +244,8 @@ class Runner:
             self._resume_at = time.monotonic() + delay
             self._conflicts += 1
         else:
-            raise await self._too_much(error, verdict, metric) from error
+            cause = error.__cause__ if isinstance(error, Unreadable) else error
+            raise await self._too_much(error, verdict, metric) from cause
 
     async def _too_much(self, error: Exception, verdict: Verdict, metric: str | None) -> Failure:
         """The failure for a batch of one that still does not go through."""
@@ -252,6 +253,8 @@ class Runner:
         with contextlib.suppress(Exception):
             async with transaction(self._store, Mode.READ, limits.get("time"), commit=False):
                 key, place = await self._work.blame_next(self._part)
+        if isinstance(error, Unreadable):
+            return Failure.of(error.__cause__ or error, key, place)
         detail = str(error).partition("\n")[0]
         if verdict is Verdict.CONFLICT:
             reason = f"this row kept conflicting with another transaction ({detail})."

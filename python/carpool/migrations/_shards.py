@@ -267,7 +267,7 @@ def _work_on(packed: bytes, number: int) -> bytes | None:
         block_on(_run_part(job, number))
     except Stopped:
         return None
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         failure = Failure.of(error)
         if not isinstance(error, Failure):
             failure = Failure.of(RuntimeError(scrub(failure.reason, job.address.url)))

@@ -1,5 +1,6 @@
 """A migration whose batches are calls to a system that runs its own transactions."""
 
+import asyncio
 import inspect
 import json
 import math
@@ -7,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from carpool._errors import LimitExceededError
-from carpool.migrations._problems import Failure, RefusedError, shown
+from carpool.migrations._problems import Failure, RefusedError, raise_if_ours, shown
 from carpool.migrations._specs import Progress
 from carpool.migrations._state import Part
 from carpool.migrations._work import Attempt, Work
@@ -45,7 +46,8 @@ class StepWork(Work):
                 self._last = part.batches, *await self._call(attempt)
             except LimitExceededError:
                 raise
-            except Exception as error:
+            except (Exception, asyncio.CancelledError) as error:
+                raise_if_ours(error)
                 raise Failure.of(error, *_place(part)) from error
         _, progress, attempt.position = self._last
         attempt.scanned, attempt.done = progress.processed, bool(progress.done)

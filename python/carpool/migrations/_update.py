@@ -43,6 +43,7 @@ class UpdateWork(TableWork):
             before = await scan.read(after, upto, max(count, 1), math.inf)
         try:
             changed = await scan.update(after, upto)
+            await self.store.check_deferred()
         except Exception as error:
             if self.store.verdict(error) is not Verdict.FATAL or (key is None and count <= 1):
                 raise

@@ -1,15 +1,20 @@
 """The special values of a patch, and how many bytes a value counts for."""
 
 import contextlib
+import copy
 import enum
 from collections.abc import Mapping, Sequence
 from typing import Any, Final, TypeAlias
+
+import numpy as np
 
 Row: TypeAlias = dict[str, Any]
 
 _SCALAR_BYTES = 8
 _SHORT_TEXT = 256  # up to which copying text is quicker than a call for each value
 _SCALARS = frozenset({int, float, bool, type(None)})
+_UNCHANGING = _SCALARS | {str, bytes}
+_CHANGING = dict, list, bytearray, np.ndarray
 
 
 class Special(enum.Enum):
@@ -31,6 +36,18 @@ class Special(enum.Enum):
 DELETE: Final = Special.DELETE
 UNSET: Final = Special.UNSET
 JSON_NULL: Final = Special.JSON_NULL
+
+
+def own_copy(value: Any) -> Any:
+    """A copy that no later edit of `value` reaches, at any depth."""
+    kind = type(value)
+    if kind is dict:
+        if _UNCHANGING.issuperset(map(type, value.values())):
+            return value.copy()
+        return {name: own_copy(item) for name, item in value.items()}
+    if kind is list:
+        return value.copy() if _UNCHANGING.issuperset(map(type, value)) else [*map(own_copy, value)]
+    return copy.deepcopy(value) if isinstance(value, _CHANGING) else value
 
 
 def size_of(value: Any) -> int:

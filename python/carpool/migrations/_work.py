@@ -72,7 +72,9 @@ class TableWork(Work):
             for each in self._selection.ranges
         ]
         order = [scan.ordered_by for scan in self.scans]
-        plan = {"table": self.scans[0].table.name, "ranges": ranges, "order": order}
+        plan: dict[str, Any] = {"table": self.scans[0].table.name, "ranges": ranges, "order": order}
+        if any(sortings := [scan.sorting for scan in self.scans]):
+            plan["sorting"] = sortings
         return json.dumps(plan, sort_keys=True, default=str)
 
     async def fresh_parts(self) -> list[Part]:

@@ -21,6 +21,11 @@ class Column:
     type: str = ""  # what to cast text to, where the dialect needs that
     kind: str = ""  # the dialect's own grouping of types
     collate: str = ""
+    operators_in: str = ""  # the schema of its type's comparisons, if they are an extension's
+
+    def op(self, symbol: str) -> str:
+        """Off the search path, citext's bare `>` would be text's, and disagree with its index."""
+        return f"OPERATOR({self.operators_in}.{symbol})" if self.operators_in else symbol
 
 
 @dataclass(frozen=True)
@@ -35,6 +40,18 @@ class Ordered:
     @property
     def sql(self) -> str:
         return self.column.sql + self.collate
+
+    def quirks(self) -> str:
+        """How its order departs from that of ascending integers, of whatever width."""
+        column = self.column
+        quirks = [
+            "DESC" * self.descending,
+            # Only PostgreSQL, whose columns have types, lets an index choose.
+            "NULLS FIRST" * (self.nulls_first and bool(column.type)),
+            (self.collate or column.collate).replace(' COLLATE "BINARY"', "").strip(),
+            "" if column.kind == "int" else column.kind or column.type,
+        ]
+        return " ".join(filter(None, [column.name, *quirks])) if any(quirks) else ""
 
     def sorted(self, *, backwards: bool = False) -> str:
         direction = "DESC" if self.descending != backwards else "ASC"
@@ -75,7 +92,7 @@ class Keyset:
     def equal(self, ordered: Ordered, value: Any) -> str:
         if value is None:
             return f"{ordered.sql} IS NULL"
-        return f"{ordered.sql} = {self.literal(ordered.column, value)}"
+        return f"{ordered.sql} {ordered.column.op('=')} {self.literal(ordered.column, value)}"
 
     def _sign(self, at: int, one: Any, other: Any) -> int:
         ordered = self.order[at]
@@ -96,7 +113,7 @@ class Keyset:
         fixed = [self.equal(*pair) for pair in zip(self.order, prefix, strict=False)]
         later, earlier = "<>" if ordered.descending else "><"
         bounds = [
-            f"{ordered.sql} {operator} {self.literal(ordered.column, value)}"
+            f"{ordered.sql} {ordered.column.op(operator)} {self.literal(ordered.column, value)}"
             for operator, value in ((later, low), (earlier + "=" * inclusive, high))
             if value is not _OPEN and value is not None
         ]

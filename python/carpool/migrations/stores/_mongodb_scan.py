@@ -28,6 +28,7 @@ class MongoScan(ABC):
 
     ordered_by: tuple[str, ...] = ("_id",)
     bounded_by: tuple[str, ...] = ()
+    sorting: tuple[str, ...] = ()
 
     def __init__(self, collection: MongoCollection, selection: Selection) -> None:
         self.table, self._link, self._codec = collection, collection.link, collection.link.codec
@@ -196,6 +197,8 @@ class RangeScan(MongoScan):
         super().__init__(collection, selection)
         self._walk, self._earlier = walks[index], walks[:index]
         self.ordered_by, self.bounded_by = self._walk.ordered_by, self._walk.bounded_by
+        descending = (f"{field} DESC" for field, way in self._walk.sort.items() if way < 0)
+        self.sorting = *descending, self._walk.collation["locale"]
         self._watched = list(dict.fromkeys(field for walk in walks for field in walk.ordered_by))
         self._keys = Keys(collection, self._walk, self._watched)
         # Keys that are listed beyond what a chunk holds are wasted.

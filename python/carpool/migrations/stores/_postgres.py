@@ -15,14 +15,14 @@ from carpool.migrations.stores._keyset import Column
 from carpool.migrations.stores._postgres_table import PostgresTable
 from carpool.migrations.stores._postgres_values import Encoder, quoted
 from carpool.migrations.stores._protocol import Found, Mode, Room, Selection, Verdict
-from carpool.migrations.stores._sql import Pages, Params, SqlStore, gather, threaded
+from carpool.migrations.stores._sql import Params, SqlStore, threaded
+from carpool.migrations.stores._sql_pages import Pager, Pages
 from carpool.migrations.stores._sql_scan import SqlScan, open_scans
-from carpool.migrations.stores._sql_text import command_of, quote
+from carpool.migrations.stores._sql_text import WRITES, command_of, has_any, only_reads, quote
 from carpool.migrations.stores._urls import hide_password, scrub
 
 _R = TypeVar("_R")
 
-_PAGE_ROWS = 128
 _LONGEST_LOCK_WAIT = 5
 _LONGEST_TIMEOUT_MS = 2**31 - 1
 _CREATE_STATE_LOCK = int.from_bytes(b"carpool")
@@ -44,11 +44,11 @@ _SETTINGS = {
     "DateStyle": "ISO",
     "IntervalStyle": "postgres",
     "extra_float_digits": 3,
-    # Even without statistics a window is read from the index, and so locked in its order.
-    "enable_seqscan": "off",
-    "enable_bitmapscan": "off",
     "jit": "off",
 }
+# With these off, a window is read from the index even without statistics, and locked in its order.
+# The user's own queries get them back, since GIN and BRIN indexes need them.
+_SCANS = "SET LOCAL enable_seqscan TO {0}; SET LOCAL enable_bitmapscan TO {0}"
 
 
 class _ConnectionLost(psycopg.OperationalError):
@@ -67,7 +67,8 @@ class PostgresStore(SqlStore):
         self._url, self._state_schema = url, state_schema
         self._connection: psycopg.Connection[Any] | None = None
         self._cursors = itertools.count()
-        self.locking = False
+        self.locking = self._scans_allowed = False
+        self._may_lock = True
 
     @property
     def connection(self) -> psycopg.Connection[Any]:
@@ -87,21 +88,25 @@ class PostgresStore(SqlStore):
             raise
 
     def run(self, sql: str, params: Any = None) -> psycopg.RawCursor[Any]:
+        if self._scans_allowed:
+            self._scans_allowed = False
+            self.run(_SCANS.format("off"))
         # A raw cursor gives "%" no meaning.
         return psycopg.RawCursor(self.connection).execute(sql.encode(), params or None)
 
-    def pages(self, sql: str, params: Any, limit: float, page_rows: int) -> Pages:
-        if limit <= page_rows:
+    def pages(self, sql: str, params: Any, limit: float, pager: Pager) -> Pages:
+        if limit <= pager.rows:
             yield self.run(sql, params).fetchall()
             return
         name = f"carpool_{next(self._cursors)}"
         self.run(f"DECLARE {name} NO SCROLL CURSOR FOR {sql}", params)
-        cursor, fetch = psycopg.RawCursor(self.connection), f"FETCH {page_rows} FROM {name}"
+        cursor = psycopg.RawCursor(self.connection)
         with contextlib.suppress(GeneratorExit):
-            while page := cursor.execute(fetch.encode()).fetchall():
+            while limit > 0:
+                asked = pager.rows
+                page = cursor.execute(f"FETCH {asked} FROM {name}".encode()).fetchall()
+                limit = limit - asked if len(page) == asked else 0
                 yield page
-                if len(page) < page_rows or (limit := limit - page_rows) <= 0:
-                    break
         # An open cursor holds memory on the server, and makes it refuse DDL on the table.
         self.run(f"CLOSE {name}")
 
@@ -141,7 +146,9 @@ class PostgresStore(SqlStore):
 
     @threaded
     def begin(self, mode: Mode, time_limit: float | None = None) -> None:
-        self.locking = mode is Mode.LOCKING
+        if mode is Mode.LOCKING and not self._may_lock:
+            mode = Mode.OPTIMISTIC
+        self.locking, self._scans_allowed = mode is Mode.LOCKING, False
         limit = time_limit or math.inf
         settings = _SETTINGS | {
             "statement_timeout": _milliseconds(time_limit or 0),
@@ -151,7 +158,16 @@ class PostgresStore(SqlStore):
             "idle_in_transaction_session_timeout": _milliseconds(limit + 1) if time_limit else 0,
         }
         sets = (f"SET LOCAL {name} = {value}" for name, value in settings.items())
-        self.run("; ".join([_BEGIN[mode], *sets]))
+        self.run("; ".join([_BEGIN[mode], *sets, _SCANS.format("off")]))
+
+    def do_without_locks(self) -> Exception:
+        """From now on a stale write fails instead. Returns the error that ends this attempt."""
+        self._may_lock = False
+        return psycopg.errors.SerializationFailure("the rows that were read cannot be locked")
+
+    @threaded
+    def check_deferred(self) -> None:
+        self.run("SET CONSTRAINTS ALL IMMEDIATE; SET CONSTRAINTS ALL DEFERRED")
 
     @threaded
     def commit(self) -> None:
@@ -160,7 +176,7 @@ class PostgresStore(SqlStore):
 
     @threaded
     def rollback(self) -> None:
-        connection = self._connection
+        connection, self._scans_allowed = self._connection, False
         try:
             if connection and connection.info.transaction_status != TransactionStatus.IDLE:
                 self.run("ROLLBACK")
@@ -201,19 +217,22 @@ class PostgresStore(SqlStore):
         return PostgresTable(self, name)
 
     async def scans(self, selection: Selection) -> list[SqlScan]:
-        self._forget_tables()
-        table = await self.table(selection.table)
-        return await self.on_thread(lambda: open_scans(table, selection))
+        return await open_scans(self, selection)
 
     @threaded
     def raw(self, statement: Any, params: Any, room: Room | None) -> Found:
         if isinstance(statement, psycopg.sql.Composable):
             statement = statement.as_string(self.connection)
         command = command_of(statement, nested_comments=True)
-        cursor = self.connection.cursor()
+        if not self._scans_allowed:
+            self.run(_SCANS.format("DEFAULT"))
+            self._scans_allowed = True
+        reads = only_reads(statement, command)
+        cursor, pager = self.connection.cursor(), Pager()
         # Streaming and binary results need the extended protocol, which takes only one statement.
-        if room is None:
-            return Found([], 0, max(cursor.execute(statement, params, binary=True).rowcount, 0))
+        if room is None or (command in WRITES and not has_any(statement, {"RETURNING"})):
+            count = max(cursor.execute(statement, params, binary=True).rowcount, 0)
+            return Found([] if room is None else [[]], 0, 0 if reads else count)
         names: list[str] = []
 
         def pages() -> Pages:
@@ -221,13 +240,13 @@ class PostgresStore(SqlStore):
             with contextlib.closing(stream):
                 for first in stream:
                     names[:] = [column.name for column in cursor.description or ()]
-                    yield [first, *itertools.islice(stream, _PAGE_ROWS)]
+                    yield [first, *itertools.islice(stream, pager.rows - 1)]
 
         try:
-            rows, nbytes = gather(pages(), room)
+            rows, nbytes = pager.gather(pages(), room)
         except psycopg.ProgrammingError as error:
             if error.sqlstate is not None or "didn't produce a result" not in str(error):
                 raise
             rows, nbytes = [], 0
         groups = [[dict(zip(names, row, strict=True)) for row in rows]]
-        return Found(groups, nbytes, None if command == "SELECT" else len(rows))
+        return Found(groups, nbytes, None if reads else len(rows))

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Sequence
+from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
-from carpool.migrations._problems import resolve
+from carpool.migrations._problems import RefusedError, resolve
 from carpool.migrations._values import Row
 from carpool.migrations.stores._keyset import Column, Ordered
-from carpool.migrations.stores._postgres_values import array
+from carpool.migrations.stores._postgres_values import MOMENTS, array, is_aware, quoted
 from carpool.migrations.stores._protocol import Key
-from carpool.migrations.stores._sql import Pages, Params, SqlTable, Tuples, by_column, where
+from carpool.migrations.stores._sql import Params, SqlTable, where
+from carpool.migrations.stores._sql_pages import Pager, Pages, Tuples, by_column
 from carpool.migrations.stores._sql_text import quote
 
 if TYPE_CHECKING:
@@ -25,10 +27,11 @@ _NAMED = "(c.relname::text = $1 OR n.nspname || '.' || c.relname = $1)"
 _ANY = "n.nspname NOT IN ('pg_catalog', 'information_schema')"
 
 _TRAITS = """
-SELECT c.relkind IN ('r', 'p') AND has_table_privilege(c.oid, 'UPDATE'),
+SELECT c.relkind IN ('r', 'p') AND has_any_column_privilege(c.oid, 'UPDATE'),
+  c.relkind IN ('r', 'p') AND has_table_privilege(c.oid, 'DELETE'),
+  row_security_active(c.oid),
   c.relkind NOT IN ('r', 'm') OR c.relhassubclass OR c.relispartition OR c.relhasrules
-  OR EXISTS (SELECT FROM pg_catalog.pg_trigger
-             WHERE tgrelid = c.oid AND NOT tgisinternal AND tgtype & 1 = 1)
+  OR EXISTS (SELECT FROM pg_catalog.pg_trigger WHERE tgrelid = c.oid AND NOT tgisinternal)
   OR EXISTS (SELECT FROM pg_catalog.pg_constraint WHERE confrelid = c.oid
              AND (confdeltype NOT IN ('a', 'r') OR confupdtype NOT IN ('a', 'r'))),
   c.relkind = 'r' AND NOT c.relhassubclass
@@ -44,7 +47,11 @@ WITH RECURSIVE based (attnum, typid) AS (
   SELECT attnum, typbasetype FROM based JOIN pg_catalog.pg_type t ON t.oid = typid
   WHERE typtype = 'd')
 SELECT a.attnum, a.attname, a.attnotnull, a.attgenerated <> '' OR a.attidentity = 'a',
-  format_type(t.oid, -1), t.typcategory = 'A', nullif(a.attcollation, 0)::regcollation::text
+  format_type(t.oid, -1), t.typcategory = 'A', nullif(a.attcollation, 0)::regcollation::text,
+  a.attgenerated <> '',
+  (SELECT opcnamespace::regnamespace::text FROM pg_catalog.pg_opclass
+   JOIN pg_catalog.pg_am m ON m.oid = opcmethod AND amname = 'btree'
+   WHERE opcintype = t.oid AND opcdefault AND opcnamespace <> 'pg_catalog'::regnamespace)
 FROM pg_catalog.pg_attribute a JOIN based USING (attnum)
 JOIN pg_catalog.pg_type t ON t.oid = based.typid AND t.typtype <> 'd'
 WHERE a.attrelid = $1::oid AND a.attnum > 0 AND NOT a.attisdropped ORDER BY a.attnum"""
@@ -64,6 +71,11 @@ FROM pg_catalog.pg_index i JOIN pg_catalog.pg_class c ON c.oid = i.indexrelid
 JOIN pg_catalog.pg_am m ON m.oid = c.relam
 WHERE i.indrelid = $1::oid ORDER BY i.indisprimary DESC, i.indexrelid"""
 
+# The server's own count, which includes what triggers and cascades did.
+_WRITTEN = """
+SELECT sum(pg_stat_get_xact_tuples_updated(relid) + pg_stat_get_xact_tuples_deleted(relid))
+FROM (SELECT $1::oid AS relid UNION SELECT relid FROM pg_partition_tree($1::oid)) AS tree"""
+
 _KINDS = {
     **dict.fromkeys(["smallint", "integer", "bigint"], "int"),
     **dict.fromkeys(["text", "character varying"], "text"),
@@ -76,12 +88,13 @@ _PLACE = Column("place", "", kind="int")
 _DESCENDING, _NULLS_FIRST = 1, 2
 # Up to this many rows by the planner's guess, counting them is quick enough.
 _WORTH_COUNTING = 2_000_000
-# A page is in memory before its size is known. A table with no value in TOAST has small rows.
-_PAGE_ROWS, _NARROW_PAGE_ROWS = 128, 512
+# For a table with no value in TOAST, whose rows are therefore small.
+_NARROW_PAGE_ROWS = 512
 
 
 class PostgresTable(SqlTable):
     store: PostgresStore
+    _written = 0
 
     def __init__(self, store: PostgresStore, name: str) -> None:
         self.store = store
@@ -89,13 +102,17 @@ class PostgresTable(SqlTable):
         if name not in tables:
             tables = self._by_name(_ANY)
             name = resolve("table", name, tables)
-        oid, schema, self.name = tables[name]
-        self.schema, self.sql = schema, f"{quote(schema)}.{quote(self.name)}"
-        ((self._lockable, self.entangled, narrow),) = store.run(_TRAITS, [oid]).fetchall()
-        self._page_rows = _NARROW_PAGE_ROWS if narrow else _PAGE_ROWS
+        oid, schema, self._bare_name = tables[name]
+        self._oid, self.schema, self.sql = oid, schema, f"{quote(schema)}.{quote(self._bare_name)}"
+        self.name = self._bare_name if schema == "public" else f"{schema}.{self._bare_name}"
+        (traits,) = store.run(_TRAITS, [oid]).fetchall()
+        self._may_update, self._may_delete, self._has_policies, self.entangled, narrow = traits
+        self.pager = Pager(first=_NARROW_PAGE_ROWS, most=_NARROW_PAGE_ROWS) if narrow else Pager()
 
-        by_number = {
-            number: Column(
+        by_number, self.computed = {}, set[str]()
+        for number, column, *traits in store.run(_COLUMNS, [oid]):
+            not_null, generated, type_, is_array, collation, computed, operators_in = traits
+            by_number[number] = Column(
                 column,
                 f"{self.sql}.{quote(column)}",
                 not_null,
@@ -103,16 +120,15 @@ class PostgresTable(SqlTable):
                 type_,
                 _KINDS.get(type_, "array" if is_array else ""),
                 f" COLLATE {collation}" if collation else "",
+                operators_in or "",
             )
-            for number, column, not_null, generated, type_, is_array, collation in store.run(
-                _COLUMNS, [oid]
-            )
-        }
+            if computed:
+                self.computed.add(column)
         self.visible = list(by_number.values())
         self.columns = {column.name: column for column in self.visible}
 
         self._indexes: dict[str, tuple[list[Ordered], bool] | str] = {}
-        self.key_order = []
+        self.key_order, self.by_key = [], self.sql
         for index, _, unique, flaw, numbers, options, collations in store.run(_INDEXES, [oid]):
             if flaw:
                 self._indexes[index] = flaw
@@ -148,7 +164,7 @@ class PostgresTable(SqlTable):
         return self.sql, order, ties
 
     def pages(self, sql: str, params: Any, limit: float) -> Pages:
-        return self.store.pages(sql, params, limit, self._page_rows)
+        return self.store.pages(sql, params, limit, self.pager)
 
     def shown(self, column: Column) -> str:
         # As text, so that its size is known and a document that is not needed is not parsed.
@@ -171,6 +187,12 @@ class PostgresTable(SqlTable):
             return value
         return self.store.encoder.text(column, value)
 
+    def literal(self, params: Params, column: Column, value: Any) -> str:
+        if isinstance(value, datetime) and column.type in MOMENTS:
+            # As its own type, so that a bound at noon on a date is not taken for midnight.
+            return f"{quoted(value.isoformat())}::timestamp{'tz' * is_aware(value)}"
+        return super().literal(params, column, value)
+
     def as_read(self, column: Column, values: list[Any], read: Iterable[Any]) -> list[Any]:
         if column.kind != "json":
             return values
@@ -183,12 +205,21 @@ class PostgresTable(SqlTable):
             for value, text in zip(values, read, strict=True)
         ]
 
+    def _locks(self) -> bool:
+        """Whether to lock the rows that are read. What this role cannot write needs no lock."""
+        if not (self.store.locking and (self._may_update or self._may_delete)):
+            return False
+        # Locking takes the UPDATE privilege, and silently leaves out what a policy would deny it.
+        if self._has_policies or not self._may_update:
+            raise self.store.do_without_locks()
+        return True
+
     def locked(self, order: Sequence[Ordered]) -> tuple[list[str], str]:
-        if not self.store.locking:
+        if not self._locks():
             return [], ""
         # After waiting for a row's lock the server returns its new version, in the old one's
         # place. The subquery still sees the old, and so drops a row that has moved meanwhile.
-        same = [f"was.{quote(column.name)} = {column.sql}" for column in self.identity] + [
+        same = [f"was.{quote(c.name)} {c.op('=')} {c.sql}" for c in self.identity] + [
             f"was.{quote(each.column.name)} IS NOT DISTINCT FROM {each.column.sql}"
             for each in order
             if each.column not in self.identity
@@ -230,7 +261,7 @@ class PostgresTable(SqlTable):
 
     def _matches(self, values: Sequence[str]) -> str:
         pairs = zip(self.key_order, values, strict=False)
-        return where(f"{each.sql} = {value}" for each, value in pairs)
+        return where(f"{each.sql} {each.column.op('=')} {value}" for each, value in pairs)
 
     def update_rows(
         self, columns: Sequence[Column], identities: Sequence[Any], values: Sequence[Any]
@@ -241,13 +272,27 @@ class PostgresTable(SqlTable):
         )
         pairs = zip(columns, sql[width:], strict=True)
         assignments = ", ".join(f"{quote(column.name)} = {value}" for column, value in pairs)
-        self.store.run(
-            f"UPDATE {self.sql} SET {assignments} FROM {source}{self._matches(sql)}", params
-        )
+        update = f"UPDATE {self.sql} SET {assignments} FROM {source}{self._matches(sql)}"
+        self._write(update, params, identities)
 
     def delete_rows(self, identities: Sequence[Any]) -> None:
         source, sql, params = self._unnest(self.identity, identities, exact=len(self.identity))
-        self.store.run(f"DELETE FROM {self.sql} USING {source}{self._matches(sql)}", params)
+        delete = f"DELETE FROM {self.sql} USING {source}{self._matches(sql)}"
+        self._write(delete, params, identities)
+
+    def _write(self, sql: str, params: list[str], identities: Sequence[Any]) -> None:
+        expected = len(set(zip(*identities, strict=True)) if self.entangled else identities[0])
+        count = self.store.run(sql, params).rowcount
+        self._written += count
+        if count > expected:
+            raise RefusedError(
+                "several rows have this key, in tables that inherit from one another"
+            )
+        if count < expected and self._has_policies:
+            raise RefusedError("row-level security lets this role read the row, but not write it")
+
+    def strays(self) -> int:
+        return int(self.store.run(_WRITTEN, [self._oid]).fetchall()[0][0]) - self._written
 
     def _joined(self, columns: Sequence[Column], wanted: Sequence[Key], nulls: list[str]) -> Pages:
         source, params, conditions = "(SELECT 0) AS carpool_rows (c0)", list[str](), nulls
@@ -255,16 +300,18 @@ class PostgresTable(SqlTable):
             lists = [range(len(wanted)), *by_column(wanted)]
             source, (_, *values), params = self._unnest([_PLACE, *columns], lists)
             pairs = zip(columns, values, strict=True)
-            conditions = [f"{column.sql} = {value}" for column, value in pairs] + nulls
+            conditions = [
+                f"{column.sql} {column.op('=')} {value}" for column, value in pairs
+            ] + nulls
         by_key = tuple(column.name for column in columns) == self.key and bool(self.key)
         order = ", ".join(each.sorted() for each in self.key_order)
         # Shared, so that shards which look up the same rows do not wait for each other.
-        lock = self.store.locking and self._lockable
+        lock = self._locks()
         sql = (
             f"SELECT {', '.join(map(self.shown, self.visible))}, carpool_rows.c0 "
             f"FROM {source}, {self.sql}{where(conditions)}"
             + (f" ORDER BY carpool_rows.c0, {order}" if order and not by_key else "")
-            + (f" FOR SHARE OF {quote(self.name)}" if lock else "")
+            + (f" FOR SHARE OF {quote(self._bare_name)}" if lock else "")
         )
         return self.pages(sql, params, len(wanted) if by_key else math.inf)
 

@@ -11,12 +11,15 @@ from psycopg.abc import AdaptContext, Buffer
 from psycopg.adapt import Dumper, Loader, PyFormat, Transformer
 from psycopg.pq import Format
 from psycopg.types.json import set_json_dumps
+from psycopg.types.multirange import Multirange
+from psycopg.types.range import Range
 
 from carpool.migrations._values import JSON_NULL, UNSET
 from carpool.migrations.stores._json import JsonCodec
 from carpool.migrations.stores._keyset import Column
 
 _TEMPORAL = "date", "time", "timetz", "timestamp", "timestamptz", "interval"
+MOMENTS = "date", "timestamp without time zone", "timestamp with time zone"
 
 
 class _Interval(datetime.timedelta):
@@ -75,7 +78,7 @@ class Encoder:
         for name in "json", "jsonb":
             adapters.register_loader(name, type("JsonLoader", (_JsonLoader,), {"codec": json}))
         set_json_dumps(json.dumps, connection)
-        self._json, self._transformer = json, Transformer(connection)
+        self._json, self._transformer, self._info = json, Transformer(connection), connection.info
 
     def text(self, column: Column, value: Any) -> str | None:
         if value is None or value is UNSET:
@@ -89,7 +92,9 @@ class Encoder:
         if isinstance(value, list | tuple) and column.kind == "json[]":
             return array([None if each is None else self._json.dumps(each) for each in value])
         if isinstance(value, list | tuple) and column.kind == "array":
-            return self._array(value)
+            return self._array(value, ";" if column.type == "box[]" else ",")
+        if isinstance(value, datetime.datetime) and column.type in MOMENTS[:2] and is_aware(value):
+            value = value.astimezone(self._info.timezone)  # as the server converts a parameter
         if value is JSON_NULL or isinstance(value, Mapping | list | tuple):
             raise TypeError(
                 f"column {column.name!r} has the type {column.type}, which cannot hold "
@@ -100,22 +105,33 @@ class Encoder:
         return self._dumped(value)
 
     def _dumped(self, value: Any) -> str | None:
+        # psycopg takes both bounds for one type, where one may be the text "infinity".
+        if isinstance(value, Multirange):
+            return "{" + ",".join(str(self._dumped(each)) for each in value) + "}"
+        if isinstance(value, Range) and not value.isempty:
+            bounds = (b if b is None else self._dumped(b) for b in (value.lower, value.upper))
+            inner = ",".join("" if text is None else _item(text) for text in bounds)
+            return value.bounds[0] + inner + value.bounds[1]
         dumped = self._transformer.get_dumper(value, PyFormat.TEXT).dump(value)
         return None if dumped is None else bytes(dumped).decode()
 
-    def _array(self, values: Sequence[Any]) -> str:
+    def _array(self, values: Sequence[Any], comma: str) -> str:
         if any(isinstance(each, list | tuple) for each in values):
-            return "{" + ",".join(map(self._array, values)) + "}"
-        return array([None if each is None else self._dumped(each) for each in values])
+            return "{" + comma.join(self._array(each, comma) for each in values) + "}"
+        return array([None if each is None else self._dumped(each) for each in values], comma)
 
 
-def array(texts: Sequence[str | None]) -> str:
+def is_aware(moment: datetime.datetime) -> bool:
+    return moment.utcoffset() is not None
+
+
+def array(texts: Sequence[str | None], comma: str = ",") -> str:
     # All at once if possible. NUL is free to part the items, as no valid text holds one.
     with contextlib.suppress(TypeError):
         joined = "\0".join(texts)  # type: ignore[arg-type]
         if joined.count("\0") == len(texts) - 1:
-            return "{" + _item(joined).replace("\0", '","') + "}"
-    return "{" + ",".join(["NULL" if text is None else _item(text) for text in texts]) + "}"
+            return "{" + _item(joined).replace("\0", f'"{comma}"') + "}"
+    return "{" + comma.join(["NULL" if text is None else _item(text) for text in texts]) + "}"
 
 
 def _item(text: str) -> str:

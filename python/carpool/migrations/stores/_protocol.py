@@ -195,6 +195,8 @@ class Scan(Protocol):
     def table(self) -> Table: ...
 
     ordered_by: tuple[str, ...]  # the index's columns, then whatever breaks ties
+    # What else decides the order: directions, collations, types. Stored, to notice a change.
+    sorting: tuple[str, ...]
     bounded_by: tuple[str, ...]  # the columns that decide whether a row is in the range
 
     async def last(self) -> Position | None:

@@ -5,13 +5,12 @@ import contextlib
 import functools
 import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Coroutine, Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Coroutine, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from operator import itemgetter
 from typing import Any, Concatenate, ParamSpec, Protocol, TypeAlias, TypeVar
 
 from carpool.migrations._problems import SetupError, unknown
-from carpool.migrations._values import Row, size_of_all
+from carpool.migrations._values import Row
 from carpool.migrations.stores._json import JsonCodec
 from carpool.migrations.stores._keyset import Column, Ordered
 from carpool.migrations.stores._protocol import (
@@ -24,12 +23,11 @@ from carpool.migrations.stores._protocol import (
     Room,
     Verdict,
 )
+from carpool.migrations.stores._sql_pages import Pager, Pages, Tuples
 from carpool.migrations.stores._sql_text import quote
 
 # Named parameters, for a dialect that cannot write every value as a literal.
 Params: TypeAlias = dict[str, Any]
-Tuples: TypeAlias = list[tuple[Any, ...]]
-Pages: TypeAlias = Generator[Tuples, None, None]
 
 
 class _OnStore(Protocol):
@@ -53,34 +51,12 @@ def threaded(
     return call
 
 
-def by_column(rows: Sequence[tuple[Any, ...]]) -> Iterator[list[Any]]:
-    """Not `zip(*rows)`, whose iterator for each row sets the garbage collector off."""
-    return (list(map(itemgetter(at), rows)) for at in range(len(rows[0]) if rows else 0))
-
-
-def size_of_rows(rows: Sequence[tuple[Any, ...]]) -> int:
-    return sum(map(size_of_all, by_column(rows)))
-
-
 @functools.cache
 def _dict_maker(width: int) -> Callable[..., list[Row]]:
     """A function of rows and their columns' names. A dict display is thrice as fast as `zip`."""
     names = "".join(f", name{at}" for at in range(width))
     items = ", ".join(f"name{at}: row[{at}]" for at in range(width))
     return eval(f"lambda rows{names}: [{{{items}}} for row in rows]")  # type: ignore[no-any-return]
-
-
-def gather(pages: Pages, room: Room) -> tuple[Tuples, int]:
-    """The rows and their size. Reading stops once they exceed `room`."""
-    rows: Tuples = []
-    nbytes = 0
-    with contextlib.closing(pages):
-        for page in pages:
-            rows += page
-            nbytes += size_of_rows(page)
-            if len(rows) > room.rows or nbytes > room.nbytes:
-                break
-    return rows, nbytes
 
 
 def where(conditions: Iterable[str]) -> str:
@@ -162,7 +138,7 @@ class SqlStore(ABC):
             self._tables[name] = self._by_sql.setdefault(table.sql, table)
         return self._tables[name]
 
-    def _forget_tables(self) -> None:
+    def forget_tables(self) -> None:
         """An earlier migration of the series may have altered any of them."""
         self._tables.clear()
         self._by_sql.clear()
@@ -235,8 +211,11 @@ class SqlTable(ABC):
     visible: list[Column]  # what SELECT * gives
     key: tuple[str, ...]
     key_order: list[Ordered]
+    by_key: str  # what to put after FROM to walk the table in that order
     identity: list[Column]  # what singles out a scanned row, even one whose key is NULL
     entangled: bool
+    computed: Collection[str]
+    pager: Pager
 
     @abstractmethod
     def index(self, name: str) -> tuple[str, list[Ordered], list[Ordered]]:
@@ -244,7 +223,11 @@ class SqlTable(ABC):
 
     @abstractmethod
     def pages(self, sql: str, params: Any, limit: float) -> Pages:
-        """At most `limit` rows of this table, too few at a time to exhaust memory if large."""
+        """At most `limit` rows of this table, as many at a time as its `pager` says."""
+
+    @abstractmethod
+    def strays(self) -> int:
+        """A count that rises when `update_rows` or `delete_rows` changes other rows as well."""
 
     @abstractmethod
     def encode(self, column: Column, value: Any) -> Any:
@@ -279,6 +262,10 @@ class SqlTable(ABC):
         """`values`, but with what was `read` wherever encoding them would rewrite it needlessly."""
         return values
 
+    def strictly(self, sql: str) -> str:
+        """The user's SQL, in a form in which the database refuses any name it does not know."""
+        return sql
+
     def locked(self, order: Sequence[Ordered]) -> tuple[list[str], str]:
         """Conditions and a suffix that make a scan lock what it reads, if it should."""
         return [], ""
@@ -302,9 +289,9 @@ class SqlTable(ABC):
 
     def alters(self, before: Row, patch: Row, column: str) -> bool:
         old, new = before[column], patch[column]
-        if old is new:
+        if old is new or isinstance(old, list):
             # An array may have been edited in place.
-            return isinstance(new, list) and column not in self.key
+            return isinstance(old, list) and (column not in self.key or old != new)
         described = self.columns[column]
         return bool(self.encode(described, old) != self.encode(described, new))
 
@@ -314,7 +301,7 @@ class SqlTable(ABC):
     def with_key(self, params: Params, key: Key) -> list[str]:
         columns = [self.columns[name] for name in self.key]
         return [
-            f"{column.sql} = {self.literal(params, column, value)}"
+            f"{column.sql} {column.op('=')} {self.literal(params, column, value)}"
             for column, value in zip(columns, key, strict=True)
         ]
 
@@ -336,7 +323,8 @@ class SqlTable(ABC):
             keys = [wanted[place] for place in places]
             if nulls:
                 keys = [tuple(key[at] for at in given) for key in keys]
-            rows, nbytes = gather(self._joined([described[at] for at in given], keys, nulls), room)
+            pages = self._joined([described[at] for at in given], keys, nulls)
+            rows, nbytes = self.pager.gather(pages, room)
             for raw, row in zip(rows, self.decode(self.visible, rows), strict=True):
                 groups[places[raw[-1]]].append(row)
             total += nbytes

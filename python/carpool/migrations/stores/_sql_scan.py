@@ -8,9 +8,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from operator import itemgetter
 from typing import Any
 
-from carpool.migrations._problems import SetupError, shown
+from carpool.migrations._problems import SetupError
 from carpool.migrations._specs import Range, bounds_of
-from carpool.migrations._values import Row, size_of_all
+from carpool.migrations._values import DELETE, Row, size_of_all
 from carpool.migrations.stores._keyset import Column, Keyset, Ordered
 from carpool.migrations.stores._protocol import (
     Chunk,
@@ -21,15 +21,16 @@ from carpool.migrations.stores._protocol import (
     Verdict,
     Window,
     Write,
+    check_fit,
 )
 from carpool.migrations.stores._sql import (
     Params,
+    SqlStore,
     SqlTable,
-    Tuples,
-    size_of_rows,
     threaded,
     where,
 )
+from carpool.migrations.stores._sql_pages import Tuples, size_of_rows
 from carpool.migrations.stores._sql_text import assigned_columns, fragment
 
 _OPERATORS = {"gt": ">", "gte": ">=", "lt": "<", "lte": "<="}
@@ -41,25 +42,15 @@ class _Walk:
 
     def __init__(self, table: SqlTable, range_: Range | None) -> None:
         self.table = table
-        self.source, indexed, ties = table.sql, table.key_order, list[Ordered]()
+        self.source, indexed, ties = table.by_key, table.key_order, list[Ordered]()
         eq: dict[str, Any] = {}
         self.bounds: dict[str, Any] = {}
         if range_ is not None:
             self.source, indexed, ties = table.index(range_.index)
             eq, self.bounds = dict(range_.eq or {}), bounds_of(range_)
-            names = [each.column.name for each in indexed]
             for name in eq:
                 table.column(name)
-            if set(eq) != set(names[: len(eq)]):
-                raise SetupError(
-                    f"eq must fix the leading columns of index {range_.index!r}, which are "
-                    f"{', '.join(map(repr, names))} in that order; it has {shown(list(eq))}"
-                )
-            if self.bounds and len(eq) == len(names):
-                raise SetupError(
-                    f"eq fixes every column of index {range_.index!r}, "
-                    f"so none is left for {' and '.join(self.bounds)}"
-                )
+            check_fit(range_, [each.column.name for each in indexed])
         self.fixed = [(each, eq[each.column.name]) for each in indexed[: len(eq)]]
         self.free = indexed[len(eq) :]
         self.order = self.free + ties or table.key_order
@@ -73,7 +64,8 @@ class _Walk:
         return [
             f"{each.sql} IS NULL"
             if value is None
-            else f"{each.sql} {operator} {self.table.literal(params, each.column, value)}"
+            else f"{each.sql} {each.column.op(operator)} "
+            + self.table.literal(params, each.column, value)
             for each, operator, value in tests
         ]
 
@@ -84,7 +76,13 @@ class _Walk:
         return " ORDER BY " + ", ".join(each.sorted(backwards=backwards) for each in order)
 
 
-def open_scans(table: SqlTable, selection: Selection) -> list["SqlScan"]:
+async def open_scans(store: SqlStore, selection: Selection) -> list["SqlScan"]:
+    store.forget_tables()
+    table = await store.table(selection.table)
+    return await store.on_thread(lambda: _checked_scans(table, selection))
+
+
+def _checked_scans(table: SqlTable, selection: Selection) -> list["SqlScan"]:
     if not table.key:
         raise SetupError(
             f"table {table.name!r} has no primary key or unique NOT NULL index, so its rows "
@@ -114,6 +112,7 @@ def _explained(error: Exception, table: SqlTable) -> SetupError:
         try:
             table.column(name)
         except SetupError as unknown:
+            unknown.args = (f"{unknown} Text goes in single quotes.",)
             return unknown
     return SetupError(f"the database rejects where, set or a range on {table.name!r}: {complaint}")
 
@@ -127,6 +126,7 @@ class SqlScan:
         self.table, self.store = table, table.store
         self._walk, self._earlier = walks[index], walks[:index]
         self.ordered_by, self.bounded_by = self._walk.ordered_by, self._walk.bounded_by
+        self.sorting = tuple(filter(None, (each.quirks() for each in self._walk.order)))
         self._where = [] if selection.where is None else [f"({fragment(selection.where, 'where')})"]
         self._set = None if selection.set is None else fragment(selection.set, "set")
         self._visible = table.visible
@@ -153,14 +153,15 @@ class SqlScan:
     def check(self) -> None:
         """Have the database read the user's SQL and bounds, before anything is written."""
         params: Params = {}
-        conditions = where([*self._walk.conditions(params), *self._where, "1 = 0"])
+        strictly = self.table.strictly
+        conditions = where([*self._walk.conditions(params), *map(strictly, self._where), "1 = 0"])
         self.store.run(f"SELECT 1 FROM {self._walk.source}{conditions}", params).fetchall()
         if self._set is not None:
             assigned = assigned_columns(self._set)
             for name in *self.table.key, *(column.name for column in self.table.identity):
                 if name.casefold() in assigned:
                     raise SetupError(f"set changes {name!r}, and the primary key must not change")
-            sql = f"EXPLAIN UPDATE {self._walk.source} SET {self._set}{conditions}"
+            sql = f"EXPLAIN UPDATE {self._walk.source} SET {strictly(self._set)}{conditions}"
             self.store.run(sql, params).fetchall()
 
     def _position(self, values: Sequence[Any]) -> Position:
@@ -177,7 +178,8 @@ class SqlScan:
         params: Params = {}
         left, right = (self.store.literal(params, ordered.column, each) for each in (one, other))
         left += ordered.collate or ordered.column.collate
-        sql = f"SELECT {left} > {right}, {left} < {right}"
+        op = ordered.column.op
+        sql = f"SELECT {left} {op('>')} {right}, {left} {op('<')} {right}"
         greater, less = self.store.run(sql, params).fetchone()
         return int(greater - less)
 
@@ -301,7 +303,7 @@ class SqlScan:
             sql = f"{select}{conditions}{order} LIMIT {left}{lock}"
             with contextlib.closing(self.table.pages(sql, params, left)) as pages:
                 for page in pages:
-                    if nbytes + (size := size_of_rows(page)) > max_bytes:
+                    if nbytes + (size := self.table.pager.measure(page)) > max_bytes:
                         totals = list(itertools.accumulate(map(size_of_all, page), initial=nbytes))
                         fit = max(bisect.bisect_right(totals, max_bytes) - 1, 0 if refs else 1)
                         return refs + page[:fit], totals[fit], True
@@ -312,7 +314,19 @@ class SqlScan:
         return refs, nbytes, False
 
     @threaded
-    def write(self, refs: Sequence[Ref], writes: Sequence[Write]) -> None:
+    def write(self, refs: Sequence[Ref], writes: Sequence[Write]) -> bool:
+        if not self.table.entangled:
+            self._write_grouped(refs, writes)
+            return False
+        strays, start = self.table.strays(), 0
+        # What a deletion cascades to depends on the patches before it, and only on those.
+        for _, run in itertools.groupby(writes, lambda write: write is DELETE):
+            some = list(run)
+            self._write_grouped(refs[start : start + len(some)], some)
+            start += len(some)
+        return self.table.strays() > strays
+
+    def _write_grouped(self, refs: Sequence[Ref], writes: Sequence[Write]) -> None:
         # One statement for each set of columns, and one for the deletions.
         patches: Sequence[Any] = writes
         if set(map(type, writes)) == {dict} and len(shapes := set(map(tuple, patches))) == 1:

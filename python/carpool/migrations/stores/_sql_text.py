@@ -1,6 +1,7 @@
 """Quoting names, and the little that carpool needs to understand of users' SQL."""
 
 import re
+from collections.abc import Set
 
 from carpool.migrations._problems import RefusedError, SetupError
 
@@ -12,6 +13,7 @@ _TOKEN = re.compile(
 _COMMENT_MARK = re.compile(r"/\*|\*/")
 _BLANK = re.compile(r"(?:[\s;\ufeff]|--[^\n\r]*)*")
 _WORD = re.compile(r"\w*")
+WRITES = frozenset({"DELETE", "INSERT", "MERGE", "REPLACE", "UPDATE"})
 _TRANSACTION_CONTROL = frozenset(
     {"ABORT", "BEGIN", "COMMIT", "END", "PREPARE", "RELEASE", "ROLLBACK", "SAVEPOINT", "START"}
 )
@@ -49,6 +51,26 @@ def command_of(sql: object, *, nested_comments: bool) -> str:
             f"{command} is refused: the batch's transaction is carpool's to commit or roll back"
         )
     return command
+
+
+def only_reads(sql: str, command: str) -> bool:
+    """As far as its words tell. A function that it calls may still write."""
+    return not has_any(sql, WRITES) if command == "WITH" else command in ("SELECT", "VALUES")
+
+
+def has_any(sql: str, keywords: Set[str]) -> bool:
+    return not keywords.isdisjoint(match[0].upper() for match in _TOKEN.finditer(sql))
+
+
+def in_backticks(sql: str) -> str:
+    """SQLite reads an unknown "name" as text, but refuses an unknown `name`."""
+
+    def requote(match: re.Match[str]) -> str:
+        if not match[0].startswith('"') or len(match[0]) < 2:
+            return match[0]
+        return "`" + match[0][1:-1].replace('""', '"').replace("`", "``") + "`"
+
+    return _TOKEN.sub(requote, sql)
 
 
 def assigned_columns(assignments: str) -> set[str]:

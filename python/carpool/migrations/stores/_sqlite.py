@@ -6,7 +6,7 @@ import math
 import sqlite3
 import time
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from decimal import Decimal
 from pathlib import Path
 from typing import Any
@@ -18,17 +18,15 @@ from carpool.migrations._values import JSON_NULL, UNSET
 from carpool.migrations.stores._keyset import Column, Ordered
 from carpool.migrations.stores._protocol import Found, Key, Mode, Room, Selection, Verdict
 from carpool.migrations.stores._sql import (
-    Pages,
     Params,
     SqlStore,
     SqlTable,
-    by_column,
-    gather,
     threaded,
     where,
 )
+from carpool.migrations.stores._sql_pages import Pager, Pages, by_column
 from carpool.migrations.stores._sql_scan import SqlScan, open_scans
-from carpool.migrations.stores._sql_text import command_of, quote
+from carpool.migrations.stores._sql_text import command_of, in_backticks, only_reads, quote
 from carpool.migrations.stores._urls import hide_password
 
 # A waiting writer looks for the lock every 100 ms, so only a longer gap is sure to let it in.
@@ -36,8 +34,8 @@ _HOLD_SECONDS = 0.5
 _GAP_SECONDS = 0.115
 # Without WAL, new readers are locked out for as long as a commit waits for old ones.
 _PATIENCE_SECONDS = 0.5
-_PAGE_ROWS = 128
 _NATIVE = frozenset({int, float, str, bytes, bool, type(None)})
+_EVENTS = "UPDATE", "DELETE"
 _ROWID_NAMES = "rowid", "_rowid_", "oid"
 
 
@@ -45,9 +43,9 @@ def _code(error: BaseException) -> int:
     return getattr(error, "sqlite_errorcode", 0) & 0xFF
 
 
-def _paged(cursor: sqlite3.Cursor) -> Pages:
+def _paged(cursor: sqlite3.Cursor, pager: Pager) -> Pages:
     with contextlib.closing(cursor):
-        while page := cursor.fetchmany(_PAGE_ROWS):
+        while page := cursor.fetchmany(pager.rows):
             yield page
 
 
@@ -55,9 +53,9 @@ class SqliteStore(SqlStore):
     single_writer = True
     driver_error = sqlite3.Error
 
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: str, *, foreign_keys: bool = False) -> None:
         super().__init__("")
-        self._given = path
+        self._given, self.foreign_keys = path, foreign_keys
         self._path = Path(path).expanduser().absolute()
         self._connection: sqlite3.Connection | None = None
         self._time_limit = self._deadline = math.inf
@@ -73,6 +71,7 @@ class SqliteStore(SqlStore):
             self._connection.set_progress_handler(lambda: time.monotonic() > self._deadline, 20_000)
             # Spilling a transaction's pages to the file would lock readers out until it ends.
             self.run("PRAGMA cache_spill = 8000")
+            self.run(f"PRAGMA foreign_keys = {int(self.foreign_keys)}")
         return self._connection
 
     def run(self, sql: str, params: Any = None) -> sqlite3.Cursor:
@@ -86,9 +85,9 @@ class SqliteStore(SqlStore):
                 if _code(error) != sqlite3.SQLITE_BUSY or time.monotonic() > give_up:
                     raise
 
-    def run_many(self, sql: str, columns: Sequence[Any]) -> None:
+    def run_many(self, sql: str, rows: Iterator[tuple[Any, ...]]) -> None:
         self._deadline = time.monotonic() + self._time_limit
-        self.connection.executemany(sql, zip(*columns, strict=True))
+        self.connection.executemany(sql, rows)
 
     def literal(self, params: Params, column: Column | None, value: Any) -> str:
         name = f"carpool_{len(params)}"
@@ -154,6 +153,9 @@ class SqliteStore(SqlStore):
             self._lock()
         self._time_limit = time_limit or math.inf
 
+    async def check_deferred(self) -> None:
+        """SQLite checks deferred foreign keys only at the commit."""
+
     @threaded
     def commit(self) -> None:
         self._end("COMMIT")
@@ -190,9 +192,7 @@ class SqliteStore(SqlStore):
         return SqliteTable(self, name, is_view=types[name] == "view")
 
     async def scans(self, selection: Selection) -> list[SqlScan]:
-        self._forget_tables()
-        table = await self.table(selection.table)
-        return await self.on_thread(lambda: open_scans(table, selection))
+        return await open_scans(self, selection)
 
     @threaded
     def raw(self, statement: Any, params: Any, room: Room | None) -> Found:
@@ -200,12 +200,13 @@ class SqliteStore(SqlStore):
         before = self.connection.total_changes
         cursor = self.run(statement, params)
         names = [column[0] for column in cursor.description or ()]
-        rows, nbytes = gather(_paged(cursor), room or Room(math.inf, math.inf))
+        pager = Pager()
+        rows, nbytes = pager.gather(_paged(cursor, pager), room or Room(math.inf, math.inf))
         written = cursor.rowcount
         if written < 0:
             written = self.connection.total_changes - before
         groups = [[dict(zip(names, row, strict=True)) for row in rows]] if room else []
-        return Found(groups, nbytes, None if command == "SELECT" else written)
+        return Found(groups, nbytes, None if only_reads(statement, command) else written)
 
 
 class SqliteTable(SqlTable):
@@ -227,12 +228,22 @@ class SqliteTable(SqlTable):
             )
         }
         self.key, self.key_order, self.identity = (), [], []
+        # Left to choose, SQLite may serve each window from an index that suits `where`.
+        self.by_key = f"{self.sql} NOT INDEXED"
         if not is_view:
             self._choose_key([column for column, _, in_key, _ in info if in_key])
         triggers = (
             "SELECT 1 FROM sqlite_master WHERE type = 'trigger' AND tbl_name = ? COLLATE NOCASE"
         )
-        self.entangled = is_view or bool(store.run(triggers, [name]).fetchall())
+        cascades = (
+            "SELECT 1 FROM sqlite_master, pragma_foreign_key_list(name) WHERE [table] = ? "
+            "COLLATE NOCASE AND (on_delete <> 'NO ACTION' OR on_update <> 'NO ACTION')"
+        )
+        reasons = [triggers, cascades] if store.foreign_keys else [triggers]
+        self.entangled = is_view or any(store.run(sql, [name]).fetchall() for sql in reasons)
+        self.computed = {column.name for column in self.visible if column.generated}
+        self.pager = Pager()
+        self._strays = 0
 
     def _pragma(self, fields: str, pragma: str, name: str) -> list[Any]:
         return self.store.run(f"SELECT {fields} FROM pragma_{pragma}(?)", [name]).fetchall()
@@ -242,6 +253,7 @@ class SqliteTable(SqlTable):
         if index is not None and (-1,) not in self._pragma("cid", "index_xinfo", index):
             # WITHOUT ROWID
             self.key_order = self._entries(index)[0]
+            self.by_key = f"{self.sql} INDEXED BY {quote(index)}"
             self.identity = [each.column for each in self.key_order]
             self.key = tuple(column.name for column in self.identity)
             return
@@ -259,6 +271,7 @@ class SqliteTable(SqlTable):
             index = next(filter(self._can_be_key, self._indexes), None)
         if index is not None:
             order, ties = self._entries(index)
+            self.by_key = f"{self.sql} INDEXED BY {quote(index)}"
             self.key = tuple(each.column.name for each in order)
             self.key_order = order if all(each.column.not_null for each in order) else order + ties
 
@@ -292,7 +305,13 @@ class SqliteTable(SqlTable):
         return f"{self.sql} INDEXED BY {quote(name)}", order, ties
 
     def pages(self, sql: str, params: Any, limit: float) -> Pages:
-        return _paged(self.store.run(sql, params))
+        return _paged(self.store.run(sql, params), self.pager)
+
+    def strictly(self, sql: str) -> str:
+        return in_backticks(sql)
+
+    def strays(self) -> int:
+        return self._strays
 
     def encode(self, column: Column, value: Any) -> Any:
         if isinstance(value, np.generic | np.ndarray):
@@ -320,10 +339,37 @@ class SqliteTable(SqlTable):
     ) -> None:
         assignments = ", ".join(f"{quote(column.name)} = ?" for column in columns)
         sql = f"UPDATE {self.sql} SET {assignments}{self._identified()}"
-        self.store.run_many(sql, [*map(self._encoded, columns, values), *identities])
+        self._write(sql, [*map(self._encoded, columns, values)], identities)
 
     def delete_rows(self, identities: Sequence[Any]) -> None:
-        self.store.run_many(f"DELETE FROM {self.sql}{self._identified()}", identities)
+        self._write(f"DELETE FROM {self.sql}{self._identified()}", [], identities)
+
+    def _write(self, sql: str, values: list[Any], identities: Sequence[Any]) -> None:
+        rows = zip(*values, *identities, strict=True)
+        if not self.entangled:
+            return self.store.run_many(sql, rows)
+        # SQLite counts changes only over all tables, so triggers of our own watch this one's.
+        writing: tuple[Any, ...] = ()
+
+        def each_row() -> Iterator[tuple[Any, ...]]:
+            nonlocal writing
+            for row in rows:
+                writing = row[len(values) :]
+                yield row
+
+        def changed(*identity: Any) -> None:
+            self._strays += identity != writing
+
+        self.store.connection.create_function("carpool_changed", -1, changed)
+        old = ", ".join(f"old.{quote(column.name)}" for column in self.identity)
+        for event in _EVENTS:
+            self.store.run(
+                f"CREATE TEMP TRIGGER carpool_{event} BEFORE {event} ON main.{self.sql} "
+                f"BEGIN SELECT carpool_changed({old}); END"
+            )
+        self.store.run_many(sql, each_row())
+        for event in _EVENTS:  # After an error, the rollback drops them.
+            self.store.run(f"DROP TRIGGER temp.carpool_{event}")
 
     def _joined(self, columns: Sequence[Column], wanted: Sequence[Key], nulls: list[str]) -> Pages:
         select = ", ".join(column.sql for column in self.visible)

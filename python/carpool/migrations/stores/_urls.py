@@ -13,6 +13,15 @@ ENVIRONMENT_VARIABLE = "CARPOOL_DATABASE_URL"
 
 _SCHEME = re.compile(r"(([a-z][a-z0-9]+)(?:\+\w+)?)://(.*)", re.IGNORECASE | re.DOTALL)
 _SCHEMES = "sqlite", "postgresql", "postgres", "mongodb"
+_FOREIGN_KEYS = re.compile(r"\b_?foreign_keys=(1|on|true|yes)\b", re.IGNORECASE)
+# What would otherwise pass for the path of a SQLite file.
+_MISTAKES = {
+    "is in quotes. Leave them out": re.compile(r"""['"].*://.*['"]$"""),
+    "is a JDBC URL. Leave out 'jdbc:'": re.compile(r"jdbc:", re.IGNORECASE),
+    "is a list of keywords. Write it as postgresql://user:password@host:port/database": re.compile(
+        r"(host|hostaddr|port|dbname|user|password|service)\s*="
+    ),
+}
 # The first runs to the last "@", because people leave "@" and "/" in passwords unescaped.
 _PASSWORDS = (
     re.compile(r"(:/+[^:/]*:)(.*)(?=@)", re.DOTALL),
@@ -43,6 +52,9 @@ def checked_url(url: object) -> str:
     text = text.strip()
     if not text:
         raise SetupError("url is empty. Give a database URL, or the path of a SQLite file.")
+    for mistake, pattern in _MISTAKES.items():
+        if pattern.match(text) and not os.path.exists(text):
+            raise SetupError(f"url {mistake}.")
     if (match := _SCHEME.match(text)) and match[2].lower() not in _SCHEMES:
         raise SetupError(
             f"url has the scheme {match[1]!r}, which carpool does not know. "
@@ -74,7 +86,10 @@ class Address:
         scheme, rest = match[2].lower(), match[3]
         if scheme == "sqlite":
             path = rest.removeprefix("/")
-            return SqliteStore(path if os.path.exists(path) else unquote(path.partition("?")[0]))
+            if os.path.exists(path):
+                return SqliteStore(path)
+            path, _, query = path.partition("?")
+            return SqliteStore(unquote(path), foreign_keys=bool(_FOREIGN_KEYS.search(query)))
         if scheme == "mongodb":
             try:
                 from carpool.migrations.stores._mongodb import MongoStore
