@@ -151,6 +151,20 @@ def test_a_unique_index_is_walked_in_its_order(mongo):
     assert seen == list(range(10))
 
 
+@pytest.mark.parametrize("change", [{"unique": False}, {"collation": {"locale": "en"}}])
+def test_an_index_that_was_made_again_with_other_options_asks_for_a_reset(mongo, change):
+    options = {"unique": True, "collation": CASELESS}
+    mongo.items(4, code=str)
+    mongo.index("items", "by_code", "code", **options)
+    migrations = Migrations(mongo.url)
+    migrations.define("m", "items", ranges=Range("by_code"))(increment)
+    migrations.run_sync(fixed_batch_size=2, **stop_after(1))
+    mongo.database.items.drop_index("by_code")
+    mongo.index("items", "by_code", "code", **options | change)
+    with pytest.raises(ValueError, match="reset"):
+        migrations.run_sync()
+
+
 @pytest.mark.parametrize("kind", ["array", "undefined"])
 def test_a_value_that_has_no_place_in_the_order_stops_the_run(mongo, kind):
     mongo.items(10, rank=abs)

@@ -198,7 +198,9 @@ class RangeScan(MongoScan):
         self._walk, self._earlier = walks[index], walks[:index]
         self.ordered_by, self.bounded_by = self._walk.ordered_by, self._walk.bounded_by
         descending = (f"{field} DESC" for field, way in self._walk.sort.items() if way < 0)
-        self.sorting = *descending, self._walk.collation["locale"]
+        collation = (f"{k} {v}" for k, v in sorted(self._walk.collation.items()) if k != "version")
+        # A position holds an `_id` only if the index has ties.
+        self.sorting = *descending, *collation, "tied" if self._walk.has_ties else "unique"
         self._watched = list(dict.fromkeys(field for walk in walks for field in walk.ordered_by))
         self._keys = Keys(collection, self._walk, self._watched)
         # Keys that are listed beyond what a chunk holds are wasted.
