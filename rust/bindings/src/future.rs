@@ -13,6 +13,7 @@ use pyo3::{PyTraverseError, PyVisit};
 
 use crate::context;
 use crate::few::Few;
+use crate::gathering;
 use crate::load::{Callback, Load};
 use crate::lock::Lock;
 use crate::outcome::{Failure, Outcome};
@@ -152,9 +153,11 @@ impl Load {
         function: Py<PyAny>,
         context: Option<Py<PyAny>>,
     ) -> PyResult<()> {
-        let this = slf.get();
+        let (py, this) = (slf.py(), slf.get());
         let context = match context {
-            None if this.event_loop.is_some() => Some(context::copy_current(slf.py())?.unbind()),
+            None if this.event_loop.is_some() && !gathering::is_callback(function.bind(py)) => {
+                Some(context::copy_current(py)?.unbind())
+            }
             given => given,
         };
         let mut state = this.state.locked();
@@ -165,7 +168,7 @@ impl Load {
         drop(state);
         let mut woken = wake::Woken::default();
         woken.push(slf.clone().unbind());
-        woken.schedule(slf.py(), this.event_loop.as_ref())
+        woken.schedule(py, this.event_loop.as_ref())
     }
 
     #[pyo3(signature = (function, /))]

@@ -8,6 +8,7 @@ mod context;
 mod entry;
 mod few;
 mod future;
+mod gathering;
 mod keys;
 mod lane;
 mod load;

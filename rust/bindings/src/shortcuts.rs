@@ -1,6 +1,6 @@
-//! Two ways around CPython's slow path for awaiting a future that is not its own.
+//! Ways around CPython's slow path for awaiting a future that is not its own.
 //!
-//! Neither changes what happens: where one does not apply, `future.rs` does the same work.
+//! None changes what happens: where one does not apply, `future.rs` does the same work.
 
 use std::ffi::CStr;
 
@@ -58,6 +58,16 @@ pub fn is_task_wakeup(callback: &Bound<'_, PyAny>) -> bool {
         ffi::PyCFunction_CheckExact(callback) != 0
             && CStr::from_ptr((*(*callback.cast::<ffi::PyCFunctionObject>()).m_ml).ml_name)
                 == c"task_wakeup"
+    }
+}
+
+/// Whether this is a Python function with that code object.
+#[inline]
+pub fn has_code(function: &Bound<'_, PyAny>, code: &Py<PyAny>) -> bool {
+    let function = function.as_ptr();
+    // SAFETY: the type is checked first, and the borrowed pointer is only compared.
+    unsafe {
+        ffi::PyFunction_Check(function) != 0 && ffi::PyFunction_GetCode(function) == code.as_ptr()
     }
 }
 

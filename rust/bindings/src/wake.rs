@@ -9,6 +9,7 @@ use pyo3::types::PyDict;
 use pyo3::{PyTraverseError, PyVisit, intern};
 
 use crate::context;
+use crate::gathering::{self, Streak};
 use crate::load::{Callback, Load};
 use crate::lock::Lock;
 use crate::outcome::Outcome;
@@ -64,31 +65,54 @@ impl Woken {
     /// Each callback stands alone. An error that should stop the loop is raised after the last.
     fn run(self, py: Python<'_>) -> PyResult<()> {
         let mut stop = None;
+        let mut check = |called: PyResult<()>, load: &Bound<'_, Load>| {
+            let Err(error) = called else { return };
+            let stops = error.is_instance_of::<PyKeyboardInterrupt>(py)
+                || error.is_instance_of::<PySystemExit>(py);
+            if stops && stop.is_none() {
+                stop = Some(error);
+            } else {
+                report(py, load.get().event_loop.as_ref(), "a load's callback failed", error);
+            }
+        };
         let event_loop = self.0.get(FEW).and_then(|load| load.get().event_loop.as_ref());
         let finished = event_loop.and_then(|each| finished_future(each.bind(py)).ok());
+        let mut streak: Option<Streak<'_>> = None;
         for load in self.0 {
             let load = load.into_bound(py);
             let mut state = load.get().state.locked();
-            let finished =
-                finished.as_ref().filter(|_| matches!(state.outcome, Some(Outcome::Value(_))));
+            let has_value = matches!(state.outcome, Some(Outcome::Value(_)));
             let callbacks = take(&mut state.callbacks);
             drop(state);
             callbacks.for_each(|Callback { function, context }| {
                 let function = function.into_bound(py);
-                let argument = finished.filter(|_| is_task_wakeup(&function)).unwrap_or(&load);
+                if let Some(streak) = &mut streak
+                    && has_value
+                    && streak.callback.is(&function)
+                {
+                    streak.last = load.clone();
+                    streak.before_last += 1;
+                    return;
+                }
+                if let Some(ended) = streak.take() {
+                    check(ended.tell(), &ended.last);
+                }
+                if has_value && context.is_none() && gathering::is_callback(&function) {
+                    streak =
+                        Some(Streak { callback: function, last: load.clone(), before_last: 0 });
+                    return;
+                }
+                let finished = finished.as_ref().filter(|_| has_value && is_task_wakeup(&function));
+                let argument = finished.unwrap_or(&load);
                 let called = match context {
                     Some(context) => context::run(&context.into_bound(py), &function, argument),
                     None => function.call1((argument,)).map(drop),
                 };
-                let Err(error) = called else { return };
-                let stops = error.is_instance_of::<PyKeyboardInterrupt>(py)
-                    || error.is_instance_of::<PySystemExit>(py);
-                if stops && stop.is_none() {
-                    stop = Some(error);
-                } else {
-                    report(py, load.get().event_loop.as_ref(), "a load's callback failed", error);
-                }
+                check(called, &load);
             });
+        }
+        if let Some(ended) = streak {
+            check(ended.tell(), &ended.last);
         }
         stop.map_or(Ok(()), Err)
     }
