@@ -14,6 +14,7 @@ import pymongo
 
 OWNERS = 10_000
 PAGE = 100
+FIRST_COUNT = 2
 _TEXT = random.Random(0).randbytes(2**20).hex()
 
 
@@ -29,7 +30,8 @@ def owner_rows():
 
 
 def document_rows(sizes):
-    return ((key, 0, _TEXT[key : key + size]) for key, size in enumerate(sizes.tolist()))
+    # SQLite stores 0 and 1 in no bytes, so a run that went from 1 to 2 would rewrite whole rows.
+    return ((key, FIRST_COUNT, _TEXT[key : key + size]) for key, size in enumerate(sizes.tolist()))
 
 
 TABLES = {

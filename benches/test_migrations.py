@@ -124,7 +124,7 @@ def test_skewed_documents(bench, db, shape):
         started = time.perf_counter()
         migrations, status = migrate(db.url, table="documents", **options)
         seconds = time.perf_counter() - started
-        assert db.count("documents", n=runs) == ROWS
+        assert db.count("documents", n=databases.FIRST_COUNT + runs) == ROWS
         figures = {"sizing": label, "rows/s": ROWS / seconds}
         figures |= {"transactions": status.batches, "wasted attempts": status.retries}
         bench.figures("Migrations on skewed sizes", f"{db.name}, {shape}" * (runs == 1), figures)

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import functools
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 from carpool._errors import LimitExceededError
 from carpool._options import wrong_type
@@ -28,7 +28,10 @@ from carpool.migrations.stores._protocol import (
 )
 
 _T = TypeVar("_T")
+_Loader: TypeAlias = Batcher[Key, list[Row]]
 
+# Keys that need none of the checks which others get.
+_PLAIN_KEYS = int, str
 WAVE_ROWS = 500
 
 
@@ -39,7 +42,8 @@ class Access:
         self._store, self._scan, self._guard, self._attempt = store, scan, guard, attempt
         self._meter, self._preview = attempt.meter, attempt.preview
         self._batched = batched
-        self._loaders: dict[tuple[object, ...], Batcher[Key, list[Row]]] = {}
+        self._loaders: dict[tuple[object, ...], _Loader] = {}
+        self._by_plain_key: dict[str, _Loader] = {}
         self._tables: dict[str, Table] = {}
         self._describing: dict[str, asyncio.Event] = {}
         self._turn = asyncio.Lock()
@@ -218,12 +222,15 @@ class Access:
         if not self._batched or not _hashable(values):
             return self._find_one(table, columns, values)
         # True equals 1 in Python, but not in every database, so they never share a batch.
-        kind = table, columns, bool in map(type, values) and tuple(map(type, values))
-        if (loader := self._loaders.get(kind)) is None:
+        types = tuple(map(type, values)) if bool in map(type, values) else ()
+        return self._loader(table, columns, types).load(values)
+
+    def _loader(self, table: Table, columns: tuple[str, ...], types: object = ()) -> _Loader:
+        if (loader := self._loaders.get(kind := (table, columns, types))) is None:
             find = functools.partial(self._find_many, table, columns)
             loader = Batcher(find, max_size=64 * WAVE_ROWS, max_wait=0, key=identity)
             self._loaders[kind] = loader
-        return loader.load(values)
+        return loader
 
     async def _find_one(self, table: Table, columns: tuple[str, ...], values: Key) -> list[Row]:
         return (await self._find_many(table, columns, [values]))[0]
@@ -231,9 +238,14 @@ class Access:
     async def get(self, ctx: MigrationContext, name: str, key: Any) -> Row | None:
         """Guards itself: a second coroutine would be a tenth of what a row with a lookup costs."""
         try:
-            table = self._tables.get(name) or await self._table(name)
-            values = _key_of(table, key)
-            rows = await self._look_up(table, table.key, values) if None not in values else None
+            if type(key) in _PLAIN_KEYS and (loader := self._by_plain_key.get(name)) is not None:
+                rows = await loader.load((key,))
+            else:
+                table = self._tables.get(name) or await self._table(name)
+                values = _key_of(table, key)
+                if self._batched and len(values) == 1:
+                    self._by_plain_key[name] = self._loader(table, table.key)
+                rows = await self._look_up(table, table.key, values) if None not in values else []
         except Exception as error:
             self.doom(error, ctx._ref)
             raise
