@@ -1,6 +1,7 @@
 """Runs `async def` tests, each on a new loop, and makes hypothesis repeatable."""
 
 import asyncio
+import collections
 import importlib
 import inspect
 import sys
@@ -26,3 +27,11 @@ def pytest_pyfunc_call(pyfuncitem):
     with asyncio.Runner(loop_factory=fixtures.get("loop_factory")) as runner:
         runner.run(test(**{name: fixtures[name] for name in inspect.signature(test).parameters}))
     return True
+
+
+def pytest_terminal_summary(terminalreporter):
+    """One line for each reason to skip, however many tests it stopped."""
+    skipped = terminalreporter.stats.get("skipped", [])
+    reasons = collections.Counter(each.longrepr[2].removeprefix("Skipped: ") for each in skipped)
+    for reason, count in reasons.items():
+        terminalreporter.write_line(f"{count} skipped: {reason}", yellow=True)

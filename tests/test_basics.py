@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 import carpool
-from carpool._durations import to_seconds
+from carpool._core.durations import to_seconds
 from carpool.resilience import Retry
 
 

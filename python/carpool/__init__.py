@@ -3,35 +3,51 @@
 `Batcher` is here. See also `carpool.resilience`, `carpool.migrations` and `carpool.testing`.
 """
 
-from carpool._context import ExecutionContext, current_context
-from carpool._errors import (
-    AbortedError,
-    BatcherClosedError,
-    BatchResultError,
-    BatchSizeExhaustedError,
-    CarpoolError,
-    CircuitOpenError,
-    ConcurrencyRejectedError,
-    LimitExceededError,
-    MigrationFailedError,
-    MigrationIncompleteError,
-    MissingResultError,
-    QueueFullError,
-    RateLimitRejectedError,
-    RejectedError,
-    TimeoutRejectedError,
-)
-from carpool._signal import Signal
+import typing as _typing
+
+from carpool._core.context import ExecutionContext, current_context
+from carpool._core.errors import AbortedError, CarpoolError
+from carpool._core.exports import publish as _publish
+from carpool._core.signal import Signal
 from carpool.batching import (
     Batcher,
+    BatcherClosedError,
     BatcherStats,
+    BatchResultError,
+    BatchSizeExhaustedError,
     BatchSizer,
+    MissingResultError,
+    QueueFullError,
     Simulation,
     ThreadBatcher,
     batched,
     identity,
     simulate,
 )
+from carpool.resilience import (
+    CircuitOpenError,
+    ConcurrencyRejectedError,
+    RateLimitRejectedError,
+    RejectedError,
+    TimeoutRejectedError,
+)
+
+if _typing.TYPE_CHECKING:
+    from carpool.migrations import (
+        LimitExceededError,
+        MigrationFailedError,
+        MigrationIncompleteError,
+    )
+else:
+
+    def __getattr__(name: str) -> object:
+        # The migrations' errors are fetched on demand, so that a service does not import the rest.
+        if name not in __all__:
+            raise AttributeError(f"module 'carpool' has no attribute {name!r}")
+        import carpool.migrations
+
+        return getattr(carpool.migrations, name)
+
 
 __all__ = [
     "AbortedError",
@@ -61,3 +77,5 @@ __all__ = [
     "identity",
     "simulate",
 ]
+
+_publish(globals())

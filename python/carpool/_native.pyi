@@ -6,7 +6,7 @@ from typing import Any, Generic, Literal, Self, TypeAlias, TypeVar, final, overl
 
 from typing_extensions import disjoint_base
 
-from carpool._signal import Signal
+from carpool._core.signal import Signal
 
 __all__ = [
     "Batch",

@@ -2,7 +2,8 @@
 
 import pytest
 
-from carpool.migrations import Migrations, _lease
+from carpool.migrations import Migrations
+from carpool.migrations._engine import lease as _lease
 from tests.migrations import backends
 from tests.servers import postgres as servers
 from tests.servers.mongodb import mongodb

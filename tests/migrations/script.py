@@ -6,7 +6,8 @@ It prints how many rows are done after each batch. SCHEDULER names a Dask cluste
 import os
 import sys
 
-from carpool.migrations import Migrations, _lease
+from carpool.migrations import Migrations
+from carpool.migrations._engine import lease as _lease
 
 _lease.LEASE_SECONDS = float(os.environ.get("LEASE_SECONDS", _lease.LEASE_SECONDS))
 migrations = Migrations()

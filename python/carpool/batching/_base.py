@@ -7,8 +7,8 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any, Generic, Self, TypeVar
 
-from carpool._errors import BatcherClosedError
 from carpool._native import BatcherCore
+from carpool.batching._errors import BatcherClosedError
 from carpool.batching._nesting import RUNNING
 from carpool.batching._settings import Settings
 

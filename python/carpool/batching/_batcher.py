@@ -8,9 +8,9 @@ import functools
 from collections.abc import Awaitable, Callable
 from typing import Any, Generic, Self, TypeVar, Unpack
 
-from carpool._clock import call_on
-from carpool._durations import Duration
-from carpool._options import flag, function
+from carpool._core.clock import call_on
+from carpool._core.durations import Duration
+from carpool._core.options import flag, function
 from carpool.batching._base import BaseBatcher
 from carpool.batching._lane import BaseLane
 from carpool.batching._nesting import Run

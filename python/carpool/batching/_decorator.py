@@ -9,8 +9,8 @@ import weakref
 from collections.abc import Callable, Coroutine
 from typing import Any, Protocol, TypeVar, Unpack, overload
 
-from carpool._durations import Duration
-from carpool._options import function
+from carpool._core.durations import Duration
+from carpool._core.options import function
 from carpool.batching._batcher import Batcher
 from carpool.batching._settings import AsyncResults, Options, Settings, batch_context
 

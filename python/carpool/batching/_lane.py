@@ -8,9 +8,10 @@ from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager
 from typing import Any
 
-from carpool._errors import AbortedError, QueueFullError
+from carpool._core.errors import AbortedError
 from carpool._native import Batch, Lane, Timers
 from carpool.batching._base import BaseBatcher
+from carpool.batching._errors import QueueFullError
 from carpool.batching._nesting import RUNNING, Holders, Run
 from carpool.batching._results import line_up
 from carpool.batching._settings import Settings

@@ -13,8 +13,8 @@ from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
+from carpool._core.signal import AMBIENT, Signal
 from carpool._native import Batch, Load, wire
-from carpool._signal import AMBIENT, Signal
 
 if TYPE_CHECKING:
     from carpool.batching._lane import BaseLane

@@ -7,8 +7,8 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from carpool._errors import BatchResultError, MissingResultError
 from carpool._native import Batch
+from carpool.batching._errors import BatchResultError, MissingResultError
 
 if TYPE_CHECKING:
     from carpool.batching._settings import Settings

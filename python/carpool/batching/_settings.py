@@ -8,11 +8,10 @@ from collections.abc import Awaitable, Callable, Hashable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from typing import TYPE_CHECKING, Any, TypeAlias, TypedDict, TypeVar
 
-from carpool._clock import Clock, check_clock
-from carpool._context import AMBIENT
-from carpool._durations import Duration, to_seconds
-from carpool._native import identity
-from carpool._options import (
+from carpool._core.clock import Clock, check_clock
+from carpool._core.context import AMBIENT
+from carpool._core.durations import Duration, to_seconds
+from carpool._core.options import (
     ErrorFilter,
     error_filter,
     flag,
@@ -21,6 +20,7 @@ from carpool._options import (
     whole_number,
     wrong_type,
 )
+from carpool._native import identity
 from carpool.batching._nesting import holders_of
 from carpool.batching._results import NO_DEFAULT
 from carpool.batching._sizer import BatchSizer

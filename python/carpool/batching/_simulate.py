@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, NamedTuple
 
-from carpool._durations import Duration, to_seconds
-from carpool._errors import BatchSizeExhaustedError
-from carpool._options import positive_number, wrong_type
+from carpool._core.durations import Duration, to_seconds
+from carpool._core.options import positive_number, wrong_type
+from carpool.batching._errors import BatchSizeExhaustedError
 from carpool.batching._sizer import BatchSizer, unknown_metric
 
 if TYPE_CHECKING:

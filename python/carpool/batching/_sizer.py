@@ -10,9 +10,9 @@ from types import MappingProxyType
 from typing import Any, Literal, Self
 
 from carpool import _native
-from carpool._durations import Duration, to_seconds
-from carpool._errors import BatchSizeExhaustedError
-from carpool._options import positive_number, whole_number, wrong_type
+from carpool._core.durations import Duration, to_seconds
+from carpool._core.options import positive_number, whole_number, wrong_type
+from carpool.batching._errors import BatchSizeExhaustedError
 
 _FORMAT = 1
 _LARGEST = 2**53  # The estimator's largest size.

@@ -13,13 +13,13 @@ import weakref
 from collections.abc import Callable, Iterable
 from typing import Any, Generic, Literal, Self, TypeVar, Unpack, overload
 
-from carpool._durations import Duration, to_seconds
-from carpool._errors import TimeoutRejectedError
-from carpool._options import function, is_kind
-from carpool._signal import Signal
+from carpool._core.durations import Duration, to_seconds
+from carpool._core.options import function, is_kind
+from carpool._core.signal import Signal
 from carpool.batching._base import BaseBatcher, BatcherStats
 from carpool.batching._settings import Options, Results, Settings, batch_context
 from carpool.batching._workers import ThreadLane
+from carpool.resilience._errors import TimeoutRejectedError
 
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")

@@ -14,12 +14,12 @@ from typing import Annotated, NoReturn, TypeAlias
 
 import typer
 
-from carpool._durations import to_seconds
+from carpool._core.durations import to_seconds
 from carpool.cli import _demo, _loading, _plot, _report, _series, _watch
 from carpool.cli._terminal import Exit, console, printable, say, stdout_to_stderr
 from carpool.migrations import Migrations
-from carpool.migrations._problems import SetupError
-from carpool.migrations._specs import checked_name
+from carpool.migrations._model.errors import SetupError
+from carpool.migrations._model.specs import checked_name
 from carpool.migrations.stores._urls import ENVIRONMENT_VARIABLE, checked_url
 
 # What typer returns for a KeyboardInterrupt.

@@ -10,8 +10,8 @@ from pathlib import Path
 from types import ModuleType
 
 from carpool.migrations import Migrations
-from carpool.migrations._api import IMPORTING
-from carpool.migrations._problems import SetupError, unknown
+from carpool.migrations._api.migrations import IMPORTING
+from carpool.migrations._model.errors import SetupError, unknown
 
 _OURS = str(Path(__file__).parents[1]) + os.sep, str(Path(importlib.__file__).parent), "<"
 

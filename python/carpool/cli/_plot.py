@@ -7,9 +7,9 @@ import numpy as np
 import numpy.typing as npt
 
 from carpool.cli._terminal import printable
-from carpool.migrations._meter import amount
-from carpool.migrations._problems import SetupError, missing_extra
-from carpool.migrations._state import history_field
+from carpool.migrations._engine.state import history_field
+from carpool.migrations._kinds.meter import amount
+from carpool.migrations._model.errors import SetupError, missing_extra
 
 # A rolled-back attempt can be far over a limit, which would flatten everything else.
 _HIGHEST_SHARE = 1.25

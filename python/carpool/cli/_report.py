@@ -13,7 +13,7 @@ from rich.text import Text
 
 from carpool.cli._terminal import count, printable, without_passwords
 from carpool.migrations import Change, Status
-from carpool.migrations._problems import shown
+from carpool.migrations._model.errors import shown
 
 _STYLES = {
     "done": "green",

@@ -18,7 +18,7 @@ from carpool.cli._loading import own_frames
 from carpool.cli._progress import Display
 from carpool.cli._terminal import Exit, console, count, printable, say
 from carpool.migrations import Migrations, Status
-from carpool.migrations._problems import SetupError, UnreachableError, missing_extra
+from carpool.migrations._model.errors import SetupError, UnreachableError, missing_extra
 
 # The bar does without a total rather than keep the migration, or a SQLite writer, waiting.
 _COUNTING_SECONDS = 2

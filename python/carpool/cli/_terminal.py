@@ -11,7 +11,7 @@ from typing import TextIO
 from rich.console import Console
 from rich.text import Text
 
-from carpool.migrations._problems import SetupError, UnreachableError
+from carpool.migrations._model.errors import SetupError, UnreachableError
 from carpool.migrations.stores._urls import hide_password
 
 _MAY_HOLD_PASSWORD = re.compile(r":/+\S+|password\s*=\s*(?:'[^']*'|\S*)", re.IGNORECASE)

@@ -11,10 +11,10 @@ from collections.abc import Awaitable, Iterable, Mapping
 from contextlib import AbstractAsyncContextManager
 from typing import Any, TypeVar
 
-from carpool._errors import BatchResultError
+from carpool._core.options import wrong_type
 from carpool._native import Batch, gather, running_loop
-from carpool._options import wrong_type
 from carpool.batching._batcher import Batcher, LoopLane
+from carpool.batching._errors import BatchResultError
 from carpool.batching._settings import Settings, batch_context
 
 _T = TypeVar("_T")

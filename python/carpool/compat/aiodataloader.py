@@ -8,8 +8,8 @@ import sys
 from collections.abc import Callable, Coroutine, Iterable, MutableMapping
 from typing import Any, Generic, Self, TypeVar
 
+from carpool._core.options import is_kind
 from carpool._native import follow, identity
-from carpool._options import is_kind
 from carpool.compat._loader import (
     BaseLoader,
     Lock,

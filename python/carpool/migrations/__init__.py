@@ -1,11 +1,16 @@
 """Online data migrations that size their own batches, survive crashes and batch their lookups."""
 
-from carpool._errors import LimitExceededError, MigrationFailedError, MigrationIncompleteError
-from carpool.migrations._api import Migrations
-from carpool.migrations._context import MigrationContext
-from carpool.migrations._specs import Limits, Progress, Range
-from carpool.migrations._status import Change, Status
-from carpool.migrations._values import DELETE, JSON_NULL, UNSET
+from carpool._core.exports import publish as _publish
+from carpool.migrations._api.migrations import Migrations
+from carpool.migrations._kinds.rows.context import MigrationContext
+from carpool.migrations._model.errors import (
+    LimitExceededError,
+    MigrationFailedError,
+    MigrationIncompleteError,
+)
+from carpool.migrations._model.specs import Limits, Progress, Range
+from carpool.migrations._model.status import Change, Status
+from carpool.migrations._model.values import DELETE, JSON_NULL, UNSET
 
 __all__ = [
     "DELETE",
@@ -22,3 +27,5 @@ __all__ = [
     "Range",
     "Status",
 ]
+
+_publish(globals())

@@ -7,18 +7,18 @@ import re
 from collections.abc import Callable
 from typing import Concatenate, ParamSpec, Self
 
-from carpool._clock import Clock, check_clock
-from carpool._options import plain_function
-from carpool.resilience._circuit_breaker import CircuitBreaker
-from carpool.resilience._concurrency_limit import ConcurrencyLimit
+from carpool._core.clock import Clock, check_clock
+from carpool._core.options import plain_function
 from carpool.resilience._events import Event
-from carpool.resilience._fallback import Fallback
-from carpool.resilience._hedging import Hedging
 from carpool.resilience._pipeline import Pipeline, check_strategy
-from carpool.resilience._rate_limit import RateLimit
-from carpool.resilience._retry import Retry
+from carpool.resilience._strategies.circuit_breaker import CircuitBreaker
+from carpool.resilience._strategies.concurrency_limit import ConcurrencyLimit
+from carpool.resilience._strategies.fallback import Fallback
+from carpool.resilience._strategies.hedging import Hedging
+from carpool.resilience._strategies.rate_limit import RateLimit
+from carpool.resilience._strategies.retry import Retry
+from carpool.resilience._strategies.timeout import Timeout
 from carpool.resilience._strategy import Strategy
-from carpool.resilience._timeout import Timeout
 
 _P = ParamSpec("_P")
 

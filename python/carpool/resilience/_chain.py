@@ -6,10 +6,9 @@ from collections.abc import Awaitable, Callable, Sequence
 from types import MethodType
 from typing import Any, NoReturn
 
-from carpool._clock import Clock
-from carpool._context import Invocation, get_ambient, live_ambient
-from carpool._signal import obeyed_signal
-from carpool.resilience._circuit_breaker import CircuitBreaker, Window
+from carpool._core.clock import Clock
+from carpool._core.context import Invocation, get_ambient, live_ambient
+from carpool._core.signal import obeyed_signal
 from carpool.resilience._events import Event
 from carpool.resilience._invoke import (
     Misuse,
@@ -20,8 +19,9 @@ from carpool.resilience._invoke import (
     original,
 )
 from carpool.resilience._judge import Judging
+from carpool.resilience._strategies.circuit_breaker import CircuitBreaker, Window
+from carpool.resilience._strategies.timeout import Timeout
 from carpool.resilience._strategy import CANCELLATIONS, Call, Strategy, StrategyContext
-from carpool.resilience._timeout import Timeout
 
 
 class Chain:

@@ -8,7 +8,7 @@ import threading
 from typing import TYPE_CHECKING, TypeAlias
 
 if TYPE_CHECKING:
-    from carpool._clock import Clock
+    from carpool._core.clock import Clock
 
 
 class LoopGate:

@@ -6,8 +6,8 @@ from collections.abc import Awaitable
 from types import CoroutineType
 from typing import Any
 
-from carpool._context import Invocation, set_ambient
-from carpool._errors import CarpoolError
+from carpool._core.context import Invocation, set_ambient
+from carpool._core.errors import CarpoolError
 from carpool._native import running_loop
 from carpool.resilience._cancellation import current_task, review
 from carpool.resilience._strategy import CANCELLATIONS, StrategyContext

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
-from carpool._options import ErrorFilter, error_filter, plain_function
+from carpool._core.options import ErrorFilter, error_filter, plain_function
 from carpool.resilience._invoke import original
 from carpool.resilience._strategy import StrategyContext
 

@@ -7,15 +7,15 @@ import inspect
 from collections.abc import Awaitable, Callable
 from typing import Any, ParamSpec, TypeVar, cast, overload
 
-from carpool._clock import Clock, check_clock
-from carpool._context import AMBIENT
-from carpool._options import function, is_kind, plain_function, wrong_type
-from carpool._signal import obeyed_signal
+from carpool._core.clock import Clock, check_clock
+from carpool._core.context import AMBIENT
+from carpool._core.options import function, is_kind, plain_function, wrong_type
+from carpool._core.signal import obeyed_signal
 from carpool.resilience._chain import Chain
-from carpool.resilience._circuit_breaker import CircuitBreaker
 from carpool.resilience._events import Event
 from carpool.resilience._invoke import NeedsLoopError, needs_a_loop, original
 from carpool.resilience._outcome import Failure, Outcome, Success
+from carpool.resilience._strategies.circuit_breaker import CircuitBreaker
 from carpool.resilience._strategy import Strategy
 
 _P = ParamSpec("_P")

@@ -6,16 +6,17 @@ import asyncio
 from collections.abc import Awaitable, Callable, Mapping
 from typing import TYPE_CHECKING, Any, Protocol, TypeAlias, TypeVar
 
-from carpool._context import ExecutionContext, Invocation
-from carpool._durations import Duration, to_seconds
-from carpool._errors import AbortedError, RejectedError
+from carpool._core.context import ExecutionContext, Invocation
+from carpool._core.durations import Duration, to_seconds
+from carpool._core.errors import AbortedError
+from carpool.resilience._errors import RejectedError
 from carpool.resilience._events import Event, report
 from carpool.resilience._gate import Gate, LoopGate, ThreadGate
 from carpool.resilience._outcome import Failure
 
 if TYPE_CHECKING:
-    from carpool.resilience._circuit_breaker import Window
-    from carpool.resilience._timeout import Expiry
+    from carpool.resilience._strategies.circuit_breaker import Window
+    from carpool.resilience._strategies.timeout import Expiry
 
 _E = TypeVar("_E", bound=RejectedError)
 

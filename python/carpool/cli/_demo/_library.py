@@ -10,8 +10,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from carpool import CarpoolError
-from carpool.migrations._meter import amount
-from carpool.migrations._problems import SetupError
+from carpool.migrations._kinds.meter import amount
+from carpool.migrations._model.errors import SetupError
 
 _SCHEMA = """
 CREATE TABLE modules (id INTEGER PRIMARY KEY, path TEXT NOT NULL, source TEXT NOT NULL);

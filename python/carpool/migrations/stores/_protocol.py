@@ -10,9 +10,9 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
-from carpool.migrations._problems import SetupError, shown
-from carpool.migrations._specs import Range, bounds_of
-from carpool.migrations._values import Row, Special
+from carpool.migrations._model.errors import SetupError, shown
+from carpool.migrations._model.specs import Range, bounds_of
+from carpool.migrations._model.values import Row, Special
 
 # A place in a scan's order: any JSON-ready value but None. It is lossless, and only the store
 # looks inside. A row gives the same position each time it is read.

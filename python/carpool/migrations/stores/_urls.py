@@ -5,8 +5,8 @@ import re
 from dataclasses import dataclass, field
 from urllib.parse import unquote
 
-from carpool._options import wrong_type
-from carpool.migrations._problems import SetupError, missing_extra
+from carpool._core.options import wrong_type
+from carpool.migrations._model.errors import SetupError, missing_extra
 from carpool.migrations.stores._protocol import Store
 
 ENVIRONMENT_VARIABLE = "CARPOOL_DATABASE_URL"
@@ -78,7 +78,7 @@ class Address:
 
     def store(self) -> Store:
         """A new store, not yet connected."""
-        from carpool.migrations.stores._sqlite import SqliteStore
+        from carpool.migrations.stores._sqlite.store import SqliteStore
 
         match = _SCHEME.match(self.url)
         if match is None:
@@ -92,13 +92,13 @@ class Address:
             return SqliteStore(unquote(path), foreign_keys=bool(_FOREIGN_KEYS.search(query)))
         if scheme == "mongodb":
             try:
-                from carpool.migrations.stores._mongodb import MongoStore
+                from carpool.migrations.stores._mongodb.store import MongoStore
             except ImportError as error:
                 raise missing_extra("mongodb", "MongoDB") from error
             srv = "+srv" if match[1].lower() == "mongodb+srv" else ""
             return MongoStore(f"mongodb{srv}://{rest}")
         try:
-            from carpool.migrations.stores._postgres import PostgresStore
+            from carpool.migrations.stores._postgres.store import PostgresStore
         except ImportError as error:
             raise missing_extra("postgres", "PostgreSQL") from error
         return PostgresStore(f"postgresql://{rest}", self.state_schema or "public")

@@ -1,0 +1,1 @@
+"""What every part of carpool builds on."""

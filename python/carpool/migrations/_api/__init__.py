@@ -1,0 +1,1 @@
+"""`Migrations`, and the checks of its arguments."""

@@ -1,0 +1,1 @@
+"""Runs any kind of migration on any store."""

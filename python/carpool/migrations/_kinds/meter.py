@@ -1,0 +1,101 @@
+"""What one attempt has used of its limits."""
+
+import math
+from collections.abc import Mapping
+from time import perf_counter
+
+from carpool.migrations._model.errors import LimitExceededError
+from carpool.migrations._model.specs import METRICS
+from carpool.migrations.stores._protocol import Room
+
+_AMOUNTS = {
+    "bytes_read": "reads {}",
+    "rows_read": "reads {} rows",
+    "bytes_written": "writes {}",
+    "rows_written": "writes {} rows",
+    "queries": "makes {} queries",
+    "time": "takes {}",
+}
+# The last rows' writes and the commit still have to fit after an early stop.
+_TIME_RESERVE = 0.1
+
+
+def amount(metric: str, value: float) -> str:
+    if metric == "time":
+        return f"{value:.3g} s"
+    if not metric.startswith("bytes"):
+        return f"{value:,.0f}"
+    for unit, size in ("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10):
+        if value >= size:
+            return f"{value / size:.1f}".removesuffix(".0") + f" {unit}"
+    return f"{value:,.0f} bytes"
+
+
+class Meter:
+    """`stop_share` is how much of any limit ends the batch early; None never does."""
+
+    def __init__(self, limits: Mapping[str, float], stop_share: float | None) -> None:
+        self.limits = dict.fromkeys(METRICS, math.inf) | dict(limits)
+        self.used: dict[str, float] = dict.fromkeys(METRICS, 0)
+        self.started = perf_counter()
+        self._stops = dict.fromkeys(METRICS, math.inf)
+        if stop_share is not None:
+            self._stops = {metric: limit * stop_share for metric, limit in self.limits.items()}
+            self._stops["time"] *= 1 - _TIME_RESERVE
+        self._marks = self.limits if stop_share is None else self._stops
+        self._before = self.used.copy()
+
+    def add(self, **amounts: float) -> None:
+        """Count these and the time so far. Raises if any limit has been crossed."""
+        used = self.usage()
+        for metric, more in amounts.items():
+            used[metric] += more
+        for metric, limit in self.limits.items():
+            if used[metric] > limit:
+                did = _AMOUNTS[metric].format(amount(metric, used[metric]))
+                raise LimitExceededError(
+                    metric, f"{did}, over the {metric} limit of {amount(metric, limit)}"
+                )
+
+    def usage(self) -> dict[str, float]:
+        self.used["time"] = perf_counter() - self.started
+        return self.used
+
+    def room(self) -> Room:
+        limits, used = self.limits, self.used
+        return Room(
+            limits["rows_read"] - used["rows_read"], limits["bytes_read"] - used["bytes_read"]
+        )
+
+    def before_stop(self, metric: str) -> float:
+        return self._stops[metric] - self.used[metric]
+
+    def halfway(self, metric: str) -> float:
+        """The usage at which to look again: half of the way to a stop or to the limit."""
+        return (self.used[metric] + self._marks[metric]) / 2
+
+    def read_ahead(self, rows: int, nbytes: int) -> None:
+        """Count rows that are yet to be handled, and so say nothing about the next step's cost."""
+        self.add(queries=1, rows_read=rows, bytes_read=nbytes)
+        self._before = self.used.copy()
+
+    def is_past_stop(self) -> bool:
+        """A quick look at what single rows add to, for rows that run at once."""
+        used, marks = self.used, self._marks
+        if (
+            perf_counter() - self.started <= marks["time"]
+            and used["bytes_written"] <= marks["bytes_written"]
+            and used["rows_written"] <= marks["rows_written"]
+        ):
+            return False
+        self.add()
+        return True
+
+    def is_full(self) -> bool:
+        """Whether to stop early: near a limit, or where another step like the last crosses one."""
+        used, before, self._before = self.used, self._before, self.used.copy()
+        return any(
+            used[metric] > stop or 2 * used[metric] - before[metric] > self.limits[metric]
+            for metric, stop in self._stops.items()
+            if stop < math.inf
+        )

@@ -1,0 +1,1 @@
+"""Plain data and errors. Nothing here does I/O."""

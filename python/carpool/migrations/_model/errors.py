@@ -1,0 +1,131 @@
+"""What can go wrong, inside the package and in setting a migration up."""
+
+import asyncio
+import difflib
+import reprlib
+from collections.abc import Iterable
+
+from carpool._core.errors import CarpoolError
+from carpool.migrations._model.status import Status
+
+_short = reprlib.Repr()
+_short.maxstring = _short.maxother = _short.maxlong = 200
+
+
+class LimitExceededError(CarpoolError, RuntimeError):
+    """A batch crossed the limit on `metric`. A migration retries it at half the size."""
+
+    def __init__(self, metric: str | None = None, message: str | None = None) -> None:
+        limit = "a limit" if metric is None else f"the {metric} limit"
+        super().__init__(message or f"the batch crossed {limit}")
+        self.metric = metric
+
+
+class MigrationFailedError(CarpoolError, RuntimeError):
+    """A migration stopped on an error. `key` is the row's, where one row is to blame."""
+
+    def __init__(self, message: str, status: Status, key: object = None) -> None:
+        super().__init__(message)
+        self.status = status
+        self.key = key
+
+
+class MigrationIncompleteError(CarpoolError, RuntimeError):
+    """A series stopped at a migration that was cancelled or is running elsewhere."""
+
+    def __init__(self, message: str, statuses: list[Status]) -> None:
+        super().__init__(message)
+        self.statuses = statuses
+
+
+class SetupError(CarpoolError, ValueError):
+    """A migration cannot start as it was set up. The message is all that the user needs."""
+
+
+class UnknownNameError(SetupError, LookupError):
+    """There is no such table, column, index or migration."""
+
+
+class UnreachableError(ConnectionError, SetupError):
+    """The first connection to the database failed."""
+
+
+class MissingFileError(FileNotFoundError, SetupError):
+    """The SQLite file does not exist."""
+
+
+class MissingExtraError(ImportError, SetupError):
+    """An optional dependency is not installed."""
+
+
+class RefusedError(CarpoolError, ValueError):
+    """A migration's function did something that would break a guarantee."""
+
+
+class Stopped(Exception):
+    """The run was cancelled, or no longer holds the lease."""
+
+
+class Replay(Exception):
+    """Work on several rows at once failed: run the batch again, a row at a time."""
+
+
+class Unreadable(Exception):
+    """The scan failed on some row, as its cause says: halve the batch until that row is first."""
+
+
+class Failure(Exception):
+    """Ends the migration. `place` names the row that `key` belongs to, if one is to blame."""
+
+    def __init__(self, reason: str, key: object = None, place: str = "", advice: str = "") -> None:
+        super().__init__(reason, key, place, advice)
+        self.reason, self.key, self.place, self.advice = reason, key, place, advice
+
+    @classmethod
+    def of(cls, error: BaseException, key: object = None, place: str = "") -> "Failure":
+        if isinstance(error, Failure):
+            return error
+        ours = isinstance(error, RefusedError | SetupError)
+        failure = cls(str(error) if ours else f"{type(error).__name__}: {error}", key, place)
+        failure.__cause__ = error
+        return failure
+
+
+def raise_if_ours(error: BaseException) -> None:
+    """A CancelledError is the function's own error, unless this task is being cancelled."""
+    task = asyncio.current_task()
+    if isinstance(error, asyncio.CancelledError) and task is not None and task.cancelling():
+        raise error
+
+
+def shown(value: object) -> str:
+    """A repr of bounded length, for messages."""
+    return _short.repr(value)
+
+
+def unknown(what: str, name: object, known: Iterable[str], within: str = "") -> UnknownNameError:
+    """The error for a name that does not exist, offering the nearest one that does."""
+    by_fold = {each.casefold(): each for each in known}
+    message = f"there is no {what} {shown(name)}" + (f" in {within}" if within else "")
+    if nearest := difflib.get_close_matches(str(name)[:200].casefold(), by_fold, n=1):
+        return UnknownNameError(f"{message}. Did you mean {by_fold[nearest[0]]!r}?")
+    if 0 < len(by_fold) <= 10:
+        return UnknownNameError(f"{message}. There is: {', '.join(map(repr, by_fold.values()))}.")
+    return UnknownNameError(f"{message}.")
+
+
+def resolve(what: str, name: str, known: Iterable[str], within: str = "") -> str:
+    """`name` if it exists as written, else the only name that differs from it just in case."""
+    names = list(known)
+    if name in names:
+        return name
+    alike = {each for each in names if each.casefold() == name.casefold()}
+    if len(alike) != 1:
+        raise unknown(what, name, names, within)
+    return alike.pop()
+
+
+def missing_extra(extra: str, needed_for: str) -> MissingExtraError:
+    return MissingExtraError(
+        f"{needed_for} needs the {extra!r} extra. Install it with: pip install 'carpool[{extra}]'"
+    )

@@ -1,0 +1,101 @@
+"""The small values that users hand to a migration: `Range`, `Limits` and `Progress`."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import KW_ONLY, dataclass, field, fields
+from typing import Any
+
+from carpool._core.durations import Duration, to_seconds
+from carpool._core.options import whole_number, wrong_type
+
+_LONGEST_NAME = 255
+_MIB = 1024 * 1024
+
+
+def checked_name(value: object, argument: str) -> str:
+    if not isinstance(value, str):
+        raise wrong_type(argument, "text", value)
+    if not value.strip() or len(value) > _LONGEST_NAME:
+        raise ValueError(f"{argument} must be 1 to {_LONGEST_NAME} characters, and not blank")
+    if any(char == "\0" or "\ud800" <= char <= "\udfff" for char in value):
+        raise ValueError(f"{argument} has a character that no database stores: {value!r}")
+    return value
+
+
+def checked_time(value: object, argument: str) -> float | None:
+    """A time limit in seconds, or None for no limit."""
+    seconds = math.inf if value is None else to_seconds(value, argument)
+    if seconds == 0:
+        raise ValueError(f"{argument} must be longer than zero. None lifts the limit.")
+    return None if seconds == math.inf else seconds
+
+
+@dataclass(frozen=True)
+class Range:
+    """Part of a named index: `eq` fixes its leading columns, and the bounds apply to the next."""
+
+    index: str
+    _: KW_ONLY
+    eq: Mapping[str, Any] | None = field(default=None, hash=False)
+    gt: Any = None
+    gte: Any = None
+    lt: Any = None
+    lte: Any = None
+
+    def __post_init__(self) -> None:
+        checked_name(self.index, "index")
+        if self.eq is not None:
+            if not isinstance(self.eq, Mapping) or not all(isinstance(c, str) for c in self.eq):
+                raise wrong_type("eq", "a mapping from column names to values", self.eq)
+            object.__setattr__(self, "eq", dict(self.eq))
+        for strict, loose in ("gt", "gte"), ("lt", "lte"):
+            if getattr(self, strict) is not None and getattr(self, loose) is not None:
+                raise ValueError(f"give {strict} or {loose}, not both")
+
+
+def bounds_of(range_: Range) -> dict[str, Any]:
+    """The bounds that are set, by their names."""
+    names = "gt", "gte", "lt", "lte"
+    return {name: value for name in names if (value := getattr(range_, name)) is not None}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Limits:
+    """What one transaction may use. `None` lifts a limit. `time` is kept as seconds."""
+
+    bytes_read: int | None = 16 * _MIB
+    rows_read: int | None = 32_000
+    bytes_written: int | None = 16 * _MIB
+    rows_written: int | None = 16_000
+    queries: int | None = 4_096
+    time: Duration | None = "1s"
+
+    def __post_init__(self) -> None:
+        for name in METRICS:
+            if (value := getattr(self, name)) is not None:
+                check = checked_time if name == "time" else whole_number
+                object.__setattr__(self, name, check(value, name))
+
+
+METRICS = tuple(each.name for each in fields(Limits))
+
+
+def limits_in_force(limits: Limits) -> dict[str, float]:
+    return {name: value for name in METRICS if (value := getattr(limits, name)) is not None}
+
+
+@dataclass(frozen=True)
+class Progress:
+    """What one call of a step did: where to go on, how many items it took, and at what cost."""
+
+    cursor: Any
+    processed: int
+    done: bool
+    usage: Mapping[str, float] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "processed", whole_number(self.processed, "processed", least=0))
+        if self.done not in (True, False):
+            raise wrong_type("done", "True or False", self.done)
+        if not isinstance(self.usage, Mapping):
+            raise wrong_type("usage", "a mapping from metric names to numbers", self.usage)

@@ -1,0 +1,56 @@
+"""Checking a `Selection` against a MongoDB collection, before anything is written."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from bson.errors import BSONError
+from pymongo.errors import PyMongoError
+
+from carpool.migrations._model.errors import RefusedError, SetupError, shown
+from carpool.migrations.stores._mongodb.collection import MongoCollection
+from carpool.migrations.stores._mongodb.errors import complaint, verdict
+from carpool.migrations.stores._mongodb.index import open_walks
+from carpool.migrations.stores._mongodb.scan import MongoScan, RangeScan, WholeScan
+from carpool.migrations.stores._mongodb.values import is_within
+from carpool.migrations.stores._protocol import Selection, Verdict
+
+
+async def open_scans(collection: MongoCollection, selection: Selection) -> list[MongoScan]:
+    if collection.kind != "collection":
+        raise SetupError(
+            f"{collection.name!r} is a {collection.kind}, which a transaction cannot write to"
+        )
+    if isinstance(selection.where, str):
+        raise SetupError(
+            f"where must be a filter on MongoDB, not the text {shown(selection.where)}"
+        )
+    _check_set(selection.set)
+    scans: list[MongoScan] = [WholeScan(collection, selection)]
+    try:
+        if selection.ranges:
+            walks = await open_walks(collection, selection.ranges)
+            scans = [RangeScan(collection, selection, walks, at) for at in range(len(walks))]
+        await scans[0].check()
+        for scan in scans:
+            await scan.last()
+    except (PyMongoError, BSONError, RefusedError, OverflowError) as error:
+        if verdict(error) is not Verdict.FATAL:
+            raise
+        raise SetupError(
+            f"the database rejects where, columns, set or a range on {collection.name!r}: "
+            f"{complaint(error)}"
+        ) from error
+    return scans
+
+
+def _check_set(update: Any) -> None:
+    if update is None or isinstance(update, list):
+        return
+    if isinstance(update, str) or not all(str(name).startswith("$") for name in update):
+        raise SetupError(
+            'set must be a pipeline or an update document on MongoDB, such as {"$set": {"n": 0}}, '
+            f"not {shown(update)}"
+        )
+    for fields in update.values():
+        if isinstance(fields, Mapping) and any(is_within(str(name), "_id") for name in fields):
+            raise SetupError("set changes '_id', and the primary key must not change")

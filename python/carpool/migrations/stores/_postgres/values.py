@@ -1,0 +1,147 @@
+"""Values on their way to and from PostgreSQL, so that none changes on a round trip."""
+
+import contextlib
+import datetime
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+import psycopg
+from psycopg.abc import AdaptContext, Buffer
+from psycopg.adapt import Dumper, Loader, PyFormat, Transformer
+from psycopg.pq import Format
+from psycopg.types.json import set_json_dumps
+from psycopg.types.multirange import Multirange
+from psycopg.types.range import Range
+
+from carpool.migrations._model.values import JSON_NULL, UNSET
+from carpool.migrations.stores._sql.json import JsonCodec
+from carpool.migrations.stores._sql.keyset import Column
+
+_TEMPORAL = "date", "time", "timetz", "timestamp", "timestamptz", "interval"
+MOMENTS = "date", "timestamp without time zone", "timestamp with time zone"
+
+
+class _Interval(datetime.timedelta):
+    """A timedelta that remembers whether it was, say, "1 mon" or "30 days"."""
+
+    text: bytes
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return *super().__reduce__(), vars(self)
+
+
+class _IntervalDumper(Dumper):
+    oid = psycopg.postgres.types["interval"].oid
+
+    def dump(self, obj: _Interval) -> bytes:
+        # Arithmetic gives an instance that was never read from the server.
+        plain = f"{obj.days} days {obj.seconds:+} seconds {obj.microseconds:+} microseconds"
+        return getattr(obj, "text", plain.encode())
+
+
+class _TemporalLoader(Loader):
+    """Gives text for what Python has no value for: infinity, years BC, 24:00."""
+
+    def __init__(self, oid: int, context: AdaptContext | None = None) -> None:
+        super().__init__(oid, context)
+        standard = psycopg.adapters.get_loader(oid, Format.TEXT)
+        assert standard is not None
+        self._load = standard(oid, context).load
+
+    def load(self, data: Buffer) -> Any:
+        try:
+            value = self._load(data)
+        except psycopg.DataError:
+            return bytes(data).decode()
+        if type(value) is datetime.timedelta:
+            value = _Interval(value.days, value.seconds, value.microseconds)
+            value.text = bytes(data)
+        return value
+
+
+class _JsonLoader(Loader):
+    codec: ClassVar[JsonCodec]
+
+    def load(self, data: Buffer) -> Any:
+        return self.codec.loads(bytes(data).decode())
+
+
+class Encoder:
+    """Turns a value into the text that its column's type reads."""
+
+    def __init__(self, connection: psycopg.Connection[Any], json: JsonCodec) -> None:
+        adapters = connection.adapters
+        adapters.register_dumper(_Interval, _IntervalDumper)
+        for name in _TEMPORAL:
+            adapters.register_loader(name, _TemporalLoader)
+        for name in "json", "jsonb":
+            adapters.register_loader(name, type("JsonLoader", (_JsonLoader,), {"codec": json}))
+        set_json_dumps(json.dumps, connection)
+        self._json, self._transformer, self._info = json, Transformer(connection), connection.info
+
+    def text(self, column: Column, value: Any) -> str | None:
+        if value is None or value is UNSET:
+            return None
+        if column.kind in ("json", "jsonb"):
+            return self._json.dumps(value)
+        if type(value) is str:
+            return value
+        if isinstance(value, np.generic | np.ndarray):
+            value = value.tolist()
+        if isinstance(value, list | tuple) and column.kind == "json[]":
+            return array([None if each is None else self._json.dumps(each) for each in value])
+        if isinstance(value, list | tuple) and column.kind == "array":
+            return self._array(value, ";" if column.type == "box[]" else ",")
+        if isinstance(value, datetime.datetime) and column.type in MOMENTS[:2] and is_aware(value):
+            value = value.astimezone(self._info.timezone)  # as the server converts a parameter
+        if value is JSON_NULL or isinstance(value, Mapping | list | tuple):
+            raise TypeError(
+                f"column {column.name!r} has the type {column.type}, which cannot hold "
+                + ("JSON_NULL" if value is JSON_NULL else f"a {type(value).__name__}")
+            )
+        if isinstance(value, bool):
+            return "true" if value else "false"
+        return self._dumped(value)
+
+    def _dumped(self, value: Any) -> str | None:
+        # psycopg takes both bounds for one type, where one may be the text "infinity".
+        if isinstance(value, Multirange):
+            return "{" + ",".join(str(self._dumped(each)) for each in value) + "}"
+        if isinstance(value, Range) and not value.isempty:
+            bounds = (b if b is None else self._dumped(b) for b in (value.lower, value.upper))
+            inner = ",".join("" if text is None else _item(text) for text in bounds)
+            return value.bounds[0] + inner + value.bounds[1]
+        dumped = self._transformer.get_dumper(value, PyFormat.TEXT).dump(value)
+        return None if dumped is None else bytes(dumped).decode()
+
+    def _array(self, values: Sequence[Any], comma: str) -> str:
+        if any(isinstance(each, list | tuple) for each in values):
+            return "{" + comma.join(self._array(each, comma) for each in values) + "}"
+        return array([None if each is None else self._dumped(each) for each in values], comma)
+
+
+def is_aware(moment: datetime.datetime) -> bool:
+    return moment.utcoffset() is not None
+
+
+def array(texts: Sequence[str | None], comma: str = ",") -> str:
+    # All at once if possible. NUL is free to part the items, as no valid text holds one.
+    with contextlib.suppress(TypeError):
+        joined = "\0".join(texts)  # type: ignore[arg-type]
+        if joined.count("\0") == len(texts) - 1:
+            return "{" + _item(joined).replace("\0", f'"{comma}"') + "}"
+    return "{" + comma.join(["NULL" if text is None else _item(text) for text in texts]) + "}"
+
+
+def _item(text: str) -> str:
+    return '"' + text.replace("\\", "\\\\").replace('"', '\\"') + '"'
+
+
+def quoted(text: str | None) -> str:
+    """A string literal that reads the same whatever `standard_conforming_strings` is."""
+    if text is None:
+        return "NULL"
+    if "\0" in text:
+        raise psycopg.DataError("PostgreSQL text cannot hold the character NUL")
+    return "E'" + text.replace("\\", "\\\\").replace("'", "''") + "'"

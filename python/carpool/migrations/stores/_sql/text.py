@@ -1,0 +1,90 @@
+"""Quoting names, and the little that carpool needs to understand of users' SQL."""
+
+import re
+from collections.abc import Set
+
+from carpool.migrations._model.errors import RefusedError, SetupError
+
+_TOKEN = re.compile(
+    r"""--[^\n]* | /\*.*?\*/ | [eE]'(?:[^'\\]|\\.|'')*' | '(?:[^']|'')*' | (\$\w*\$).*?\1
+    | "(?:[^"]|"")*" | `[^`]*` | \w+ | \S""",
+    re.VERBOSE | re.DOTALL,
+)
+_COMMENT_MARK = re.compile(r"/\*|\*/")
+_BLANK = re.compile(r"(?:[\s;\ufeff]|--[^\n\r]*)*")
+_WORD = re.compile(r"\w*")
+WRITES = frozenset({"DELETE", "INSERT", "MERGE", "REPLACE", "UPDATE"})
+_TRANSACTION_CONTROL = frozenset(
+    {"ABORT", "BEGIN", "COMMIT", "END", "PREPARE", "RELEASE", "ROLLBACK", "SAVEPOINT", "START"}
+)
+
+
+def quote(name: str) -> str:
+    return '"' + name.replace('"', '""') + '"'
+
+
+def fragment(sql: object, argument: str) -> str:
+    """Verbatim SQL, ending in a newline so that a trailing comment hides nothing after it."""
+    if not isinstance(sql, str):
+        raise SetupError(f"{argument} must be SQL text on this database, not {type(sql).__name__}")
+    return sql.strip().removesuffix(";") + "\n"
+
+
+def command_of(sql: object, *, nested_comments: bool) -> str:
+    """A statement's first word, in capitals. One that controls the transaction is refused."""
+    if not isinstance(sql, str):
+        raise TypeError(f"sql must be text, not {type(sql).__name__}")
+    at = 0
+    while (blank := _BLANK.match(sql, at)) and sql.startswith("/*", at := blank.end()):
+        depth, start, at = 1, at + 2, len(sql)
+        if not nested_comments:
+            at = end + 2 if (end := sql.find("*/", start)) >= 0 else at
+            continue
+        for mark in _COMMENT_MARK.finditer(sql, start):
+            depth += 1 if mark[0] == "/*" else -1
+            if depth == 0:
+                at = mark.end()
+                break
+    command = word[0].upper() if (word := _WORD.match(sql, at)) else ""
+    if command in _TRANSACTION_CONTROL:
+        raise RefusedError(
+            f"{command} is refused: the batch's transaction is carpool's to commit or roll back"
+        )
+    return command
+
+
+def only_reads(sql: str, command: str) -> bool:
+    """As far as its words tell. A function that it calls may still write."""
+    return not has_any(sql, WRITES) if command == "WITH" else command in ("SELECT", "VALUES")
+
+
+def has_any(sql: str, keywords: Set[str]) -> bool:
+    return not keywords.isdisjoint(match[0].upper() for match in _TOKEN.finditer(sql))
+
+
+def in_backticks(sql: str) -> str:
+    """SQLite reads an unknown "name" as text, but refuses an unknown `name`."""
+
+    def requote(match: re.Match[str]) -> str:
+        if not match[0].startswith('"') or len(match[0]) < 2:
+            return match[0]
+        return "`" + match[0][1:-1].replace('""', '"').replace("`", "``") + "`"
+
+    return _TOKEN.sub(requote, sql)
+
+
+def assigned_columns(assignments: str) -> set[str]:
+    """The names, case folded, on the left of the assignments in an UPDATE's SET clause."""
+    names: set[str] = set()
+    depth, on_left = 0, True
+    for match in _TOKEN.finditer(assignments):
+        token = match[0]
+        if token in ("(", "[", ")", "]"):
+            depth += 1 if token in "([" else -1
+        elif depth == 0 and token in ("=", ","):
+            on_left = token == ","
+        elif on_left and token[0] in "\"`'":
+            names.add(token[1:-1].replace(token[0] * 2, token[0]).casefold())
+        elif on_left:
+            names.add(token.casefold())
+    return names

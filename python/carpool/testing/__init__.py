@@ -1,0 +1,8 @@
+"""Tools for testing code that uses carpool."""
+
+from carpool._core.exports import publish as _publish
+from carpool.testing._fake_clock import FakeClock
+
+__all__ = ["FakeClock"]
+
+_publish(globals())
