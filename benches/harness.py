@@ -15,17 +15,15 @@
 
 A wrong result fails the test. A missed target is reported, and fails nothing.
 
-`make bench` prints the tables as Markdown, and saves pytest-benchmark's JSON and the charts under
-.benchmarks/. Pass it options in ARGS:
+`make bench` prints the tables as Markdown, and saves them and the charts under .benchmarks/.
+Pass it options in ARGS:
 
     -k sizer               only some benchmarks
-    --benchmark-compare    show each time beside that of the last saved run
     --charts=docs/charts   draw the charts there
 """
 
 import asyncio
 import contextlib
-import copy
 import gc
 import inspect
 import statistics
@@ -78,8 +76,7 @@ class Results:
 
 
 class Bench:
-    def __init__(self, benchmark, results):
-        self._benchmark = benchmark
+    def __init__(self, results):
         self._results = results
 
     def race(
@@ -122,9 +119,6 @@ class Bench:
                     seconds = _lap(runner, name, contenders[name], setup, check, CLOCKS[clock])
                     if turn >= 0:
                         times[name].append(seconds / count)
-        for name in names:
-            self._save(f"{table}: {workload}", name, times[name], clock=clock, unit=unit)
-
         medians = {name: statistics.median(times[name]) for name in names}
         if not isinstance(target, dict):
             target = {} if target is None else {min(names[1:], key=medians.get): target}
@@ -142,15 +136,6 @@ class Bench:
         """Add a line, or `dots`, to a chart. Each y label in `axes` gets a logarithmic panel."""
         x, y = [float(value) for value in x], [float(value) for value in y]
         self._results.series.append(Series(chart, label, x, y, axes, dots))
-
-    def _save(self, group, name, times, **extra_info):
-        # pytest-benchmark times one function to a test, in one go. Interleaved times go in by hand.
-        entry = copy.copy(self._benchmark)
-        entry.group, entry.name, entry.fullname = group, name, f"{group}: {name}"
-        entry.params, entry.extra_info = None, extra_info
-        stats = entry._make_stats(1)
-        for seconds in times:
-            stats.update(seconds)
 
 
 def _lap(runner, name, contender, setup, check, clock):

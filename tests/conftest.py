@@ -1,9 +1,10 @@
-"""Runs `async def` tests, each on a new loop, and makes hypothesis repeatable."""
+"""Runs `async def` tests, each on a new loop; shares tests out; makes hypothesis repeatable."""
 
 import asyncio
 import collections
 import importlib
 import inspect
+import os
 import sys
 
 import pytest
@@ -17,6 +18,23 @@ settings.load_profile("carpool")
 def loop_factory(request):
     """A test that uses this fixture runs once on each kind of loop."""
     return importlib.import_module(request.param).new_event_loop
+
+
+def pytest_runtest_setup(item):
+    if os.name != "posix" and item.get_closest_marker("posix"):
+        pytest.skip("needs fork, signals or POSIX paths")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """With `--dist loadgroup`, a server's tests go to one worker, so that it is started once."""
+    for item in items:
+        parameters = getattr(item, "callspec", None) and item.callspec.params.values()
+        names = {*item.fixturenames, *(p for p in parameters or () if isinstance(p, str))}
+        for server in "postgres", "mongo", "mysql", "mariadb", "redis":
+            if names & {server, f"{server}_server"}:
+                item.add_marker(pytest.mark.xdist_group(server))
+                break
 
 
 @pytest.hookimpl(tryfirst=True)

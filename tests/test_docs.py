@@ -1,5 +1,11 @@
-"""Runs every example, and the Python of every page, as a user would: in a process of its own."""
+"""Runs every example, and follows every page, as a user would: in an empty folder.
 
+A page's blocks are taken in order. One with a `title` is saved as that file, `python` is run, and
+in `console` each line after a `$ ` goes to the shell. `<!-- needs: postgres -->` gives it a server.
+"""
+
+import json
+import os
 import re
 import subprocess
 import sys
@@ -7,40 +13,91 @@ from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+from tests.migrations.conftest import *  # noqa: F403 - the fixtures of the servers
 
-# A page's blocks run in order in one namespace, and those that await share one loop.
-RUN_BLOCKS = """
-import ast as _ast, asyncio as _asyncio, sys as _sys
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+BLOCK = re.compile(r'^```(\w+)(?: title="([^"]+)")?\n(.*?)^```', re.MULTILINE | re.DOTALL)
+
+# The Python of a page shares one namespace, and that which awaits shares one loop.
+FOLLOW = """
+import ast as _ast, asyncio as _asyncio, json as _json, pathlib as _pathlib
+import subprocess as _subprocess, sys as _sys
 with _asyncio.Runner() as _runner:
-    for _block in _sys.argv[2:]:
-        _code = compile(_block, _sys.argv[1], "exec", _ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
-        if (_coroutine := eval(_code)) is not None:
-            _runner.run(_coroutine)
+    for _kind, _where, _text in _json.loads(_sys.stdin.read()):
+        if _kind == "file":
+            _pathlib.Path(_where).parent.mkdir(parents=True, exist_ok=True)
+            _pathlib.Path(_where).write_text(_text, encoding="utf-8")
+        elif _kind == "shell":
+            _subprocess.run(_text, shell=True, check=True)
+        else:
+            _code = compile(_text, _where, "exec", _ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
+            if (_coroutine := eval(_code)) is not None:
+                _runner.run(_coroutine)
 """
 
 
-def blocks(page):
-    """Each is padded, so that a traceback gives its line in the page."""
+def steps(page):
     text = page.read_text(encoding="utf-8")
-    found = re.finditer(r"^```python\n(.*?)^```", text, re.MULTILINE | re.DOTALL)
-    return ["\n" * text.count("\n", 0, block.start(1)) + block[1] for block in found]
+    for block in BLOCK.finditer(text):
+        language, title, body = block.groups()
+        if title:
+            yield "file", title, body
+        elif language == "python":
+            # Padded, so that a traceback gives its line in the page.
+            yield "python", str(page), "\n" * text.count("\n", 0, block.start(3)) + body
+        elif language == "console":
+            for command in re.findall(r"^\$ ((?:.*\\\n)*.*)", body, re.MULTILINE):
+                yield "shell", None, command
 
 
-def python(*arguments, cwd):
-    done = subprocess.run([sys.executable, *arguments], cwd=cwd, capture_output=True, text=True)
+def runnable(page):
+    kinds = {kind for kind, _, _ in steps(page)}
+    needs = re.search(r"<!-- needs: (\w+) -->", page.read_text(encoding="utf-8"))
+    marks = [pytest.mark.posix] if "shell" in kinds else []
+    return kinds and pytest.param(page, needs and needs[1], id=label(page), marks=marks)
+
+
+def label(page):
+    return page.relative_to(ROOT).as_posix()
+
+
+def python(*arguments, cwd, stdin="", **variables):
+    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+    ours = ("CARPOOL_", "CONVEX_", "DJANGO_")
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith(ours)}
+    done = subprocess.run(
+        [sys.executable, *arguments],
+        cwd=cwd,
+        env=inherited | variables | {"PATH": path},
+        input=stdin,
+        capture_output=True,
+        text=True,
+    )
     assert done.returncode == 0, done.stdout + done.stderr
 
 
-@pytest.mark.parametrize("page", list(filter(blocks, PAGES)), ids=lambda page: page.name)
-def test_page(page, tmp_path):
-    python("-c", RUN_BLOCKS, page, *blocks(page), cwd=tmp_path)
+@pytest.fixture
+def redis():
+    from tests.servers.redis import redis
+
+    with redis() as server:
+        yield server
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize(("page", "needs"), list(filter(None, map(runnable, PAGES))))
+def test_page(page, needs, tmp_path, request):
+    variables = {}
+    if needs:
+        url = request.getfixturevalue(needs).url
+        variables["REDIS_URL" if needs == "redis" else "CARPOOL_DATABASE_URL"] = url
+    python("-c", FOLLOW, cwd=tmp_path, stdin=json.dumps(list(steps(page))), **variables)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=label)
 def test_links_lead_somewhere(page):
-    links = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text(encoding="utf-8"))
+    prose = BLOCK.sub("", page.read_text(encoding="utf-8"))
+    links = re.findall(r"\]\((?!https?:|#)([^)#]+)", prose)
     assert [link for link in links if not (page.parent / link).exists()] == []
 
 
