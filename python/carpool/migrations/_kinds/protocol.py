@@ -1,16 +1,157 @@
-"""What each kind of migration gives the runner: one batch, from this position at this size."""
+"""What a kind of migration gives the engine: one batch, from this position at this size.
+
+For each attempt the engine does this, and after an error rolls back and asks for another batch:
+
+    batch = kind.batch(request)
+    await batch.prepare()             # no transaction is open
+    async with transaction:
+        result = await batch.apply()  # the checkpoint is saved in the same transaction
+
+A batch changes nothing of the engine's, and may be cancelled at any await.
+"""
 
 import json
 from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
+from carpool._core.signal import Signal
 from carpool.migrations._engine.state import Part
 from carpool.migrations._kinds.meter import Meter
 from carpool.migrations._model.errors import Failure, shown
 from carpool.migrations._model.specs import bounds_of
-from carpool.migrations._model.status import Change
-from carpool.migrations.stores._protocol import Key, Position, Selection, Store, Table
+from carpool.migrations._model.status import Change, Status
+from carpool.migrations.stores._protocol import Key, Position, Selection, Store, Table, Verdict
+
+
+class Replay(Exception):
+    """The kind has learnt something from this attempt: roll back, and ask for the batch again."""
+
+
+class Unreadable(Exception):
+    """The scan failed on some row, as its cause says: halve the batch until that row is first."""
+
+
+class Conflict(Exception):
+    """Somebody else changed what the batch was about to write."""
+
+
+class Skip(NamedTuple):
+    """A row that was left as it was."""
+
+    row_id: str  # the store's lossless name for it
+    range_index: int
+    key: object  # as users see it
+    error: str
+    # It was handled, or lay outside the first pass, and does not meet `verify`.
+    unverified: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    """What the engine asks of one batch."""
+
+    range_index: int
+    after: Position | None  # exclusive; None is the range's start
+    upto: Position | None  # inclusive
+    uppers: Sequence[Position | None]  # where each range ends
+    size: int
+    # The same for every attempt at a batch, and another once the engine has accepted a result.
+    number: int
+    limits: Mapping[str, float]
+    stop_share: float | None  # how much of any limit ends the batch early; None never does
+    stop: Signal  # aborts when the run is to end
+    dry_run: bool = False
+    skipped: Set[str] = frozenset()  # the `row_id` of each row that is stored as skipped
+
+
+@dataclass(frozen=True, kw_only=True)
+class Result:
+    """What one batch did."""
+
+    position: Position | None
+    done: bool
+    scanned: int
+    repeats: int = 0  # scanned, but already counted in an earlier range
+    changed: int = 0
+    skipped: Sequence[Skip] = ()
+    preview: Sequence[Change] = ()  # of a dry run
+    total: int | None = None  # every row processed so far, where another system keeps count
+    rest: float = 0  # seconds to leave before the next batch
+
+
+class Batch(ABC):
+    """One attempt. `usage` and `available` can be read at any time, also after an error."""
+
+    # The rows that were left, if it found fewer than were asked for: the number to halve.
+    available: int | None = None
+
+    async def prepare(self) -> None:  # noqa: B027
+        """Do what must hold no lock, such as calling another system."""
+
+    @abstractmethod
+    async def apply(self) -> Result:
+        """Do the rest, in the transaction of the checkpoint."""
+
+    @abstractmethod
+    def usage(self) -> dict[str, float]: ...
+
+
+class Kind(ABC):
+    """One run of one migration, in one process."""
+
+    # False if it runs its own transactions, so that ours holds only the checkpoint.
+    transactional: ClassVar[bool] = True
+    # False if a batch cannot be rolled back, so that a dry run skips it.
+    can_dry_run: ClassVar[bool] = True
+    # False if no write can come from a stale read, so that waiting for locks is always best.
+    reads_first: ClassVar[bool] = False
+
+    @abstractmethod
+    async def open(self, store: Store) -> None:
+        """Look up what it needs, in a READ transaction. It may be opened again between batches."""
+
+    async def close(self) -> None:  # noqa: B027
+        """Called once at the end, even if it was never opened."""
+
+    @abstractmethod
+    def batch(self, request: Request) -> Batch: ...
+
+    def verdict(self, error: BaseException) -> Verdict | None:
+        """What to do about an error of its own. None leaves that to the store."""
+        return Verdict.CONFLICT if isinstance(error, Conflict) else None
+
+    async def locate(self, request: Request) -> tuple[object, str]:
+        """The key of a batch's first row, and how a message names it. In a READ transaction."""
+        return None, ""
+
+    async def estimate(self) -> int | None:
+        """Roughly how many rows there are in all. In a READ transaction."""
+        return None
+
+
+class RemoteKind(Kind):
+    """A kind whose checkpoint another system keeps. Ours holds only lease, size and history."""
+
+    transactional = False
+
+    @property
+    @abstractmethod
+    def limits(self) -> Mapping[str, float]:
+        """The limits to size by. They may change with any attempt."""
+
+    @abstractmethod
+    async def status(self, stored: Status) -> Status:
+        """`stored`, corrected by what the other system says. Needs no `open`."""
+
+    @abstractmethod
+    async def rewind(self, cursor: str | None) -> None:
+        """Have the next batch start at the other system's `cursor`, or at the beginning."""
+
+    @abstractmethod
+    def too_much(self, error: Exception) -> Failure:
+        """The failure for a batch of one that still does not go through."""
 
 
 @dataclass
