@@ -3,13 +3,16 @@
 from carpool._core.exports import publish as _publish
 from carpool.migrations._api.migrations import Migrations
 from carpool.migrations._kinds.rows.context import MigrationContext
+from carpool.migrations._model.definition import Definition
 from carpool.migrations._model.errors import (
     LimitExceededError,
     MigrationFailedError,
     MigrationIncompleteError,
+    RefusedError,
+    SetupError,
 )
 from carpool.migrations._model.specs import Limits, Progress, Range
-from carpool.migrations._model.status import Change, Status
+from carpool.migrations._model.status import Change, SkippedRow, Status
 from carpool.migrations._model.values import DELETE, JSON_NULL, UNSET
 
 __all__ = [
@@ -17,6 +20,7 @@ __all__ = [
     "JSON_NULL",
     "UNSET",
     "Change",
+    "Definition",
     "LimitExceededError",
     "Limits",
     "MigrationContext",
@@ -25,6 +29,9 @@ __all__ = [
     "Migrations",
     "Progress",
     "Range",
+    "RefusedError",
+    "SetupError",
+    "SkippedRow",
     "Status",
 ]
 

@@ -66,6 +66,14 @@ class Stopped(Exception):
     """The run was cancelled, or no longer holds the lease."""
 
 
+class SchemaChanged(Exception):
+    """A table is not as it was described: roll back, and look everything up again."""
+
+
+class RunningElsewhere(Stopped):
+    """Somebody else is running the migration. The message, if any, says how to stop them."""
+
+
 class Replay(Exception):
     """Work on several rows at once failed: run the batch again, a row at a time."""
 

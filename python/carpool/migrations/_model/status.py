@@ -1,47 +1,102 @@
 """What users are told about a migration."""
 
-from dataclasses import dataclass
-from datetime import datetime
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from datetime import datetime, timedelta
 from typing import Any, Literal, TypeAlias
 
-State: TypeAlias = Literal["not_started", "running", "done", "failed", "cancelled", "interrupted"]
+State: TypeAlias = Literal[
+    "not_started", "running", "paused", "done", "partial", "failed", "cancelled", "interrupted"
+]
 
 
 @dataclass(frozen=True)
 class Change:
-    """One write of a dry run.
+    """One write that a dry run made and rolled back.
 
-    `values` is what would be written, and for an `"execute"` holds `sql` and `params`.
+    Attributes:
+        action: The kind of write.
+        table: The table that was written to. None for `"execute"`.
+        key: The row's key. None for `"execute"`.
+        values: What would be written. For `"execute"` it holds `sql` and `params`.
+        before: What the row held, or None if there was no such row. It is left out of `==`.
     """
 
     action: Literal["patch", "insert", "delete", "execute"]
     table: str | None
     key: Any
     values: dict[str, Any] | None
+    before: dict[str, Any] | None = field(default=None, compare=False)
+
+
+@dataclass(frozen=True)
+class SkippedRow:
+    """A row that a migration left as it was, or that does not meet its `verify`.
+
+    Attributes:
+        key: The row's key. A composite key is a tuple.
+        error: The error's type and message, or what `verify` found.
+    """
+
+    key: Any
+    error: str
 
 
 @dataclass(frozen=True, kw_only=True)
 class Status:
     """Where a migration stands.
 
-    `processed` counts the rows scanned, and `changed` those patched or deleted. `retries` counts
-    the attempts that were rolled back and run again. `batch_size` is the next batch's, and
-    `limiting` the metric that decided it. `cursor` is for `run(cursor=...)`. Only a dry run has a
-    `preview`, and a `note` that says what it did or left out.
+    `limits`, `total`, `rate`, `eta`, `runner` and `waiting_for` describe the run and not its
+    result, so they are left out of `==`.
+
+    Attributes:
+        name: The migration's name.
+        state: `not_started`, `running`, `paused`, `done`, `partial` (the scan has ended, with
+            skipped rows), `failed`, `cancelled`, or `interrupted` once the lease of a runner that
+            died has lapsed.
+        processed: The rows scanned, whether or not `where` selected them.
+        changed: The rows patched or deleted.
+        skipped: The rows that `Migrations.skipped` lists.
+        batches: The batches committed.
+        retries: The attempts that were rolled back and run again.
+        batch_size: The size of the next batch.
+        limiting: The metric that decided that size.
+        limits: The limits that it last ran under, without those that were lifted.
+        range_index: Which of its ranges it has come to, from 0.
+        cursor: How far it has come, as text for `run(cursor=...)`.
+        error: Why it failed.
+        started_at: When it first started, by the database's clock.
+        finished_at: When it became `done`.
+        total: About how many rows it scans in all, if they could be counted quickly.
+        rate: The rows scanned in a second, over the last minute or so. None unless it is running.
+        eta: About how long the scan will take from now, at that rate.
+        runner: The host and process id of its runner, as `host:pid`. None if it has none.
+        waiting_for: Why nothing moves, such as `replica lag`. None while batches go through.
+        preview: After a dry run, the first of its changes.
+        failures: After `dry_run="all"`, the first 1,000 of the rows that would fail.
+        note: After a dry run, what it did or left out.
     """
 
     name: str
     state: State = "not_started"
     processed: int = 0
     changed: int = 0
+    skipped: int = 0
     batches: int = 0
     retries: int = 0
     batch_size: int | None = None
     limiting: str | None = None
+    limits: Mapping[str, float] = field(default_factory=dict, compare=False)
     range_index: int = 0
     cursor: str | None = None
     error: str | None = None
     started_at: datetime | None = None
     finished_at: datetime | None = None
+    total: int | None = field(default=None, compare=False)
+    rate: float | None = field(default=None, compare=False)
+    eta: timedelta | None = field(default=None, compare=False)
+    runner: str | None = field(default=None, compare=False)
+    waiting_for: str | None = field(default=None, compare=False)
     preview: list[Change] | None = None
+    failures: list[SkippedRow] | None = None
     note: str | None = None
