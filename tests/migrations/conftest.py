@@ -5,6 +5,7 @@ import pytest
 from carpool.migrations import Migrations
 from carpool.migrations._engine import lease as _lease
 from tests.migrations import backends
+from tests.servers import mysql as mysql_servers
 from tests.servers import postgres as servers
 from tests.servers.mongodb import mongodb
 
@@ -42,6 +43,32 @@ def mongo_client(mongo_server):
 @pytest.fixture
 def mongo(mongo_server, mongo_client):
     backend = backends.Mongo(mongo_server, mongo_client)
+    yield backend
+    backend.drop()
+
+
+@pytest.fixture(scope="session")
+def mysql_server():
+    with mysql_servers.mysql(**mysql_servers.QUICK) as server:
+        yield server
+
+
+@pytest.fixture
+def mysql(mysql_server):
+    backend = backends.Mysql(mysql_server)
+    yield backend
+    backend.drop()
+
+
+@pytest.fixture(scope="session")
+def mariadb_server():
+    with mysql_servers.mariadb(**mysql_servers.QUICK) as server:
+        yield server
+
+
+@pytest.fixture
+def mariadb(mariadb_server):
+    backend = backends.Mysql(mariadb_server)
     yield backend
     backend.drop()
 
