@@ -9,5 +9,5 @@ class Sorting(NamedTuple):
     column: str
     descending: bool = False
     nulls_first: bool = False  # only where an index can choose
-    collation: tuple[str, ...] = ()  # its unquoted name, after its schema's if that is needed
+    collation: str = ""  # as the database names it
     type: str = ""
