@@ -1,104 +1,217 @@
-"""From a database URL to its store."""
+"""Database URLs, taken apart. A message may show only parts that are known not to be secret."""
 
-import os
+import difflib
 import re
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from typing import Any, TypeAlias
 from urllib.parse import unquote
 
-from carpool._core.options import wrong_type
-from carpool.migrations._model.errors import SetupError, missing_extra
-from carpool.migrations.stores._protocol import Store
+from carpool.migrations._model.errors import SetupError, UnreachableError
+from carpool.migrations.stores._secrets import MASK, mask, names_a_secret, words_of
 
-ENVIRONMENT_VARIABLE = "CARPOOL_DATABASE_URL"
+Query: TypeAlias = tuple[tuple[str, str], ...]
 
-_SCHEME = re.compile(r"(([a-z][a-z0-9]+)(?:\+\w+)?)://(.*)", re.IGNORECASE | re.DOTALL)
-_SCHEMES = "sqlite", "postgresql", "postgres", "mongodb"
-_FOREIGN_KEYS = re.compile(r"\b_?foreign_keys=(1|on|true|yes)\b", re.IGNORECASE)
-# What would otherwise pass for the path of a SQLite file.
-_MISTAKES = {
-    "is in quotes. Leave them out": re.compile(r"""['"].*://.*['"]$"""),
-    "is a JDBC URL. Leave out 'jdbc:'": re.compile(r"jdbc:", re.IGNORECASE),
-    "is a list of keywords. Write it as postgresql://user:password@host:port/database": re.compile(
-        r"(host|hostaddr|port|dbname|user|password|service)\s*="
-    ),
-}
-# The first runs to the last "@", because people leave "@" and "/" in passwords unescaped.
-_PASSWORDS = (
-    re.compile(r"(:/+[^:/]*:)(.*)(?=@)", re.DOTALL),
-    re.compile(r"(password\s*=\s*)('[^']*'|[^&\s]*)", re.IGNORECASE),
-)
+_HOST = re.compile(r"(\[[\w:.%-]+\]|[\w.%-]*)(?::([0-9]{0,5}))?")
+_PLAIN = re.compile(r"[\w.$+-]*")
+_PLAIN_HOST = re.compile(r"[\w./-]*|[0-9a-fA-F:.]*")
+_BAD_ESCAPE = re.compile(r"%(?![0-9a-f]{2})|%00", re.IGNORECASE)
+_STRAY_PASSWORD = re.compile(r"[\s;,?/#](password|passwd|pwd|pass)\s*[=:]", re.IGNORECASE)
+_ESCAPES = "write @ as %40, / as %2F, : as %3A, & as %26 and % as %25"
 
 
+@dataclass(frozen=True, repr=False, kw_only=True)
+class Url:
+    """Every part is decoded, and is empty if it was left out. `str` gives a form safe to show."""
+
+    scheme: str  # in lower case, without the driver
+    driver: str = ""  # what follows "+" in the scheme
+    user: str = ""
+    password: str = ""
+    hosts: tuple[tuple[str, int | None], ...] = ()
+    database: str = ""  # or a file's path
+    query: Query = ()
+    label: str = ""  # what `str` gives, if not the parts
+    # What may be secret although it was not read as the password.
+    suspect: tuple[str, ...] = ()
+
+    def __str__(self) -> str:
+        if self.label:
+            return self.label
+        user = _if_plain(self.user) + (f":{MASK}" if self.password else "")
+        hosts = ",".join(
+            (f"[{name}]" if ":" in name else name) + ("" if port is None else f":{port}")
+            if _PLAIN_HOST.fullmatch(name)
+            else MASK
+            for name, port in self.hosts
+        )
+        scheme = self.scheme + (f"+{self.driver}" if self.driver else "")
+        return f"{scheme}://{user}{'@' if user else ''}{hosts}/{_if_plain(self.database)}"
+
+    def __repr__(self) -> str:
+        return f"<URL {self}>"
+
+    def secrets(self) -> set[str]:
+        return {self.password, *(value for name, value in self.query if names_a_secret(name))}
+
+    def cannot_connect(self, reason: str, kind: type[SetupError] = UnreachableError) -> SetupError:
+        """The error for a failed connection. `reason` may be a driver's, and quote any part."""
+        odd = [part for part in (self.user, self.database) if not _PLAIN.fullmatch(part)]
+        odd += [name for name, _ in self.hosts if not _PLAIN_HOST.fullmatch(name)]
+        secrets = self.secrets().union(*map(words_of, [*odd, *self.suspect]))
+        line = mask(reason, secrets).strip().partition("\n")[0]
+        return kind(f"cannot connect to {self}: {' '.join(line.split())}")
+
+    def bad_parameter(self, name: str, why: str) -> SetupError:
+        """The error for a parameter, named only if it cannot be the tail of a password."""
+        names = [each for each, _ in self.query]
+        before = names[: names.index(name)]
+        if self.suspect or any(map(names_a_secret, before)) or not _PLAIN.fullmatch(name):
+            reason = f"parameter number {len(before) + 1} {why}. In a password, {_ESCAPES}."
+        else:
+            reason = f"the parameter {name!r} {why}"
+        return SetupError(f"cannot connect to {self}: {reason}")
+
+    def check_parameters(self, known: Collection[str]) -> None:
+        """Refuse the first parameter that the store would not obey."""
+        for name, _ in self.query:
+            if name not in known:
+                nearest = difflib.get_close_matches(name.lower(), known, n=1)
+                hint = f" (did you mean {nearest[0]!r}?)" if nearest else ""
+                raise self.bad_parameter(name, f"is unknown{hint}")
+
+
+class UrlSource:
+    """Where a store gets its URL: once for each connection, as a password may have expired."""
+
+    def __init__(self, ask: Callable[[], Url]) -> None:
+        self._ask = ask
+        self.last = ask()
+        self._secrets = self.last.secrets()
+
+    def fresh(self) -> Url:
+        """May block on the user's function, and raises `UnreachableError` if that fails."""
+        url = self._ask()
+        if url.scheme != self.last.scheme:
+            raise SetupError(f"url changed from {self.last} to {url}, another kind of database")
+        self.last, self._secrets = url, self._secrets | url.secrets()
+        return url
+
+    def mask(self, text: str) -> str:
+        """`text` without any password that this has given out."""
+        return mask(text, self._secrets)
+
+    def __str__(self) -> str:
+        return str(self.last)
+
+
+def parse_server_url(scheme: str, driver: str, rest: str) -> Url:
+    """Read `user:password@host:port,host:port/database?name=value`, which follows the `://`."""
+
+    def refused(reason: str, shown: Url | None = None) -> SetupError:
+        return SetupError(f"cannot connect to {shown or f'{scheme}://{MASK}'}: {reason}")
+
+    # As in libpq, the credentials end at the first "@", if that comes before any "/".
+    parts = re.fullmatch(r"(?:([^@/?:]*)(?::([^@/]*))?@)?([^/?]*)/?([^?]*)\??(.*)", rest, re.DOTALL)
+    assert parts is not None
+    user, password, authority, database, query = parts.groups("")
+    hosts = _hosts(authority)
+    if "@" in authority + database or ("@" in query and hosts is None):
+        reason = f"the user name and the password must be escaped: {_ESCAPES}"
+        raise refused(reason, _after_the_credentials(scheme, driver, rest))
+    if hosts is None:
+        raise refused("it is not of the form user:password@host:port/database")
+    if re.search(r"[=&;]", database):
+        raise refused("parameters follow the database's name as ?name=value&name=value")
+    # Either "@" might be the one that ends the password.
+    ambiguous = ("@" in query and ":" in rest.rpartition("@")[0]) or re.search(r"\?.*=", password)
+    label = f"{scheme}://{MASK}" if ambiguous else ""
+    shown = Url(scheme=scheme, driver=driver, hosts=hosts, label=label)
+    try:
+        return Url(
+            scheme=scheme,
+            driver=driver,
+            user=_decoded(user),
+            password=_decoded(password),
+            hosts=hosts,
+            database=_decoded(database),
+            # SQLAlchemy, whose URLs name a driver, writes a space as "+".
+            query=parse_query(query.replace("+", " ") if driver else query),
+            label=label,
+            suspect=(rest, unquote(rest)) if ambiguous else (),
+        )
+    except ValueError as why:
+        raise refused(str(why), shown) from None
+
+
+def parse_query(text: str) -> Query:
+    """Raises a `ValueError` that quotes nothing."""
+    pairs = [pair.partition("=") for pair in text.split("&") if pair]
+    if not all(name and equals for name, equals, _ in pairs):
+        raise ValueError(f"a parameter is not of the form name=value. In a password, {_ESCAPES}.")
+    if any(_STRAY_PASSWORD.search(value) for name, _, value in pairs if not names_a_secret(name)):
+        raise ValueError("parameters must be separated by &")
+    return tuple((_decoded(name), _decoded(value)) for name, _, value in pairs)
+
+
+def from_sqlalchemy(url: Any) -> Url:
+    """From its parts, since its text loses what SQLAlchemy does not escape."""
+    scheme, _, driver = url.drivername.lower().partition("+")
+    return Url(
+        scheme=scheme,
+        driver=driver,
+        user=url.username or "",
+        password="" if url.password is None else str(url.password),
+        hosts=((url.host or "", url.port),) if url.host or url.port else (),
+        database=url.database or "",
+        query=tuple((name, each) for name, all_ in url.normalized_query.items() for each in all_),
+    )
+
+
+def _hosts(authority: str) -> tuple[tuple[str, int | None], ...] | None:
+    hosts = []
+    for host in authority.split(",") if authority else ():
+        if not (match := _HOST.fullmatch(host)) or int(match[2] or 0) > 65_535:
+            return None
+        hosts.append((unquote(match[1].strip("[]")), int(match[2]) if match[2] else None))
+    return tuple(hosts)
+
+
+def _after_the_credentials(scheme: str, driver: str, rest: str) -> Url | None:
+    """The hosts that follow the last "@", unless that may itself be in a parameter."""
+    credentials, _, place = rest.rpartition("@")
+    hosts = _hosts(re.split(r"[/?]", place)[0])
+    if "=" in credentials or not hosts or "/" not in place:
+        return None
+    return Url(scheme=scheme, driver=driver, user=MASK, hosts=hosts)
+
+
+def _decoded(text: str) -> str:
+    try:
+        if not _BAD_ESCAPE.search(text):
+            return unquote(text, errors="strict")
+    except UnicodeError:
+        pass
+    raise ValueError("a % must be escaped as %25, unless it begins an escape of UTF-8 text")
+
+
+def _if_plain(part: str) -> str:
+    return part if _PLAIN.fullmatch(part) else MASK
+
+
+# Until the last importer has moved to the registry.
 def hide_password(url: str) -> str:
-    for pattern in _PASSWORDS:
-        url = pattern.sub(r"\1***", url)
-    return url
+    url = re.sub(r"(:/+[^:/]*:)(.*)(?=@)", r"\1***", url)
+    return re.sub(r"(password\s*=\s*)('[^']*'|[^&\s]*)", r"\1***", url)
 
 
 def scrub(message: str, url: str) -> str:
-    """A driver's message without the URL's password, or the pieces that it was misread as."""
-    secrets = {match[2] for pattern in _PASSWORDS for match in pattern.finditer(url)}
-    secrets |= {unquote(secret) for secret in secrets}
-    secrets |= {piece for secret in secrets for piece in re.split(r"[@/:?#,&=]", secret)}
-    for secret in sorted(filter(None, secrets), key=len, reverse=True):
-        message = re.sub(rf"(?<!\w){re.escape(secret)}(?!\w)", "***", message)
-    return message
+    return mask(message, re.findall(r"://[^:/]*:(.*)@", url))
 
 
-def checked_url(url: object) -> str:
-    text = os.fspath(url) if isinstance(url, os.PathLike) else url
-    if not isinstance(text, str):
-        raise wrong_type("url", "a database URL or a path", type(url))
-    text = text.strip()
-    if not text:
-        raise SetupError("url is empty. Give a database URL, or the path of a SQLite file.")
-    for mistake, pattern in _MISTAKES.items():
-        if pattern.match(text) and not os.path.exists(text):
-            raise SetupError(f"url {mistake}.")
-    if (match := _SCHEME.match(text)) and match[2].lower() not in _SCHEMES:
-        raise SetupError(
-            f"url has the scheme {match[1]!r}, which carpool does not know. "
-            "Use sqlite:///path, postgresql://, mongodb:// or mongodb+srv://."
-        )
-    return text
+def __getattr__(name: str) -> Any:
+    if name not in ("Address", "checked_url", "ENVIRONMENT_VARIABLE"):
+        raise AttributeError(name)
+    import importlib
 
-
-@dataclass(frozen=True)
-class Address:
-    """Everything needed to open a store, in this process or another."""
-
-    url: str = field(repr=False)
-    state_schema: str | None = None
-
-    @classmethod
-    def of(cls, url: object, state_schema: str | None) -> "Address":
-        if url is None and not (url := os.environ.get(ENVIRONMENT_VARIABLE)):
-            raise SetupError(f"no database is given. Pass a url, or set {ENVIRONMENT_VARIABLE}.")
-        return cls(checked_url(url), state_schema)
-
-    def store(self) -> Store:
-        """A new store, not yet connected."""
-        from carpool.migrations.stores._sqlite.store import SqliteStore
-
-        match = _SCHEME.match(self.url)
-        if match is None:
-            return SqliteStore(self.url)
-        scheme, rest = match[2].lower(), match[3]
-        if scheme == "sqlite":
-            path = rest.removeprefix("/")
-            if os.path.exists(path):
-                return SqliteStore(path)
-            path, _, query = path.partition("?")
-            return SqliteStore(unquote(path), foreign_keys=bool(_FOREIGN_KEYS.search(query)))
-        if scheme == "mongodb":
-            try:
-                from carpool.migrations.stores._mongodb.store import MongoStore
-            except ImportError as error:
-                raise missing_extra("mongodb", "MongoDB") from error
-            srv = "+srv" if match[1].lower() == "mongodb+srv" else ""
-            return MongoStore(f"mongodb{srv}://{rest}")
-        try:
-            from carpool.migrations.stores._postgres.store import PostgresStore
-        except ImportError as error:
-            raise missing_extra("postgres", "PostgreSQL") from error
-        return PostgresStore(f"postgresql://{rest}", self.state_schema or "public")
+    return getattr(importlib.import_module("carpool.migrations.stores._registry"), name)

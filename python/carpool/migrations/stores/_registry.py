@@ -1,0 +1,186 @@
+"""Which store serves which URL. A store is a folder here, and a line in `_STORES`."""
+
+import contextlib
+import functools
+import importlib
+import inspect
+import os
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol, TypeAlias
+
+from carpool._core.options import wrong_type
+from carpool.migrations._model.errors import SetupError, UnreachableError, missing_extra
+from carpool.migrations.stores._protocol import Store
+from carpool.migrations.stores._secrets import mask
+from carpool.migrations.stores._sqlite.url import file_url, parse_file_url
+from carpool.migrations.stores._urls import Url, UrlSource, from_sqlalchemy, parse_server_url
+
+
+class _Entry(NamedTuple):
+    title: str
+    schemes: tuple[str, ...]
+    folder: str
+    class_name: str  # in the folder's store.py, made from a `UrlSource` and a `state_schema`
+    extra: str  # which installs the driver
+
+
+_STORES = (
+    _Entry("SQLite", ("sqlite", "sqlite3", "file"), "_sqlite", "SqliteStore", ""),
+    _Entry("PostgreSQL", ("postgresql", "postgres"), "_postgres", "PostgresStore", "postgres"),
+    _Entry("MySQL", ("mysql", "mariadb"), "_mysql", "MysqlStore", "mysql"),
+    _Entry("MongoDB", ("mongodb",), "_mongodb", "MongoStore", "mongodb"),
+)
+_BY_SCHEME = {scheme: entry for entry in _STORES for scheme in entry.schemes}
+_FILES = _STORES[0]
+
+ENVIRONMENT_VARIABLE = "CARPOOL_DATABASE_URL"
+
+_LONGEST_URL = 32_768
+_SCHEME = re.compile(r"([a-z][a-z0-9]{1,20})(?:\+(\w{1,30}))?://(.*)", re.IGNORECASE | re.DOTALL)
+_FORM = "scheme://user:password@host:port/database"
+# What would otherwise pass for the path of a SQLite file.
+_MISTAKES = {
+    r"""['"`“‘<]""": "is in quotes. Leave them out",  # noqa: RUF001
+    r"jdbc:": "is a JDBC URL. Leave out 'jdbc:'",
+    r"\$[{(]?\w+[})]?$|%\w+%$": "is the name of a variable, which the shell did not expand",
+    r"(sqlite3?(\+\w+)?|file):": None,
+    r"[^?]*://": "has something in front of its scheme, or a character in it that does not belong",
+    r"[a-z][\w ]*=": f"is a list of keywords. Write it as {_FORM}",
+    rf"({'|'.join(_BY_SCHEME)})(\+\w+)?(:|//)": "needs :// after its scheme",
+    r"[^/\\]*@|[\w.-]{2,}:": f"has no scheme. Write it as {_FORM}",
+}
+
+
+class _SqlAlchemyUrl(Protocol):
+    def render_as_string(self, hide_password: bool = ...) -> str: ...
+
+
+class _SqlAlchemyEngine(Protocol):
+    @property
+    def url(self) -> _SqlAlchemyUrl: ...
+
+
+_Fixed: TypeAlias = str | os.PathLike[str] | _SqlAlchemyUrl | _SqlAlchemyEngine
+# What users may give as `url`.
+DatabaseUrl: TypeAlias = _Fixed | Callable[[], _Fixed]
+CheckedUrl: TypeAlias = Url | Callable[[], object]
+
+
+def checked_url(url: object) -> CheckedUrl:
+    """Refuse at once what cannot work. A function is not called, and nothing is imported."""
+    if inspect.iscoroutinefunction(url):
+        raise TypeError("url must be a plain function, not an async one")
+    return url if callable(url) else _parse(url)
+
+
+def mask_url(url: CheckedUrl | None, text: str) -> str:
+    """`text` without the secrets of `url`, or of the environment's. A function is not called."""
+    with contextlib.suppress(SetupError):
+        url = url or _parse(os.environ.get(ENVIRONMENT_VARIABLE, ""))
+    return mask(text, url.secrets() if isinstance(url, Url) else ())
+
+
+@dataclass(frozen=True)
+class Address:
+    """Everything needed to open a store, in this process or another. It prints no secret."""
+
+    source: UrlSource
+    state_schema: str | None = None
+
+    @classmethod
+    def of(cls, url: object, state_schema: str | None = None) -> "Address":
+        """`url` is what the user gave, checked or not, or None for the environment's."""
+        if url is None and not (url := os.environ.get(ENVIRONMENT_VARIABLE)):
+            raise SetupError(
+                "no database is given. "
+                f"Pass a url (--db on the command line), or set {ENVIRONMENT_VARIABLE}."
+            )
+        return cls(UrlSource(functools.partial(_resolve, checked_url(url))), state_schema)
+
+    def store(self) -> Store:
+        """A new store, not yet connected."""
+        entry = _BY_SCHEME[self.source.last.scheme]
+        try:
+            module = importlib.import_module(f"{__package__}.{entry.folder}.store")
+        except ImportError as error:
+            raise missing_extra(entry.extra, entry.title) from error
+        kind: Callable[..., Store] = getattr(module, entry.class_name)
+        if (first := next(iter(inspect.signature(kind).parameters))) == "path":
+            url = self.source.last
+            return kind(url.database, foreign_keys=("foreign_keys", "on") in url.query)
+        if first == "url":
+            return kind(self.url, *[self.state_schema or "public"] * (entry.extra == "postgres"))
+        return kind(self.source, self.state_schema)
+
+    @property
+    def url(self) -> Any:
+        from urllib.parse import quote, urlencode
+
+        url = self.source.last
+        who = quote(url.user, safe="") + (f":{quote(url.password, safe='')}" * bool(url.password))
+        hosts = ",".join(quote(h, safe="") + (f":{p}" if p else "") for h, p in url.hosts)
+        scheme = url.scheme + "+srv" * (url.driver == "srv")
+        query = "?" * bool(url.query) + urlencode(url.query, quote_via=quote)
+        return f"{scheme}://{who}{'@' * bool(who)}{hosts}/{quote(url.database)}{query}"
+
+    def mask(self, text: str) -> str:
+        """`text` without the URL's secrets. For errors: names and values are not masked."""
+        return self.source.mask(text)
+
+    def __str__(self) -> str:
+        return str(self.source)
+
+
+def _resolve(url: CheckedUrl) -> Url:
+    if isinstance(url, Url):
+        return url
+    try:
+        given = url()
+    except SetupError:
+        raise
+    except Exception as error:
+        reason = mask(f"{type(error).__name__}: {error}", ())
+        raise UnreachableError(f"the function given as url raised {reason}") from None
+    return _parse(given)
+
+
+def _parse(url: object) -> Url:
+    if isinstance(url, Url):
+        return url
+    if hasattr(parts := getattr(url, "url", url), "render_as_string"):
+        parsed = from_sqlalchemy(parts)
+        is_file = _entry(parsed.scheme) is _FILES
+        return file_url(parsed.database, parsed.query) if is_file else parsed
+    text = os.fspath(url) if isinstance(url, os.PathLike) else url
+    if not isinstance(text, str):
+        raise wrong_type("url", "a database URL, a path, or a function that gives one", type(url))
+    return _parse_text(text.strip().removeprefix("\N{BYTE ORDER MARK}"))
+
+
+def _parse_text(text: str) -> Url:
+    if not text:
+        raise SetupError("url is empty. Give a database URL, or the path of a SQLite file.")
+    if len(text) > _LONGEST_URL:
+        raise SetupError(f"url is longer than {_LONGEST_URL:,} characters")
+    if (match := _SCHEME.match(text)) is None and os.path.exists(text):
+        return file_url(text)
+    if re.search(r"[\0-\x1f\ud800-\udfff]", text):
+        raise SetupError("url has a line break, a control character or bytes that are not UTF-8")
+    if match is not None:
+        scheme, driver, rest = match[1].lower(), (match[2] or "").lower(), match[3]
+        if _entry(scheme) is not _FILES:
+            return parse_server_url(scheme, driver, rest)
+    elif mistake := next((v for k, v in _MISTAKES.items() if re.match(k, text, re.I)), None):
+        raise SetupError(f"url {mistake}.")
+    return parse_file_url(text)
+
+
+def _entry(scheme: str) -> _Entry:
+    if scheme not in _BY_SCHEME:
+        known = ", ".join(f"{entry.schemes[0]}://" for entry in _STORES)
+        raise SetupError(
+            f"url has the scheme {scheme!r}, which carpool does not know. Use one of {known}"
+        )
+    return _BY_SCHEME[scheme]
