@@ -3,15 +3,21 @@
 A store is one connection, used from one event loop, and is given one call at a time. Calls made
 between `begin` and `commit` belong to that transaction. After any error there, the next call is
 `rollback`. Errors are the driver's own, for `verdict` to sort, or a `SetupError`.
+
+A `Table` or `Scan` never works from a stale description. Any call on one may raise
+`SchemaChanged`: roll back, and call `scans` again.
 """
 
 import enum
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
 from carpool.migrations._model.errors import SetupError, shown
+from carpool.migrations._model.plan import Sorting
 from carpool.migrations._model.specs import Range, bounds_of
+from carpool.migrations._model.state import Record as Record
+from carpool.migrations._model.state import StateTable
 from carpool.migrations._model.values import Row, Special
 
 # A place in a scan's order: any JSON-ready value but None. It is lossless, and only the store
@@ -25,7 +31,6 @@ Write: TypeAlias = Row | Special
 Key: TypeAlias = tuple[Any, ...]
 
 Kind: TypeAlias = Literal["migrations", "checkpoints", "history"]
-Record: TypeAlias = dict[str, Any]
 
 FORMAT_VERSION = 1
 
@@ -87,7 +92,9 @@ class Verdict(enum.Enum):
     TOO_LARGE = "limit"  # halve the batch: the server has a limit of its own
     CONFLICT = "conflict"  # halve the batch; a single row gets a few more tries
     RECONNECT = "reconnect"  # also for a busy database, and a commit whose result is unknown
-    FATAL = "error"
+    # Stop at once. The server cannot go on (a full disk, a refused login), whatever the row.
+    HALT = "halted"
+    FATAL = "error"  # stop, or skip the row: the statement or its values are at fault
 
 
 class Mode(enum.Enum):
@@ -109,6 +116,10 @@ class Selection:
     where: Any = None
     columns: tuple[str, ...] | None = None
     set: Any = None
+    verify: Any = None  # for `Scan.misses`
+    allow_row_security: bool = False  # without it, a table that may hide rows is refused
+    # Refs hold the whole row, even where `columns` narrows what is shown, for `Scan.differs`.
+    whole_refs: bool = False
 
 
 def check_fit(range_: Range, indexed: Sequence[str]) -> None:
@@ -162,10 +173,19 @@ class Chunk(NamedTuple):
     nbytes: int
 
 
+class Fetched(NamedTuple):
+    """Rows that were asked for by their ids. The three lists run side by side."""
+
+    places: list[int]  # where each one's id stands among those asked for; ascending
+    rows: list[Row]
+    refs: Sequence[Ref]
+    nbytes: int
+
+
 class Table(Protocol):
     """A table or collection. A store gives one object for it, however its name is spelled."""
 
-    name: str
+    name: str  # the same for every session, whatever its search path
     key: tuple[str, ...]  # empty if it has none
     # A write here can show in another table, or the reverse: triggers, cascades, views.
     entangled: bool
@@ -180,6 +200,24 @@ class Table(Protocol):
         """Returns the number of rows found. The patch's key columns are unchanged: skip them."""
 
     async def delete(self, key: Key) -> int: ...
+
+    # Each of these takes a few queries however many rows it is given, and answers for each in
+    # order. Rows may name different columns. A key may repeat, and the later write then wins.
+
+    async def insert_many(self, rows: Sequence[Row]) -> list[Key]:
+        """A key is empty if the table has none."""
+
+    async def upsert_many(self, rows: Sequence[Row], on: Sequence[str]) -> list[Key]:
+        """Insert each row, or patch the one that has its values in the unique columns `on`.
+
+        Every row has all of `on`. The key of a row that exists is never changed.
+        """
+
+    async def patch_many(self, keys: Sequence[Key], patches: Sequence[Row]) -> list[bool]:
+        """Whether there was such a row. A patch's key columns are unchanged: skip them."""
+
+    async def delete_many(self, keys: Sequence[Key]) -> list[bool]:
+        """Whether there was such a row."""
 
     def touched(self, names: Iterable[str], columns: Collection[str]) -> set[str]:
         """Those of `columns` that a patch with these names writes to."""
@@ -197,13 +235,17 @@ class Scan(Protocol):
     ordered_by: tuple[str, ...]  # the index's columns, then whatever breaks ties
     # What else decides the order: directions, collations, types. Stored, to notice a change.
     sorting: tuple[str, ...]
+    sortings: tuple[Sorting, ...]
     bounded_by: tuple[str, ...]  # the columns that decide whether a row is in the range
 
     async def last(self) -> Position | None:
         """The position of the range's last row, or one just after it. None if it has none."""
 
+    def misses(self) -> "Scan":
+        """The same range, selecting only the rows that `where` does and `verify` is not true of."""
+
     async def estimate(self) -> int:
-        """Roughly how many rows the range holds."""
+        """Roughly how many rows the range holds. It is quick, however large the table."""
 
     async def window(self, after: Position | None, upto: Position, limit: int) -> Window: ...
 
@@ -225,11 +267,38 @@ class Scan(Protocol):
         True if triggers or cascades may have changed other rows of the table as well.
         """
 
+    async def start_write(self, refs: Sequence[Ref], writes: Sequence[Write]) -> Awaitable[bool]:
+        """`write`, but it may return while the server is still at work, so that Python can be too.
+
+        Await what it returns before any other call but `rollback`. Either may raise its errors.
+        """
+
+    async def fetch(self, row_ids: Sequence[str]) -> Fetched:
+        """These rows as they now are, in or out of the range, and as safe to write as `read`'s.
+
+        One that is gone, or that the scan's conditions do not select, is left out.
+        """
+
+    def row_id(self, ref: Ref) -> str:
+        """A lossless name for the row, which may be stored."""
+
+    def differs(self, old: Ref, new: Ref, patched: Collection[str]) -> bool:
+        """Whether two readings of a row differ in a column that is shown, or that a patch names.
+
+        It needs `Selection.whole_refs`.
+        """
+
     async def update(self, after: Position | None, upto: Position) -> int:
         """Apply the selection's `set` to the rows that `read` would give, and count them.
 
         The interval is that of the last `window`, which was taken in this transaction.
         """
+
+    async def update_rows(self, refs: Sequence[Ref]) -> int:
+        """Apply `set` to rows that were read or fetched in this transaction, and count them."""
+
+    async def delete(self, after: Position | None, upto: Position) -> int:
+        """Like `update`, but deletes the rows."""
 
     async def holds(self, key: Key, upto: Position) -> bool:
         """Whether the row with this key is now in the range, at or before `upto`."""
@@ -245,7 +314,9 @@ class Scan(Protocol):
         """What these rows add to a chunk's `nbytes`."""
 
 
-class Store(Protocol):
+class Connection(Protocol):
+    """The one transaction that carpool's state and the user's data share."""
+
     # True if a batch locks out all other writers, and with them shards and lease renewals.
     single_writer: bool
 
@@ -260,36 +331,51 @@ class Store(Protocol):
     async def begin(self, mode: Mode, time_limit: float | None = None) -> None:
         """Start a transaction in which the server bounds each statement by `time_limit`."""
 
-    async def check_deferred(self) -> None:
-        """Raise now for any constraint that would otherwise fail the commit."""
-
     async def commit(self) -> None: ...
 
     async def rollback(self) -> None:
         """Never raises, and does nothing outside a transaction."""
 
+
+class StateStore(Connection, Protocol):
+    """carpool's own tables, as `_model.state` declares them. A step needs no more."""
+
     async def now(self) -> int:
         """The database's clock, in milliseconds since 1970. Also called in transactions."""
 
     async def create_state(self) -> None:
-        """Create what is missing. Called outside a transaction, maybe by two runners at once."""
+        """Create the missing tables. Called outside a transaction, maybe by two runners at once."""
 
-    async def load(self, kind: Kind, **equal: object) -> list[Record]:
-        """The matching records in any order; none if the state was never created."""
+    async def load(self, table: StateTable, /, **equal: object) -> list[Record]:
+        """The matching records in any order; none if that table was never created."""
 
-    async def add(self, kind: Kind, record: Record) -> None:
-        """Insert a record. If its key is taken, raise an error whose verdict is CONFLICT."""
+    async def count(self, table: StateTable, /, **equal: object) -> int:
+        """How many records `load` would give."""
 
-    async def change(self, kind: Kind, values: Record, **equal: object) -> int:
+    async def add(self, table: StateTable, /, *records: Record) -> None:
+        """Insert records that have the same fields. A key that is taken is a CONFLICT."""
+
+    async def change(self, table: StateTable, values: Record, /, **equal: object) -> int:
         """Update the matching records (None matches None), and return how many matched."""
 
-    async def remove(self, kind: Kind, **equal: object) -> None: ...
+    async def remove(self, table: StateTable, /, **equal: object) -> None:
+        """Delete the matching records, if that table was ever created."""
+
+
+class DataStore(Connection, Protocol):
+    """The user's tables. Every call but those about lag is made in a transaction."""
 
     async def table(self, name: str) -> Table:
-        """Look a table up, from a cache after the first time. Called in a transaction."""
+        """Look a table up, from a cache after the first time."""
+
+    async def has_table(self, name: str) -> bool:
+        """Whether there is still a table whose `Table.name` is exactly this."""
 
     async def scans(self, selection: Selection) -> Sequence[Scan]:
-        """One scan for each range, or a `SetupError`. Called in a READ transaction."""
+        """One scan for each range, or a `SetupError`. Called in a READ transaction.
+
+        It empties the cache of tables.
+        """
 
     async def raw(self, statement: Any, params: Any, room: Room | None) -> Found:
         """Run `ctx.query` (one group of rows), or with no room `ctx.execute` (no group).
@@ -297,3 +383,19 @@ class Store(Protocol):
         For `ctx.execute`, `nbytes` is what it wrote apart from `params`, if that is known.
         A statement that would end the transaction raises `RefusedError`.
         """
+
+    async def check_deferred(self) -> None:
+        """Raise now for any constraint that would otherwise fail the commit."""
+
+    async def replica_lag(self) -> float:
+        """How many seconds the slowest of this server's replicas is behind. Idling is not lag.
+
+        A `SetupError` says what it takes to know: a grant, or the replicas' own URLs.
+        """
+
+    async def own_lag(self) -> float:
+        """The same, asked of a replica itself. Infinite if its replication has stopped."""
+
+
+class Store(StateStore, DataStore, Protocol):
+    """What the registry opens."""
