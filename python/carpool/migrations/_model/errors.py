@@ -62,16 +62,20 @@ class RefusedError(CarpoolError, ValueError):
     """A migration's function did something that would break a guarantee."""
 
 
-class Stopped(Exception):
-    """The run was cancelled, or no longer holds the lease."""
+class RunCancelled(Exception):
+    """The run was told to stop, or no longer holds the lease."""
+
+
+class RunningElsewhere(RunCancelled):
+    """Somebody else is running the migration. The message, if any, says how to stop them."""
 
 
 class SchemaChanged(Exception):
     """A table is not as it was described: roll back, and look everything up again."""
 
 
-class RunningElsewhere(Stopped):
-    """Somebody else is running the migration. The message, if any, says how to stop them."""
+class OverLimit(LimitExceededError):
+    """Carpool's own count crossed a limit. The message reads on from "this row alone"."""
 
 
 class Replay(Exception):
@@ -82,7 +86,7 @@ class Unreadable(Exception):
     """The scan failed on some row, as its cause says: halve the batch until that row is first."""
 
 
-class Failure(Exception):
+class FatalError(Exception):
     """Ends the migration. `place` names the row that `key` belongs to, if one is to blame."""
 
     def __init__(self, reason: str, key: object = None, place: str = "", advice: str = "") -> None:
@@ -90,13 +94,17 @@ class Failure(Exception):
         self.reason, self.key, self.place, self.advice = reason, key, place, advice
 
     @classmethod
-    def of(cls, error: BaseException, key: object = None, place: str = "") -> "Failure":
-        if isinstance(error, Failure):
+    def of(cls, error: BaseException, key: object = None, place: str = "") -> "FatalError":
+        if isinstance(error, FatalError):
             return error
         ours = isinstance(error, RefusedError | SetupError)
-        failure = cls(str(error) if ours else f"{type(error).__name__}: {error}", key, place)
-        failure.__cause__ = error
-        return failure
+        fatal = cls(str(error) if ours else f"{type(error).__name__}: {error}", key, place)
+        fatal.__cause__ = error
+        return fatal
+
+
+Failure = FatalError
+Stopped = RunCancelled
 
 
 def raise_if_ours(error: BaseException) -> None:

@@ -1,6 +1,14 @@
 """What a migration walks, and in which order: what its checkpoints are positions in."""
 
-from typing import NamedTuple
+import hashlib
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from typing import Any, Literal, NamedTuple, Self, TypeAlias
+
+from carpool.migrations._model.specs import Range, bounds_of
+
+Action: TypeAlias = Literal["define", "update", "delete", "step", "remote"]
 
 
 class Sorting(NamedTuple):
@@ -11,3 +19,67 @@ class Sorting(NamedTuple):
     nulls_first: bool = False  # only where an index can choose
     collation: str = ""  # as the database names it
     type: str = ""
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Every field holds JSON values, so that a stored plan equals the one that it was made from."""
+
+    action: Action
+    # These four give a position its meaning.
+    table: str | None = None  # as the store resolved it
+    ranges: list[dict[str, Any]] = field(default_factory=list)
+    order: list[list[str]] = field(default_factory=list)  # the columns, for each range
+    sorting: list[list[dict[str, Any] | str]] = field(default_factory=list)
+    # These say what has become of the rows behind a position.
+    where: Any = None
+    set: Any = None
+    verify: Any = None
+
+    @classmethod
+    def of_table(
+        cls,
+        action: Action,
+        table: str,
+        *,
+        ranges: Sequence[Range],
+        order: Sequence[Sequence[str]],
+        sorting: Sequence[Sequence[Sorting | str]],
+        where: object = None,
+        set: object = None,
+        verify: object = None,
+    ) -> Self:
+        """In `sorting`, text is a fact about the whole index, in the store's own words."""
+        return cls(
+            action,
+            table,
+            [_plain({"index": r.index, "eq": r.eq or {}, **bounds_of(r)}, str) for r in ranges],
+            [list(columns) for columns in order],
+            [[s._asdict() if isinstance(s, Sorting) else s for s in each] for each in sorting],
+            *(_plain(c.strip() if isinstance(c, str) else c, repr) for c in (where, set, verify)),
+        )
+
+    @classmethod
+    def loads(cls, text: str) -> Self:
+        return cls(**json.loads(text))
+
+    def dumps(self) -> str:
+        return json.dumps({each.name: getattr(self, each.name) for each in fields(self)})
+
+    @property
+    def scan_digest(self) -> str:
+        """Equal for two plans if a position in one is a position in the other."""
+        return digest(
+            json.dumps([self.table, self.ranges, self.order, self.sorting], sort_keys=True)
+        )
+
+
+def digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:8]
+
+
+def _plain(value: object, as_text: Any) -> Any:
+    """`value` as JSON gives it back, with `as_text` of whatever JSON has no form for."""
+    return json.loads(
+        json.dumps(value, default=lambda v: dict(v) if isinstance(v, Mapping) else as_text(v))
+    )

@@ -76,6 +76,18 @@ class Limits:
                 check = checked_time if name == "time" else whole_number
                 object.__setattr__(self, name, check(value, name))
 
+    @staticmethod
+    def format(metric: str, value: float) -> str:
+        """An amount of a metric as messages give it, such as `16 MiB`, `0.5 s` or `32,000`."""
+        if metric == "time":
+            return f"{value:.3g} s"
+        if not metric.startswith("bytes"):
+            return f"{value:,.0f}"
+        for unit, size in ("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10):
+            if value >= size:
+                return f"{value / size:.1f}".removesuffix(".0") + f" {unit}"
+        return f"{value:,.0f} bytes"
+
 
 METRICS = tuple(each.name for each in fields(Limits))
 
