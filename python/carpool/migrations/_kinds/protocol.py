@@ -20,9 +20,18 @@ from carpool._core.signal import Signal
 from carpool.migrations._engine.state import Part
 from carpool.migrations._kinds.meter import Meter
 from carpool.migrations._model.errors import Failure, shown
+from carpool.migrations._model.plan import Plan
 from carpool.migrations._model.specs import bounds_of
 from carpool.migrations._model.status import Change, Status
-from carpool.migrations.stores._protocol import Key, Position, Selection, Store, Table, Verdict
+from carpool.migrations.stores._protocol import (
+    Key,
+    Position,
+    Selection,
+    Store,
+    Table,
+    Verdict,
+    Window,
+)
 
 
 class Replay(Exception):
@@ -46,6 +55,7 @@ class Skip(NamedTuple):
     error: str
     # It was handled, or lay outside the first pass, and does not meet `verify`.
     unverified: bool = False
+    place: str = ""  # how a message names it
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,6 +74,13 @@ class Request:
     stop: Signal  # aborts when the run is to end
     dry_run: bool = False
     skipped: Set[str] = frozenset()  # the `row_id` of each row that is stored as skipped
+    # The second pass: it finds the rows that miss `verify`, and passes over those in `skipped`.
+    verifying: bool = False
+    # Stored rows of this range, to try in place of the scan. The result's `scanned` says how many
+    # of the first were dealt with, and its `skipped` which of those are still not in order.
+    revisit: Sequence[Skip] = ()
+    skip_any: bool = False  # skip every row that fails, whatever `skip_on` says
+    preview: bool = False  # list the changes in the result
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -102,11 +119,11 @@ class Kind(ABC):
     """One run of one migration, in one process."""
 
     # False if it runs its own transactions, so that ours holds only the checkpoint.
-    transactional: ClassVar[bool] = True
+    transactional: bool = True
     # False if a batch cannot be rolled back, so that a dry run skips it.
-    can_dry_run: ClassVar[bool] = True
+    can_dry_run: bool = True
     # False if no write can come from a stale read, so that waiting for locks is always best.
-    reads_first: ClassVar[bool] = False
+    reads_first: bool = False
 
     @abstractmethod
     async def open(self, store: Store) -> None:
@@ -114,6 +131,10 @@ class Kind(ABC):
 
     async def close(self) -> None:  # noqa: B027
         """Called once at the end, even if it was never opened."""
+
+    @abstractmethod
+    def plan(self) -> Plan:
+        """What its positions are positions in. Called after `open`."""
 
     @abstractmethod
     def batch(self, request: Request) -> Batch: ...
@@ -131,10 +152,27 @@ class Kind(ABC):
         return None
 
 
+class TableKind(Kind):
+    """A kind that walks the ranges of a table. Both methods are called in a READ transaction."""
+
+    @abstractmethod
+    async def uppers(self) -> list[Position | None]:
+        """Where each range now ends. None for one that is empty."""
+
+    @abstractmethod
+    async def window(
+        self, range_index: int, after: Position | None, upto: Position, count: int
+    ) -> Window:
+        """The next `count` rows of a range, for cutting it into shards."""
+
+
 class RemoteKind(Kind):
     """A kind whose checkpoint another system keeps. Ours holds only lease, size and history."""
 
     transactional = False
+
+    def plan(self) -> Plan:
+        return Plan("remote")
 
     @property
     @abstractmethod
