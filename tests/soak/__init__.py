@@ -1,0 +1,1 @@
+"""The fault campaign: migrations that are not idempotent, run under faults and then checked."""

@@ -1,0 +1,123 @@
+"""Rounds: each migrates a new database to its end under faults, and is then checked."""
+
+import collections
+import contextlib
+import itertools
+import random
+import tempfile
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from tests.soak import checker, faults
+from tests.soak.crew import Crew, Stalled
+from tests.soak.migration import NAME, Definer
+from tests.soak.scenario import KINDS, Scenario
+from tests.soak.stores import STORES
+from tests.soak.writer import Writer
+
+
+@dataclass
+class Tally:
+    rounds: int = 0
+    live_writes: int = 0
+    faults: collections.Counter = field(default_factory=collections.Counter)
+    endings: collections.Counter = field(default_factory=collections.Counter)
+    findings: list[str] = field(default_factory=list)
+
+    def __add__(self, other):
+        return Tally(**{name: value + getattr(other, name) for name, value in vars(self).items()})
+
+
+class Round:
+    def __init__(self, store, db, scenario, seed, folder, sabotage):
+        self.store, self._db, self._scenario = store, db, scenario
+        self.random = random.Random(seed)
+        self._define = Definer(scenario, db, Path(folder, "steps"))
+        self.operator = self._define(db.url)
+        self.crew = Crew(self._define, store.url_for_runners(db), sabotage)
+        self.ddl = collections.deque(store.harmless_ddl(db))
+        self._writer = Writer(store, db, scenario, self.crew, seed)
+        self._faults = faults.ON_EVERY_STORE | (faults.ON_SERVERS if store.server else {})
+        self._tally = Tally(rounds=1)
+
+    def play(self, first_faults):
+        self._scenario.create_tables(self._db)
+        with contextlib.closing(self.crew):
+            try:
+                self._migrate_and_check(first_faults)
+                if self._scenario.flaw and not self._tally.findings:
+                    self._mend()
+                    self._migrate_and_check(first_faults)
+            except Stalled as error:
+                self._tally.findings.append(str(error))
+        self._tally.findings += self.crew.complaints
+        self._tally.endings = self.crew.endings
+        self._tally.live_writes = self._writer.acknowledged.total()
+        return self._tally
+
+    def _migrate_and_check(self, first_faults):
+        crew = self.crew
+        with self._writer.writing():
+            while not crew.ending and not crew.complaints:
+                # Now and then the next fault strikes the recovery from the last.
+                if self.random.random() < 0.75:
+                    crew.expect_batch()
+                crew.keep_one_running()
+                time.sleep(self.random.uniform(0, 0.015))
+                self._strike(first_faults)
+            if crew.complaints:
+                return
+            crew.wait_until_gone()
+        (status,) = self.operator.status_sync(NAME)
+        skipped = self.operator.skipped_sync(NAME) if self._scenario.flaw else []
+        self._tally.findings += checker.findings(
+            self._scenario,
+            self._db,
+            self._writer,
+            status,
+            [row.key for row in skipped],
+            mended=self._define.mended,
+            step_log=self._define.step_log,
+        )
+
+    def _strike(self, first_faults):
+        if (runner := self.crew.target()) is None:
+            return
+        weights = [weight for _, weight in self._faults.values()]
+        (name,) = first_faults[:1] or self.random.choices(list(self._faults), weights)
+        if self._faults[name][0](self, runner):
+            self._tally.faults[name] += 1
+            del first_faults[:1]
+
+    def _mend(self):
+        self._define.mended, self.crew.ending = True, None
+        if self._scenario.flaw == "misses":
+            self._db.add("items", "mark", bad=1)
+
+
+def rounds(store, seed, rows, sabotage=None, kinds=KINDS):
+    """The tally of one round after another, for ever. Each fault comes once before any repeats.
+
+    The seed decides the scenarios and the order of the faults. Where each lands is up to the clock.
+    """
+    first_faults = [*faults.ON_EVERY_STORE, *(faults.ON_SERVERS if store.server else ())]
+    for number, kind in enumerate(itertools.cycle(kinds)):
+        own_seed = f"{seed}/{number}"
+        scenario = Scenario.pick(random.Random(own_seed), kind, rows, can_shard=bool(store.server))
+        with store.database() as db, tempfile.TemporaryDirectory() as folder:
+            tally = Round(store, db, scenario, own_seed, folder, sabotage).play(first_faults)
+        tally.findings = [f"seed {own_seed}, {scenario}: {text}" for text in tally.findings[:10]]
+        yield tally
+
+
+def job(store_name, seed, rows, least_faults, seconds):
+    """Rounds on a new server, until there have been that many faults or the time is up."""
+    total, deadline = Tally(), time.monotonic() + seconds
+    with STORES[store_name]() as store:
+        for tally in rounds(store, seed, rows):
+            total += tally
+            for finding in tally.findings:
+                print(f"{store_name}, {finding}", flush=True)
+            if total.faults.total() >= least_faults or time.monotonic() > deadline:
+                return total

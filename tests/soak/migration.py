@@ -1,0 +1,87 @@
+"""A scenario as a user would write it. No kind but the step can be repeated without a trace."""
+
+import asyncio
+import ctypes
+import functools
+import secrets
+
+from carpool.migrations import Limits, Migrations, Progress, Range
+from carpool.resilience import Retry
+
+NAME = "soak"
+# Small batches and slow rows: many commits, and most faults find a transaction open.
+_LIMITS = Limits(rows_read=40, rows_written=40, time="500ms")
+_ROW_SECONDS = 0.001
+
+# The row at work, for the live writer to aim at. A runner swaps in memory that they share.
+at_work = ctypes.c_long()
+
+
+async def _change(ctx, item, *, key, writes, flaw):
+    at_work.value = number = item[key]
+    album = await ctx.get("albums", item["album"])
+    if writes:
+        twin = await ctx.get("twins", number)
+        await ctx.patch("twins", number, {"n": twin["n"] + 1})
+        await ctx.insert("audit", {key: secrets.token_hex(8), "item": number})
+    await asyncio.sleep(_ROW_SECONDS)
+    if item["bad"] and flaw == "raises":
+        raise ValueError("a bad row")
+    mark = int(not (item["bad"] and flaw == "misses"))
+    return {"n": item["n"] + 1, "year": album["year"], "mark": mark}
+
+
+async def _step(cursor, size, *, rows, log):
+    start = cursor or 0
+    end = min(start + size, rows)
+    with open(log, "a", encoding="utf-8") as file:
+        file.write(f"{start} {end}\n")
+    await asyncio.sleep(_ROW_SECONDS * (end - start))
+    return Progress(end, end - start, done=end == rows, usage={"items": end - start})
+
+
+class Definer:
+    """Builds the migration in any process, from the backend's own way to say each thing."""
+
+    def __init__(self, scenario, db, step_log):
+        self.scenario, self.step_log, self.mended = scenario, step_log, False
+        self._key, self._increment = db.key, db.set_increment("n")
+        self._picked, self._marked = db.where_at_least("picked", 1), db.where_at_least("mark", 1)
+
+    def __call__(self, url):
+        scenario = self.scenario
+        reconnect = Retry(max_retries=10_000, delay="10ms", max_delay="200ms", max_elapsed="5m")
+        migrations = Migrations(url, initial_batch_size=5, limits=_LIMITS, reconnect=reconnect)
+        selection = {"where": self._picked if scenario.where else None}
+        if scenario.ranges:
+            # They overlap, and leave a group out.
+            selection["ranges"] = [Range("by_grp", eq={"grp": 2}), Range("by_grp", gte=1)]
+        if scenario.kind == "step":
+            step = functools.partial(_step, rows=scenario.rows, log=self.step_log)
+            migrations.step(NAME, limits={"items": 30})(step)
+        elif scenario.kind == "update":
+            # Ranges want `idempotent`. The rows stay in place, so each is still met only once.
+            migrations.update(
+                NAME, "items", set=self._increment, idempotent=scenario.ranges, **selection
+            )
+        elif scenario.kind == "delete":
+            migrations.delete(NAME, "items", **selection)
+        else:
+            self._define_rows(migrations, selection)
+        return migrations
+
+    def _define_rows(self, migrations, options):
+        scenario = self.scenario
+        if scenario.kind == "external":
+            options["external"] = True
+        if scenario.flaw == "raises":
+            options |= {"skip_on": ValueError, "max_skipped": scenario.rows}
+        elif scenario.flaw == "misses":
+            options |= {"verify": self._marked, "max_skipped": scenario.rows}
+        function = functools.partial(
+            _change,
+            key=self._key,
+            writes=scenario.kind == "rows",
+            flaw=None if self.mended else scenario.flaw,
+        )
+        migrations.define(NAME, "items", parallelize=scenario.parallelize, **options)(function)

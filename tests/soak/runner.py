@@ -1,0 +1,79 @@
+"""One runner process. The fork server imports this first, so that a runner starts quickly."""
+
+import asyncio
+import concurrent.futures
+import gc
+import importlib
+import logging
+import multiprocessing
+import os
+import pkgutil
+import signal
+import threading
+import time
+import traceback
+
+import carpool.migrations
+from carpool import Signal
+from carpool.migrations._engine import lease
+from tests.soak import migration
+
+LEASE_SECONDS = 0.3
+_SHARDS = 3
+
+for _module in pkgutil.walk_packages(carpool.migrations.__path__, "carpool.migrations."):
+    importlib.import_module(_module.name)
+
+
+def _outlive_the_runner():
+    """A shard process of a killed runner has time to do harm, and then goes."""
+
+    def leave():
+        multiprocessing.parent_process().join()
+        time.sleep(5 * LEASE_SECONDS)
+        os._exit(0)
+
+    threading.Thread(target=leave, daemon=True).start()
+
+
+def _shard_options(shards):
+    if shards is None:
+        return {}
+    if shards == "threads":
+        return {"shards": _SHARDS, "executor": concurrent.futures.ThreadPoolExecutor(_SHARDS)}
+    context = multiprocessing.get_context("fork")
+    pool = concurrent.futures.ProcessPoolExecutor(_SHARDS, context, _outlive_the_runner)
+    pool.submit(int).result()  # forks them all now, before any connection is open
+    return {"shards": _SHARDS, "executor": pool}
+
+
+async def _run(define, url, pipe, options):
+    stop = Signal()
+    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, stop.abort)
+    set_based = define.scenario.kind in ("update", "delete")
+
+    def on_batch(status):
+        if set_based:
+            migration.at_work.value = status.processed
+        pipe.send(("batch", None))
+
+    (status,) = await define(url).run(
+        signal=stop, on_batch=on_batch, check=False, pause="3ms" if set_based else None, **options
+    )
+    return status
+
+
+def main(define, url, pipe, at_work, sabotage):
+    """Sends ("batch", None) for each commit, and at the end its state and error."""
+    gc.freeze()
+    logging.disable()
+    lease.LEASE_SECONDS, migration.at_work = LEASE_SECONDS, at_work
+    if sabotage:
+        sabotage()
+    options = _shard_options(define.scenario.shards)
+    try:
+        status = asyncio.run(_run(define, url, pipe, options))
+        pipe.send((status.state, status.error))
+    except Exception:
+        pipe.send(("crashed", traceback.format_exc()))
+    os._exit(0)

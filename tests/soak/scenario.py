@@ -1,0 +1,49 @@
+"""What one round migrates, as plain data, and the tables that it starts from."""
+
+from dataclasses import dataclass
+
+KINDS = ["rows", "external", "update", "rows", "delete", "external", "rows", "step"]
+ALBUMS = 7
+
+
+@dataclass(frozen=True, kw_only=True)
+class Scenario:
+    kind: str
+    rows: int
+    ranges: bool = False
+    where: bool = False
+    parallelize: bool | int = False
+    shards: str | None = None  # "threads" or "processes"
+    # Until it is mended, the function "raises" for a bad row, or "misses" what `verify` wants.
+    flaw: str | None = None
+
+    @classmethod
+    def pick(cls, random, kind, rows, *, can_shard):
+        if kind == "step":
+            return cls(kind=kind, rows=rows)
+        has_function = kind in ("rows", "external")
+        return cls(
+            kind=kind,
+            rows=rows,
+            ranges=random.random() < 0.5,
+            where=kind == "delete" or random.random() < 0.5,
+            parallelize=has_function and random.choice([False, True, 4]),
+            shards=random.choice([None, None, None, "threads", "processes"]) if can_shard else None,
+            flaw=random.choice([None, None, "raises", "misses"]) if has_function else None,
+        )
+
+    def create_tables(self, db):
+        db.items(
+            self.rows,
+            live=lambda key: 0,
+            mark=lambda key: 0,
+            grp=lambda key: key % 4,
+            picked=lambda key: int(key % 5 != 0),
+            bad=lambda key: int(key % 11 == 0),
+            album=lambda key: key % ALBUMS + 1,
+            year=lambda key: 0,
+        )
+        db.index("items", "by_grp", "grp", db.key)
+        db.items(self.rows, "twins", live=lambda key: 0)
+        db.items(ALBUMS, "albums", year=lambda key: 1950 + key)
+        db.create("audit", [{db.key: "first", "item": 0}])
