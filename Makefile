@@ -6,9 +6,14 @@ BIN := $(VENV)/bin
 NEEDS ?= test binary
 TEST_GROUPS := $(NEEDS:%=$(VENV)/%.group)
 RUST := Cargo.toml Cargo.lock $(shell find rust -name '*.rs' -o -name Cargo.toml)
+CONVEX := tests/convex/node_modules/.package-lock.json
+# Without Node, the tests of Convex are skipped.
+CONVEX_IF_NODE := $(if $(shell command -v npm),$(CONVEX))
+# The tests spend much of their time waiting for servers, so there are more workers than cores.
+PYTEST := pytest -q --numprocesses 5 --dist loadgroup
 export PYO3_PYTHON := $(abspath $(BIN)/python)
 
-.PHONY: build demo test lint bench wheel clean
+.PHONY: build demo test test-floors lint docs soak bench wheel clean
 
 $(BIN)/maturin:
 	$(PYTHON) -m venv $(VENV)
@@ -23,16 +28,26 @@ $(VENV)/built: pyproject.toml $(RUST) | $(BIN)/maturin
 	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python -m pip install -q --no-build-isolation -e .
 	touch $@
 
+$(CONVEX): tests/convex/package-lock.json
+	npm ci --prefix tests/convex --no-audit --no-fund
+
 build: $(VENV)/built
 
 demo: build
 	$(BIN)/carpool demo
 
-test: build $(TEST_GROUPS)
+test: build $(TEST_GROUPS) $(CONVEX_IF_NODE)
 	cargo test -q -p carpool-core
-	$(BIN)/pytest -q $(ARGS)
+	$(BIN)/$(PYTEST) $(ARGS)
 
-lint: build $(TEST_GROUPS) $(VENV)/lint.group
+# The same tests, on the oldest version of each dependency that pyproject.toml allows.
+test-floors: wheel $(CONVEX_IF_NODE)
+	$(PYTHON) -m venv --clear .venv-floors
+	$(BIN)/python .ci/floors.py > .venv-floors/floors.txt
+	$(BIN)/pip --python .venv-floors install -q -r .venv-floors/floors.txt --group test dist/*.whl
+	.venv-floors/bin/$(PYTEST) $(ARGS)
+
+lint: build $(TEST_GROUPS) $(VENV)/lint.group $(CONVEX)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
@@ -40,8 +55,15 @@ lint: build $(TEST_GROUPS) $(VENV)/lint.group
 	$(BIN)/lint-imports
 	cargo fmt --all --check
 	cargo clippy -q --workspace --all-targets -- -D warnings
+	npm run --silent --prefix tests/convex tsc
 
-bench: build $(TEST_GROUPS) $(VENV)/bench.group
+docs: build $(TEST_GROUPS) $(VENV)/docs.group
+	$(BIN)/mkdocs build --strict
+
+soak: build $(TEST_GROUPS)
+	$(BIN)/python -m tests.soak $(ARGS)
+
+bench: build $(TEST_GROUPS) $(VENV)/bench.group $(CONVEX_IF_NODE)
 	$(BIN)/pytest -q benches $(ARGS)
 
 wheel: | $(BIN)/maturin
@@ -49,4 +71,4 @@ wheel: | $(BIN)/maturin
 	$(BIN)/maturin build --release --sdist --interpreter $(BIN)/python --out dist
 
 clean:
-	rm -rf $(VENV) target dist python/carpool/_native*.so
+	rm -rf $(VENV) .venv-floors target dist site tests/convex/node_modules python/carpool/_native*.so

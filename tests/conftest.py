@@ -10,6 +10,8 @@ import sys
 import pytest
 from hypothesis import settings
 
+SERVERS = "postgres", "mongo", "mysql", "mariadb", "redis"
+
 settings.register_profile("carpool", derandomize=True, deadline=None, database=None)
 settings.load_profile("carpool")
 
@@ -25,16 +27,24 @@ def pytest_runtest_setup(item):
         pytest.skip("needs fork, signals or POSIX paths")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--without-servers", action="store_true", help="leave out their tests")
+
+
+def server_of(item):
+    parameters = getattr(item, "callspec", None) and item.callspec.params.values()
+    names = {*item.fixturenames, *(each for each in parameters or () if isinstance(each, str))}
+    return next((server for server in SERVERS if names & {server, f"{server}_server"}), None)
+
+
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
     """With `--dist loadgroup`, a server's tests go to one worker, so that it is started once."""
+    if config.getoption("--without-servers"):
+        items[:] = [item for item in items if server_of(item) is None]
     for item in items:
-        parameters = getattr(item, "callspec", None) and item.callspec.params.values()
-        names = {*item.fixturenames, *(p for p in parameters or () if isinstance(p, str))}
-        for server in "postgres", "mongo", "mysql", "mariadb", "redis":
-            if names & {server, f"{server}_server"}:
-                item.add_marker(pytest.mark.xdist_group(server))
-                break
+        if server := server_of(item):
+            item.add_marker(pytest.mark.xdist_group(server))
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -24,13 +24,15 @@ jobs:
       - uses: mamba-org/setup-micromamba@v2
         with:
           environment-name: servers
-          create-args: -c conda-forge mongodb
-      - run: sudo apt-get update && sudo apt-get install -y postgresql pgbouncer
-      - run: PATH="$PATH:$MAMBA_ROOT_PREFIX/envs/servers/bin" make lint test
+          create-args: -c conda-forge mongodb mysql-server
+      - run: micromamba create -y -q -p /tmp/postgres-18 -c conda-forge postgresql=18
+      - run: sudo apt-get update && sudo apt-get install -y postgresql pgbouncer mariadb-server redis-server
+      - run: PATH="$PATH:$MAMBA_ROOT_PREFIX/envs/servers/bin" make lint docs test test-floors
         env:
+          CARPOOL_POSTGRES_18: /tmp/postgres-18/bin
           CARPOOL_REQUIRE_SERVERS: "1"
 
-  # Builds a wheel, and tests it as installed. Tests skip a server that the runner lacks.
+  # Builds a wheel, and tests it as installed.
   wheel:
     strategy:
       fail-fast: false
@@ -52,7 +54,7 @@ jobs:
       - run: python -m pip install --group binary
         if: ${{ !endsWith(matrix.python, 't') }}
       - run: carpool demo
-      - run: python -m pytest -q
+      - run: python -m pytest -q --numprocesses auto --without-servers
       - uses: actions/upload-artifact@v4
         with:
           name: wheel-${{ matrix.os }}-${{ matrix.python }}
