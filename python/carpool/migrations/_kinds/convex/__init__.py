@@ -1,0 +1,1 @@
+"""A migration of Convex's `@convex-dev/migrations` component, run over HTTP."""

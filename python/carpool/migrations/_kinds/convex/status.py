@@ -1,0 +1,45 @@
+"""A migration's status, from the component's record and what carpool has stored beside it."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from datetime import UTC, datetime
+from typing import Any
+
+from carpool.migrations._model.status import State, Status
+
+
+def corrected(stored: Status, remote: Mapping[str, Any]) -> Status:
+    """Progress is the component's. Only carpool knows of its own runs, and why they ended."""
+    state = _state(stored, remote)
+    if state == "not_started":
+        return Status(name=stored.name)
+    error = stored.error if stored.state == "failed" else remote.get("error")
+    processed = int(remote["processed"])
+    return replace(
+        stored,
+        state=state,
+        processed=processed,
+        changed=min(stored.changed, processed),
+        cursor=remote.get("cursor"),
+        error=error if state == "failed" else None,
+        started_at=_moment(remote["latestStart"]),
+        finished_at=_moment(remote.get("latestEnd")) if state == "done" else None,
+    )
+
+
+def _state(stored: Status, remote: Mapping[str, Any]) -> State:
+    if remote["isDone"]:
+        return "done"
+    if remote["state"] == "inProgress":
+        return "running"
+    if stored.state in ("running", "paused", "failed", "cancelled"):
+        return stored.state
+    if remote["state"] == "failed":
+        return "failed"
+    if remote["state"] == "canceled":
+        return "cancelled"
+    return "interrupted" if remote["latestStart"] else "not_started"
+
+
+def _moment(milliseconds: float | None) -> datetime | None:
+    return datetime.fromtimestamp(milliseconds / 1000, UTC) if milliseconds else None
