@@ -23,14 +23,39 @@ class _Entry(NamedTuple):
     schemes: tuple[str, ...]
     folder: str
     class_name: str  # in the folder's store.py, made from a `UrlSource` and a `state_schema`
-    extra: str  # which installs the driver
+    driver: str
+    # The extra that installs the driver, and then any that adds the native library which it loads.
+    extras: tuple[str, ...] = ()
+    # The URL as the driver's users write it, in the form that `parse_server_url` reads.
+    respell: Callable[[str], str] = str
+
+
+def _as_pymongo_reads(rest: str) -> str:
+    """There "+" is a space, and ";" may separate the parameters."""
+    place, mark, query = rest.replace("+", "%20").partition("?")
+    return place + mark + (query if "&" in query or "@" in query else query.replace(";", "&"))
 
 
 _STORES = (
-    _Entry("SQLite", ("sqlite", "sqlite3", "file"), "_sqlite", "SqliteStore", ""),
-    _Entry("PostgreSQL", ("postgresql", "postgres"), "_postgres", "PostgresStore", "postgres"),
-    _Entry("MySQL", ("mysql", "mariadb"), "_mysql", "MysqlStore", "mysql"),
-    _Entry("MongoDB", ("mongodb",), "_mongodb", "MongoStore", "mongodb"),
+    _Entry("SQLite", ("sqlite", "sqlite3", "file"), "_sqlite", "SqliteStore", "sqlite3"),
+    _Entry(
+        "PostgreSQL",
+        ("postgresql", "postgres"),
+        "_postgres",
+        "PostgresStore",
+        "psycopg",
+        ("postgres", "postgres-binary"),
+    ),
+    _Entry("MySQL", ("mysql", "mariadb"), "_mysql", "MysqlStore", "pymysql", ("mysql",)),
+    _Entry(
+        "MongoDB",
+        ("mongodb",),
+        "_mongodb",
+        "MongoStore",
+        "pymongo",
+        ("mongodb",),
+        _as_pymongo_reads,
+    ),
 )
 _BY_SCHEME = {scheme: entry for entry in _STORES for scheme in entry.schemes}
 _FILES = _STORES[0]
@@ -103,15 +128,19 @@ class Address:
         """A new store, not yet connected."""
         entry = _BY_SCHEME[self.source.last.scheme]
         try:
-            module = importlib.import_module(f"{__package__}.{entry.folder}.store")
+            importlib.import_module(entry.driver)
         except ImportError as error:
-            raise missing_extra(entry.extra, entry.title) from error
+            if not entry.extras:
+                raise
+            extra = entry.extras[0 if isinstance(error, ModuleNotFoundError) else -1]
+            raise missing_extra(extra, entry.title) from error
+        module = importlib.import_module(f"{__package__}.{entry.folder}.store")
         kind: Callable[..., Store] = getattr(module, entry.class_name)
         if (first := next(iter(inspect.signature(kind).parameters))) == "path":
             url = self.source.last
             return kind(url.database, foreign_keys=("foreign_keys", "on") in url.query)
         if first == "url":
-            return kind(self.url, *[self.state_schema or "public"] * (entry.extra == "postgres"))
+            return kind(self.url, *[self.state_schema or "public"] * (entry.driver == "psycopg"))
         return kind(self.source, self.state_schema)
 
     @property
@@ -170,8 +199,8 @@ def _parse_text(text: str) -> Url:
         raise SetupError("url has a line break, a control character or bytes that are not UTF-8")
     if match is not None:
         scheme, driver, rest = match[1].lower(), (match[2] or "").lower(), match[3]
-        if _entry(scheme) is not _FILES:
-            return parse_server_url(scheme, driver, rest)
+        if (entry := _entry(scheme)) is not _FILES:
+            return parse_server_url(scheme, driver, entry.respell(rest))
     elif mistake := next((v for k, v in _MISTAKES.items() if re.match(k, text, re.I)), None):
         raise SetupError(f"url {mistake}.")
     return parse_file_url(text)

@@ -248,7 +248,7 @@ def test_a_long_run_whose_cursor_is_lost(mongo, monkeypatch, how):
     monkeypatch.setattr(_mongodb_keys, "PAGE", 50)
     mongo.items(600, kind=lambda key: 0)
     mongo.index("items", "by_kind", "kind")
-    migrations = Migrations(mongo.url)
+    migrations = Migrations(mongo.url, limits=Limits(time=None))
     migrations.define("m", "items", ranges=Range("by_kind"))(increment)
     mongo.fail("getMore", **how)
     (status,) = migrations.run_sync(fixed_batch_size=100)

@@ -1,14 +1,13 @@
 """Mistakes in setting up MongoDB give a short message that names the cause, and write nothing."""
 
 import socket
-import sys
 
 import dns.asyncresolver
 import pytest
 
 from carpool import CarpoolError
 from carpool.migrations import Migrations, Range
-from carpool.migrations.stores._protocol import STATE_FIELDS
+from carpool.migrations._model.state import STATE_FIELDS
 from tests.migrations.api.test_setup import refusal
 from tests.migrations.helpers import increment
 from tests.servers.mongodb import mongodb
@@ -141,10 +140,3 @@ def test_an_srv_url(mongo, monkeypatch):
     records.clear()
     with pytest.raises(ConnectionError, match=r"cannot connect to mongodb\+srv.*does not exist"):
         migrations.status_sync()
-
-
-def test_a_missing_extra(monkeypatch):
-    monkeypatch.setitem(sys.modules, "bson", None)
-    monkeypatch.delitem(sys.modules, "carpool.migrations.stores._mongodb.store", raising=False)
-    with pytest.raises(ImportError, match=r"pip install .*\[mongodb\]"):
-        Migrations("mongodb://127.0.0.1/shop")._address(None).store()

@@ -206,7 +206,7 @@ def test_a_runner_that_dies_while_taking_the_lease(mongo, monkeypatch):
     migrations = counting(mongo.url)
 
     async def die(self):
-        self._link._transaction = None
+        self.transaction = None
         raise SystemExit
 
     with monkeypatch.context() as patched, pytest.raises(SystemExit):

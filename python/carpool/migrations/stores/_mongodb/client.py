@@ -10,16 +10,21 @@ import contextlib
 import math
 import secrets
 from typing import Any, TypeAlias
-from urllib.parse import parse_qsl
 
 import pymongo
 from bson import DEFAULT_CODEC_OPTIONS
 from pymongo import AsyncMongoClient
-from pymongo.errors import ConfigurationError, PyMongoError, ServerSelectionTimeoutError
+from pymongo.errors import (
+    ConfigurationError,
+    OperationFailure,
+    PyMongoError,
+    ServerSelectionTimeoutError,
+)
 
 from carpool.migrations._model.errors import SetupError
-from carpool.migrations.stores._mongodb.errors import complaint
-from carpool.migrations.stores._urls import hide_password, scrub
+from carpool.migrations.stores._mongodb.errors import LoginRefused, complaint, is_refusal
+from carpool.migrations.stores._mongodb.url import connection_string
+from carpool.migrations.stores._urls import Url
 
 Client: TypeAlias = AsyncMongoClient[Any]
 
@@ -27,39 +32,47 @@ Client: TypeAlias = AsyncMongoClient[Any]
 PARTING_SECONDS = 1
 # How far past its time limit a live runner may be, before it sees that for itself.
 _GRACE_SECONDS = 1
-_DEFAULTS = {
-    "serverSelectionTimeoutMS": 5000,
-    "connectTimeoutMS": 10_000,
-    "serverMonitoringMode": "poll",
-    "uuidRepresentation": "standard",
-}
-# The runner sets the time limits and does the retrying, for which it reads the checkpoint first.
-_REQUIRED: dict[str, Any] = {"retryReads": False, "retryWrites": False, "timeoutMS": None}
+# MongoDB 5.0, the first to seek in an index by an expression.
+_OLDEST_WIRE_VERSION = 13
 
 
-def new_client(url: str, time_limit: float | None) -> Client:
-    """A client that is not yet connected. Raises `SetupError` for a URL that cannot work."""
-    given = {name.lower() for name, _ in parse_qsl(url.partition("?")[2])}
-    options: dict[str, Any] = {k: v for k, v in _DEFAULTS.items() if k.lower() not in given}
+async def open_client(url: Url, time_limit: float | None) -> Client:
+    """A client that has logged in to a server that can be migrated."""
     name = f"carpool {secrets.token_hex(8)} {time_limit or math.inf}"
+    text = connection_string(url, time_limit)
     try:
-        return AsyncMongoClient(url, appname=name, **options, **_REQUIRED)
+        # The runner does the retrying, for which it reads the checkpoint first.
+        client: Client = AsyncMongoClient(text, appname=name, retryReads=False, retryWrites=False)
     except (PyMongoError, ValueError, OSError) as error:
-        raise SetupError(cannot_connect(url, error)) from None
+        raise url.cannot_connect(complaint(error), SetupError) from None
+    try:
+        _check_server(url, await _greet(client))
+    except BaseException as error:
+        await close_client(client)
+        if isinstance(error, OperationFailure) and is_refusal(error):
+            raise url.cannot_connect(complaint(error), LoginRefused) from None
+        raise
+    return client
 
 
-def cannot_connect(url: str, error: BaseException) -> str:
-    return f"cannot connect to {hide_password(url)}: {scrub(complaint(error), url)}"
+def _check_server(url: Url, hello: dict[str, Any]) -> None:
+    if hello["maxWireVersion"] < _OLDEST_WIRE_VERSION:
+        raise SetupError(f"the server at {url} is too old: carpool needs MongoDB 5.0 or later")
+    if "setName" not in hello and hello.get("msg") != "isdbgrid":
+        raise SetupError(
+            f"the server at {url} is not in a replica set, so it has no transactions. One member "
+            "is enough: start mongod with --replSet rs0, and run rs.initiate() once in mongosh."
+        )
 
 
-async def greet(client: Client) -> dict[str, Any]:
+async def _greet(client: Client) -> dict[str, Any]:
     """The primary's `hello`. Unlike the driver, this gives up once every server has failed."""
     hello = asyncio.create_task(client.admin.command("hello"))
     try:
         while not (await asyncio.wait([hello], timeout=0.02))[0]:
-            _check_servers(client)
+            _check_topology(client)
         reply = hello.result()
-        _check_servers(client)
+        _check_topology(client)
         return reply
     except ConfigurationError as error:
         # This is how the driver reports that DNS did not answer for a mongodb+srv URL.
@@ -69,7 +82,7 @@ async def greet(client: Client) -> dict[str, Any]:
         await asyncio.gather(hello, return_exceptions=True)
 
 
-def _check_servers(client: Client) -> None:
+def _check_topology(client: Client) -> None:
     servers = client.topology_description.server_descriptions().values()
     if not servers:
         reason = "no server there belongs to the replica set that the URL names"

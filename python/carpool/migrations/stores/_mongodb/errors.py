@@ -2,6 +2,7 @@
 
 from pymongo.errors import ConnectionFailure, DocumentTooLarge, OperationFailure, PyMongoError
 
+from carpool.migrations._model.errors import SchemaChanged, SetupError, UnreachableError
 from carpool.migrations.stores._protocol import Verdict
 
 UNAUTHORIZED = 13
@@ -14,6 +15,10 @@ _NO_PRIMARY = 91, 189, 10107, 11600, 11602, 13435, 13436
 _NO_MAJORITY = 64, 134
 _NETWORK = 6, 7, 89, 262, 9001
 _CURSOR_LOST = 43, 237
+_LOGIN_EXPIRED = 18  # on a new connection of a client that had logged in
+_OVERLOADED = 462
+_OUT_OF_SPACE = 12501, 14031
+_WAIT_LABELS = "UnknownTransactionCommitResult", "SystemOverloadedError"
 _VERDICTS = {
     **dict.fromkeys([50, 290], Verdict.TIMEOUT),
     **dict.fromkeys([146, 257, 292, 388, 10334], Verdict.TOO_LARGE),
@@ -21,6 +26,8 @@ _VERDICTS = {
     # of its own. So it halves the batch, and a single row gets more tries.
     **dict.fromkeys([LOCK_TIMEOUT, WRITE_CONFLICT, 251, 365, 11601], Verdict.CONFLICT),
     **dict.fromkeys([*_NO_PRIMARY, *_NO_MAJORITY, *_NETWORK, *_CURSOR_LOST], Verdict.RECONNECT),
+    **dict.fromkeys([_LOGIN_EXPIRED, _OVERLOADED], Verdict.RECONNECT),
+    **dict.fromkeys(_OUT_OF_SPACE, Verdict.HALT),
 }
 
 
@@ -28,20 +35,35 @@ class TryAgain(Exception):
     """A conflict that the store saw for itself."""
 
 
+class Halt(SetupError):
+    """Nothing can go on, whatever the document."""
+
+
+class LoginRefused(Halt, UnreachableError):
+    """A new client was turned away, so asking for the URL again has not helped."""
+
+
 def verdict(error: BaseException) -> Verdict:
-    if isinstance(error, TryAgain):
+    if isinstance(error, TryAgain | SchemaChanged):
         return Verdict.CONFLICT
+    if isinstance(error, Halt):
+        return Verdict.HALT
+    if isinstance(error, UnreachableError):
+        return Verdict.RECONNECT
     if isinstance(error, DocumentTooLarge):
         return Verdict.TOO_LARGE
     if not isinstance(error, PyMongoError):
         return Verdict.FATAL
-    if isinstance(error, ConnectionFailure) or error.has_error_label(
-        "UnknownTransactionCommitResult"
-    ):
+    if isinstance(error, ConnectionFailure) or any(map(error.has_error_label, _WAIT_LABELS)):
         return Verdict.RECONNECT
     if isinstance(error, OperationFailure) and error.code in _VERDICTS:
         return _VERDICTS[error.code]
     return Verdict.CONFLICT if error.has_error_label("TransientTransactionError") else Verdict.FATAL
+
+
+def is_refusal(error: OperationFailure) -> bool:
+    """Of an error from logging in. Hosted servers have codes of their own for a wrong password."""
+    return error.code == _LOGIN_EXPIRED or verdict(error) is Verdict.FATAL
 
 
 def complaint(error: BaseException) -> str:

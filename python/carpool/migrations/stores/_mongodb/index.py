@@ -6,7 +6,7 @@ from typing import Any
 from carpool.migrations._model.errors import SetupError, unknown
 from carpool.migrations._model.specs import Range, bounds_of
 from carpool.migrations._model.values import Row
-from carpool.migrations.stores._mongodb.collection import SIMPLE_COLLATION, MongoCollection
+from carpool.migrations.stores._mongodb.collection import SIMPLE_COLLATION, Collection
 from carpool.migrations.stores._protocol import check_fit
 
 _UNWALKABLE_OPTIONS = {
@@ -77,26 +77,25 @@ class Walk:
         return {"$gt": [signs, [0] * len(signs)]}
 
 
-async def open_walks(collection: MongoCollection, ranges: Sequence[Range]) -> list[Walk]:
-    listed = await collection.link.ask({"listIndexes": collection.name})
-    indexes = {index["name"]: index for index in listed["cursor"]["firstBatch"]}
+async def open_walks(collection: Collection, ranges: Sequence[Range]) -> list[Walk]:
+    indexes = await collection.indexes()
     for name in dict.fromkeys(each.index for each in ranges):
         if name not in indexes:
             raise unknown("index", name, indexes, f"collection {collection.name!r}")
         if why := await _obstacle(collection, indexes[name]):
             raise unwalkable(collection, name, why)
+    collection.mark_scanned(indexes[each.index] for each in ranges)
     return [Walk(indexes[each.index], each) for each in ranges]
 
 
-def unwalkable(collection: MongoCollection, index: str, why: str) -> SetupError:
+def unwalkable(collection: Collection, index: str, why: str) -> SetupError:
     return SetupError(
         f"index {index!r} of collection {collection.name!r} cannot be walked, because {why}. "
         "Use an ordinary index on plain fields, or select with where."
     )
 
 
-async def _obstacle(collection: MongoCollection, index: Row) -> str | None:
-    link, name = collection.link, collection.name
+async def _obstacle(collection: Collection, index: Row) -> str | None:
     for field, way in index["key"].items():
         if isinstance(way, str):
             return f"it is a {way} index"
@@ -109,15 +108,15 @@ async def _obstacle(collection: MongoCollection, index: Row) -> str | None:
             return why
     if index.get("clustered"):
         return None
-    plan = await link.ask(
-        {"explain": {"find": name, "hint": index["name"]}, "verbosity": "queryPlanner"}
+    plan = await collection.connection.ask(
+        {"explain": {"find": collection.name, "hint": index["name"]}, "verbosity": "queryPlanner"}
     )
     if _is_multikey(plan["queryPlanner"]):
         return "it is multikey: one of its fields holds, or once held, an array"
     # A query has one collation, and ours compare both the index's fields and `_id`.
     if index.get("collation", SIMPLE_COLLATION) != collection.collation:
         textual = {"_id": {"$type": ["string", "symbol", "object"]}}
-        if await link.read(name, [{"$match": textual}, {"$limit": 1}, {"$project": {"_id": 1}}]):
+        if await collection.read([{"$match": textual}, {"$limit": 1}, {"$project": {"_id": 1}}]):
             return "its collation is not that of the collection, in which `_id` holds text"
     return None
 

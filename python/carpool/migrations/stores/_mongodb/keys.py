@@ -15,7 +15,8 @@ from pymongo.asynchronous.database import AsyncDatabase
 
 from carpool.migrations._model.errors import shown
 from carpool.migrations._model.values import Row
-from carpool.migrations.stores._mongodb.collection import MongoCollection
+from carpool.migrations.stores._mongodb.collection import Collection
+from carpool.migrations.stores._mongodb.connection import Pipeline
 from carpool.migrations.stores._mongodb.index import (
     Walk,
     all_of,
@@ -23,7 +24,6 @@ from carpool.migrations.stores._mongodb.index import (
     indexed_value,
     unwalkable,
 )
-from carpool.migrations.stores._mongodb.link import Pipeline
 
 PAGE = 4096
 # A run is short if it has no more than this many documents beyond those that are wanted.
@@ -62,17 +62,15 @@ class _LongRun:
 
 
 class Keys:
-    def __init__(self, collection: MongoCollection, walk: Walk, watched: Sequence[str]) -> None:
-        self._collection, self._link, self._walk = collection, collection.link, walk
+    def __init__(self, collection: Collection, walk: Walk, watched: Sequence[str]) -> None:
+        self._collection, self._connection, self._walk = collection, collection.connection, walk
         self._watched = watched
         self._order_at = [watched.index(field) for field in walk.order]
         self._long_run: _LongRun | None = None
 
     async def _read(self, pipeline: Pipeline, **options: Any) -> list[Row]:
         options = self._walk.options | options
-        return self._link.codec.decode_all(
-            await self._link.read(self._collection.name, pipeline, **options)
-        )
+        return self._collection.codec.decode_all(await self._collection.read(pipeline, **options))
 
     def _describe(self, upto: Sequence[Any] | None) -> Row:
         """The stage that makes a document into what `_entry` takes."""
@@ -105,14 +103,19 @@ class Keys:
         if walk.has_ties:
             # The run's own greatest `_id` would take reading all of it.
             pipeline = [{"$sort": {"_id": -1}}, {"$limit": 1}, {"$project": {"_id": 1}}]
-            for raw in await self._link.read(self._collection.name, pipeline):
-                place[-1] = self._link.codec.decode(raw)["_id"]
+            for raw in await self._collection.read(pipeline):
+                place[-1] = self._collection.codec.decode(raw)["_id"]
         return place
 
     async def holds(self, key: Any, upto: Sequence[Any]) -> bool:
         match = all_of({"_id": {"$eq": key}}, self._walk.filter)
         pipeline = [{"$match": match}, {"$project": {"is_past": self._walk.is_past(upto)}}]
         return any(not each["is_past"] for each in await self._read(pipeline, hint={"_id": 1}))
+
+    async def of(self, ids: list[Any]) -> list[Entry]:
+        """The entries of these documents, in the range or not, in any order."""
+        pipeline = [{"$match": {"_id": {"$in": ids}}}, self._describe(None)]
+        return list(map(self._entry, await self._read(pipeline, hint={"_id": 1})))
 
     async def take(self, after: list[Any] | None, upto: list[Any], limit: int) -> list[Entry]:
         """The next `limit` entries. There are fewer only at `upto`."""
@@ -172,7 +175,7 @@ class Keys:
         self, values: list[Any], last: list[Any], describe: Row, limit: int
     ) -> list[Entry]:
         """The entries with these free values, after the `_id` in `last` if it has one."""
-        codec, among = self._link.codec, self._walk.among(values)
+        codec, among = self._collection.codec, self._walk.among(values)
         rest = all_of(among, *(compared("_id", "$gt", key) for key in last))
         run, start = codec.position(values), b"".join(map(codec.id_of, last))
         in_order: Pipeline = [describe, {"$sort": {"_id": 1}}, {"$limit": limit}]
@@ -181,12 +184,12 @@ class Keys:
             known
             and known.run == run
             and start in known.places
-            and known.database is await self._link.database()
+            and known.database is await self._connection.database()
         ):
             counting = [{"$match": among}, {"$skip": limit + _SHORT_RUN}, {"$limit": 1}]
             if not await self._read([*counting, {"$count": "more"}]):
                 return list(map(self._entry, await self._read([{"$match": rest}, *in_order])))
-            await self._link.unhurried(self._sort(rest, run, start))
+            await self._connection.sort_outside(self._sort(rest, run, start))
         while ids := await self._following(start, limit):
             # The list is older than this transaction, so the documents are looked at again.
             listed = {"_id": {"$in": [each["_id"] for each in codec.decode_all(ids)]}}
@@ -200,7 +203,7 @@ class Keys:
         return []
 
     async def _sort(self, match: Row, run: str, first: bytes) -> None:
-        database, old, self._long_run = await self._link.database(), self._long_run, None
+        database, old, self._long_run = await self._connection.database(), self._long_run, None
         if old and old.database is database:
             await old.cursor.close()
         pipeline = [{"$match": match}, {"$project": {"_id": 1}}, {"$sort": {"_id": 1}}]

@@ -7,37 +7,41 @@ from bson.errors import BSONError
 from pymongo.errors import PyMongoError
 
 from carpool.migrations._model.errors import RefusedError, SetupError, shown
-from carpool.migrations.stores._mongodb.collection import MongoCollection
 from carpool.migrations.stores._mongodb.errors import complaint, verdict
 from carpool.migrations.stores._mongodb.index import open_walks
-from carpool.migrations.stores._mongodb.scan import MongoScan, RangeScan, WholeScan
+from carpool.migrations.stores._mongodb.range_scan import RangeScan
+from carpool.migrations.stores._mongodb.scan import MongoScan, WholeScan
+from carpool.migrations.stores._mongodb.table import MongoTable
 from carpool.migrations.stores._mongodb.values import is_within
 from carpool.migrations.stores._protocol import Selection, Verdict
 
 
-async def open_scans(collection: MongoCollection, selection: Selection) -> list[MongoScan]:
+async def open_scans(table: MongoTable, selection: Selection) -> list[MongoScan]:
+    collection = table.collection
     if collection.kind != "collection":
         raise SetupError(
             f"{collection.name!r} is a {collection.kind}, which a transaction cannot write to"
         )
-    if isinstance(selection.where, str):
-        raise SetupError(
-            f"where must be a filter on MongoDB, not the text {shown(selection.where)}"
-        )
+    for name, condition in ("where", selection.where), ("verify", selection.verify):
+        if isinstance(condition, str):
+            raise SetupError(f"{name} must be a filter on MongoDB, not the text {shown(condition)}")
     _check_set(selection.set)
-    scans: list[MongoScan] = [WholeScan(collection, selection)]
+    collection.mark_scanned([])
+    scans: list[MongoScan] = [WholeScan(table, selection)]
     try:
         if selection.ranges:
             walks = await open_walks(collection, selection.ranges)
-            scans = [RangeScan(collection, selection, walks, at) for at in range(len(walks))]
+            scans = [RangeScan(table, selection, walks, at) for at in range(len(walks))]
         await scans[0].check()
+        if selection.verify is not None:
+            await scans[0].misses().check()
         for scan in scans:
             await scan.last()
     except (PyMongoError, BSONError, RefusedError, OverflowError) as error:
         if verdict(error) is not Verdict.FATAL:
             raise
         raise SetupError(
-            f"the database rejects where, columns, set or a range on {collection.name!r}: "
+            f"the database rejects where, verify, columns, set or a range on {collection.name!r}: "
             f"{complaint(error)}"
         ) from error
     return scans

@@ -1,7 +1,7 @@
 """BSON values: encoding them without loss, and finding them by dotted paths."""
 
 import base64
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from decimal import Decimal
 from typing import Any
 
@@ -15,10 +15,14 @@ from carpool.migrations._model.errors import RefusedError, shown
 from carpool.migrations._model.values import JSON_NULL, UNSET, Row
 from carpool.migrations.stores._protocol import Position
 
+_CONTAINERS = dict, list, bson.DBRef
+
 
 def _encodable(value: Any) -> Any:
     if isinstance(value, np.generic | np.ndarray):
-        return value.tolist()
+        # In nanoseconds, numpy would give a time as a bare number.
+        kind = value.dtype.kind
+        return (value.astype(f"{kind}8[us]") if kind in "mM" else value).tolist()
     if isinstance(value, Decimal):
         return bson.Decimal128(value)
     if value is UNSET:
@@ -74,6 +78,11 @@ class Codec:
         return values
 
 
+def is_plain(name: object) -> bool:
+    """Whether an update's operators and a pipeline both take this for one top-level field."""
+    return isinstance(name, str) and name != "" and "." not in name and name[0] != "$"
+
+
 def is_within(path: str, outer: str) -> bool:
     return path == outer or path.startswith(outer + ".")
 
@@ -93,3 +102,19 @@ def projection(paths: Iterable[str]) -> dict[str, int]:
     """The server refuses a path beside one that contains it."""
     wanted = dict.fromkeys(["_id", *paths], 1)
     return {p: 1 for p in wanted if not any(is_within(p, o) for o in wanted if o != p)}
+
+
+def projected(value: Any, paths: Collection[str]) -> Any:
+    """What the server's `$project` of these paths would leave of a document or an array."""
+    if isinstance(value, list):
+        return [projected(item, paths) for item in value if isinstance(item, _CONTAINERS)]
+    kept = {}
+    for name, item in (value.as_doc() if isinstance(value, bson.DBRef) else value).items():
+        if "." in name:
+            continue
+        inner = [path[len(name) + 1 :] for path in paths if path.startswith(f"{name}.")]
+        if name in paths:
+            kept[name] = item
+        elif inner and isinstance(item, _CONTAINERS):
+            kept[name] = projected(item, inner)
+    return kept

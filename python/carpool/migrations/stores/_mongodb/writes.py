@@ -5,12 +5,12 @@ from itertools import compress, repeat
 from operator import is_, itemgetter
 from typing import Any
 
-from bson import Int64
+from bson import Int64, ObjectId
 from bson.raw_bson import RawBSONDocument
 
 from carpool.migrations._model.errors import RefusedError, shown
 from carpool.migrations._model.values import DELETE, UNSET, Row
-from carpool.migrations.stores._mongodb.values import Codec, is_within
+from carpool.migrations.stores._mongodb.values import Codec, is_plain, is_within
 from carpool.migrations.stores._protocol import Write
 
 # A statement costs the server more than a document does, so alike patches share one. It searches
@@ -25,18 +25,14 @@ _NUMBERS = frozenset({int, float, bool, Int64})
 _SYMBOL = b"\x0e"  # the deprecated type that is read as a `str`
 
 
-def _is_plain(name: object) -> bool:
-    """Whether an update's operators and a pipeline both take this for one top-level field."""
-    return isinstance(name, str) and name != "" and "." not in name and name[0] != "$"
-
-
 def may_echo(raw: bytes, patch: Row) -> bool:
     """False if `without_echoes` plainly has nothing to leave out, which is far quicker to tell."""
     for name, value in patch.items():
-        if type(value) not in _NUMBERS:
-            kind = _SYMBOL if type(value) is str else b""
-            if b"%b%b\0" % (kind, str(name).encode(errors="replace")) in raw:
-                return True
+        if (plain := is_plain(name)) and type(value) in _NUMBERS:
+            continue
+        kind = _SYMBOL if plain and type(value) is str else b""
+        if b"%b%b\0" % (kind, str(name).encode(errors="replace")) in raw:
+            return True
     return "_id" in patch
 
 
@@ -47,14 +43,21 @@ def without_echoes(codec: Codec, raw: bytes, patch: Row) -> Row:
     """
     before = codec.decode(raw)
     exact = codec.encode(before) == raw
-    return {
+    changes = {
         name: value
         for name, value in patch.items()
-        if (exact and _is_plain(name))
+        if (exact and is_plain(name))
         or name not in before
         or value is UNSET
         or not codec.same(value, before[name])
     }
+    for name in changes:
+        if name in before and not is_plain(name):
+            raise RefusedError(
+                f"the patch changes the field {shown(name)}, whose name MongoDB would take for a "
+                "path or an operator. Use $setField, in Migrations.update or ctx.execute."
+            )
+    return changes
 
 
 def update_of(patch: Row) -> Row:
@@ -72,6 +75,18 @@ def update_of(patch: Row) -> Row:
     return update
 
 
+def upsert_of(row: Row, on: Sequence[str]) -> Row:
+    """The operators that make a new document into `row`, and patch one that exists with it."""
+    for name in row:
+        if not is_plain(name) and name not in on:
+            raise RefusedError(
+                f"upsert cannot write the field {shown(name)}, whose name MongoDB would take for "
+                "a path or an operator. Use ctx.insert or ctx.patch."
+            )
+    key = row.get("_id", UNSET)
+    return update_of(row) | {"$setOnInsert": {"_id": ObjectId() if key is UNSET else key}}
+
+
 def commands(
     codec: Codec,
     collection: str,
@@ -84,9 +99,9 @@ def commands(
         deletes = (
             {"q": {"_id": {"$in": some}}, "limit": 0} for some in _pieces(deleted, _MOST_SHARING)
         )
-        for statements in _packed(codec, deletes):
+        for statements in packed(codec, deletes):
             yield {"delete": collection, "deletes": statements}
-    for statements in _packed(codec, _updates(codec, ids, sizes, writes)):
+    for statements in packed(codec, _updates(codec, ids, sizes, writes)):
         yield {"update": collection, "updates": statements}
 
 
@@ -108,7 +123,7 @@ def _updates(
             alike.setdefault(tuple(write), []).append(at)
     for shape, places in alike.items():
         names = [name for name in shape if name != "_id"]
-        if not names or not all(map(_is_plain, names)):
+        if not names or not all(map(is_plain, names)):
             alone += places
             continue
         for some in _pieces(places, _MOST_SHARING):
@@ -137,16 +152,16 @@ def _shared(ids: list[Any], names: list[str], patches: list[Row]) -> Row | None:
     return {"q": {"_id": {"$in": ids}}, "u": [{"$set": fields}], "multi": True, "hint": {"_id": 1}}
 
 
-def _packed(codec: Codec, statements: Iterable[Row | bytes]) -> Iterator[list[RawBSONDocument]]:
+def packed(codec: Codec, statements: Iterable[Row | bytes]) -> Iterator[list[RawBSONDocument]]:
     """Lists that each fit in a command, which is bounded like a document."""
-    packed: list[RawBSONDocument] = []
+    some: list[RawBSONDocument] = []
     nbytes = 0
     for statement in statements:
         raw = statement if isinstance(statement, bytes) else codec.encode(statement)
-        if packed and (nbytes + len(raw) > _COMMAND_BYTES or len(packed) == _COMMAND_STATEMENTS):
-            yield packed
-            packed, nbytes = [], 0
-        packed.append(RawBSONDocument(raw))
+        if some and (nbytes + len(raw) > _COMMAND_BYTES or len(some) == _COMMAND_STATEMENTS):
+            yield some
+            some, nbytes = [], 0
+        some.append(RawBSONDocument(raw))
         nbytes += len(raw)
-    if packed:
-        yield packed
+    if some:
+        yield some

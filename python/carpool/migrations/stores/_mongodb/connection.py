@@ -10,11 +10,11 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import pymongo
+from bson.codec_options import CodecOptions
 from bson.raw_bson import RawBSONDocument
 from pymongo.asynchronous.client_session import AsyncClientSession
 from pymongo.asynchronous.database import AsyncDatabase
 from pymongo.errors import (
-    ConfigurationError,
     DuplicateKeyError,
     OperationFailure,
     PyMongoError,
@@ -23,18 +23,20 @@ from pymongo.errors import (
 )
 from pymongo.read_concern import ReadConcern
 
-from carpool.migrations._model.errors import SetupError
 from carpool.migrations._model.values import Row
 from carpool.migrations.stores._mongodb import client as clients
-from carpool.migrations.stores._mongodb import errors as errors
+from carpool.migrations.stores._mongodb import errors
 from carpool.migrations.stores._mongodb.values import Codec
 from carpool.migrations.stores._protocol import Mode, Verdict
-from carpool.migrations.stores._urls import hide_password
+from carpool.migrations.stores._urls import UrlSource
 
 Command: TypeAlias = Mapping[str, Any]
 Pipeline: TypeAlias = list[Any]
 # A collection's name, and a document of just an `_id`.
 _Document: TypeAlias = tuple[str, bytes]
+
+# For carpool's own commands, which are all quick.
+OWN_TIME_LIMIT = 10
 
 _MAJORITY = pymongo.WriteConcern("majority", wtimeout=10_000)
 _LONGEST_WAIT = 5
@@ -54,7 +56,7 @@ class _Transaction:
     # Whether the server may still be running a statement, or the commit.
     unanswered: bool = False
     # The documents that it wrote one at a time. None until it touches the user's data.
-    singled_out: set[_Document] | None = None
+    written_alone: set[_Document] | None = None
 
     async def start(self) -> None:
         await self.session.start_transaction(
@@ -78,79 +80,78 @@ class _Transaction:
             raise
 
 
-class Link:
+class MongoConnection:
     """Outside a transaction, and in a READ one, each command stands alone."""
 
-    def __init__(self, url: str) -> None:
-        self._url = url
-        # A client's name holds its time limit, so there is one for each limit in use.
+    single_writer = False
+
+    def __init__(self, source: UrlSource) -> None:
+        self.source = source
+        # A client's name and its patience depend on its time limit, so there is one for each.
         self._open: dict[float | None, AsyncDatabase[Any]] = {}
-        self._transaction: _Transaction | None = None
+        self._has_written = False
+        self.transaction: _Transaction | None = None
         self._time_limit: float | None = None
         self._contended: set[_Document] = set()
-        self._chore: asyncio.Task[None] | None = None
+        self._sorting: asyncio.Task[None] | None = None
 
     async def database(self, time_limit: float | None = None) -> AsyncDatabase[Any]:
         """The database, whose queries give `RawBSONDocument`s. Connects if need be."""
         if time_limit not in self._open:
-            client = clients.new_client(self._url, time_limit)
-            try:
-                self._open[time_limit] = await self._enter(client)
-            except BaseException:
-                await clients.close_client(client)
-                raise
-            if time_limit is not None:
-                await clients.end_abandoned(client)
+            url = await asyncio.to_thread(self.source.fresh)
+            client = await clients.open_client(url, time_limit)
+            self.codec = Codec(client.codec_options)
+            self._open[time_limit] = client.get_default_database(
+                codec_options=self.codec.raw,
+                write_concern=_MAJORITY,
+                read_concern=ReadConcern("local"),
+            )
         return self._open[time_limit]
 
-    async def _enter(self, client: clients.Client) -> AsyncDatabase[Any]:
+    async def connect(self) -> None:
         try:
-            name = client.get_default_database().name
-        except ConfigurationError:
-            raise SetupError(
-                f"{hide_password(self._url)} names no database. Put its name after the hosts, "
-                "as in mongodb://host:27017/shop."
-            ) from None
-        hello = await clients.greet(client)
-        if "setName" not in hello and hello.get("msg") != "isdbgrid":
-            raise SetupError(
-                f"the server at {hide_password(self._url)} is not in a replica set, so it has no "
-                "transactions. One member is enough: start mongod with --replSet rs0, and run "
-                "rs.initiate() once in mongosh."
-            )
-        self.codec = Codec(client.codec_options)
-        return client.get_database(
-            name, self.codec.raw, pymongo.ReadPreference.PRIMARY, _MAJORITY, ReadConcern("local")
-        )
+            # A query, because `hello` is answered without a password.
+            await self.read("carpool_migrations", [{"$limit": 1}], is_state=True)
+        except PyMongoError as error:
+            # A server that has answered, if only to say that it is busy, is worth waiting for.
+            has_answered = isinstance(error, OperationFailure)
+            if not (has_answered and self.verdict(error) is Verdict.RECONNECT):
+                raise self.source.last.cannot_connect(errors.complaint(error)) from None
+
+    def verdict(self, error: BaseException) -> Verdict:
+        return errors.verdict(error)
 
     async def close(self) -> None:
-        if self._chore is not None:
-            self._chore.cancel()
-            await asyncio.gather(self._chore, return_exceptions=True)
-            self._chore = None
+        if self._sorting is not None:
+            self._sorting.cancel()
+            await asyncio.gather(self._sorting, return_exceptions=True)
+            self._sorting = None
         await self.rollback()
-        databases, self._open = self._open.values(), {}
+        databases, self._open, self._has_written = self._open.values(), {}, False
         await asyncio.gather(*(clients.close_client(each.client) for each in databases))
 
     async def begin(self, mode: Mode, time_limit: float | None) -> None:
         if mode is not Mode.READ:
-            await self._finish_chore()
+            await self._finish_sorting()
             database = await self.database(time_limit)
+            if not self._has_written:
+                self._has_written = True
+                await clients.end_abandoned(database.client)
             session = database.client.start_session(causal_consistency=False)
-            self._transaction = _Transaction(session, database, mode is Mode.LOCKING)
-            await self._transaction.start()
+            self.transaction = _Transaction(session, database, mode is Mode.LOCKING)
+            await self.transaction.start()
         self._time_limit = time_limit
 
     async def commit(self) -> None:
-        if (transaction := self._transaction) is not None:
+        if (transaction := self.transaction) is not None:
             with transaction.statement():
                 await transaction.session.commit_transaction()
-            if transaction.singled_out is not None:
-                self._contended &= transaction.singled_out
+            if transaction.written_alone is not None:
+                self._contended &= transaction.written_alone
         await self.rollback()
 
     async def rollback(self) -> None:
-        transaction, self._transaction, self._time_limit = self._transaction, None, None
+        transaction, self.transaction, self._time_limit = self.transaction, None, None
         if transaction is None:
             return
         session, client = transaction.session, transaction.database.client
@@ -172,10 +173,20 @@ class Link:
             return {}
         return {"maxTimeMS": min(math.ceil(self._time_limit * 1000), _LONGEST_TIMEOUT_MS)}
 
-    async def ask(self, command: Command) -> Row:
-        """Run a command outside any transaction."""
-        database = await self.database()
-        return await database.command(dict(command), codec_options=self.codec.options)
+    async def ask(self, command: Command, options: CodecOptions[Any] | None = None) -> Row:
+        """Run a quick command outside any transaction."""
+        database = await self.database(OWN_TIME_LIMIT)
+        return await database.command(dict(command), codec_options=options or self.codec.options)
+
+    async def describe(self, collection: str) -> Row | None:
+        """What `listCollections` says of it, if it exists."""
+        listed = await self.ask({"listCollections": 1, "filter": {"name": collection}})
+        return next(iter(listed["cursor"]["firstBatch"]), None)
+
+    async def names(self) -> list[str]:
+        database = (await self.database(OWN_TIME_LIMIT)).with_options(self.codec.options)
+        names = await database.list_collection_names(authorizedCollections=True)
+        return [name for name in names if not name.startswith("system.")]
 
     async def read(
         self,
@@ -187,12 +198,13 @@ class Link:
         **options: Any,
     ) -> list[bytes]:
         """A pipeline's documents, up to and including the one that crosses `max_bytes`."""
-        transaction = self._transaction
+        transaction = self.transaction
         if not is_state:
             await self._lock_contended()
         elif transaction is not None and not transaction.begun:
             transaction = None
-        database = await self.database() if transaction is None else transaction.database
+        time_limit = OWN_TIME_LIMIT if is_state else self._time_limit
+        database = await self.database(time_limit) if transaction is None else transaction.database
         session = None if transaction is None else transaction.session
         documents = []
         with contextlib.nullcontext() if transaction is None else transaction.statement():
@@ -212,14 +224,14 @@ class Link:
 
         `only` holds the `_id`, if the command writes a single document that is known.
         """
-        transaction = self._transaction
+        transaction = self.transaction
         if transaction is None:
             return _count(await self.ask({**command, "writeConcern": _MAJORITY.document}))
         if not is_state:
             await self._lock_contended()
         documents = {(next(iter(command.values())), self.codec.id_of(key)) for key in only}
-        if transaction.singled_out is not None:
-            transaction.singled_out |= documents
+        if transaction.written_alone is not None:
+            transaction.written_alone |= documents
         try:
             if transaction.locking and not transaction.begun:
                 return await self._open_with(transaction, [command])
@@ -258,10 +270,10 @@ class Link:
         Otherwise one that is written without a break would win every time. Only a write that
         changes a document locks it, so this adds a field and takes it away again.
         """
-        transaction = self._transaction
-        if transaction is None or transaction.singled_out is not None:
+        transaction = self.transaction
+        if transaction is None or transaction.written_alone is not None:
             return
-        transaction.singled_out = set()
+        transaction.written_alone = set()
         if not (transaction.locking and self._contended) or transaction.begun:
             return
         locks = [
@@ -282,23 +294,23 @@ class Link:
                 raise
             await transaction.restart()
 
-    async def unhurried(self, chore: Coroutine[Any, Any, None]) -> None:
-        """Await work outside the transaction that a smaller batch would not shorten.
+    async def sort_outside(self, sort: Coroutine[Any, Any, None]) -> None:
+        """Await, outside the transaction, a sort that a smaller batch would not shorten.
 
-        If it is slow, this transaction gives way, and the next begins when the work is over.
+        If it is slow, this transaction gives way, and the next begins when the sort is over.
         """
-        await self._finish_chore()
-        self._chore = asyncio.create_task(chore)
-        if self._transaction is not None:
-            await asyncio.wait([self._chore], timeout=self._patience())
-            if not self._chore.done():
+        await self._finish_sorting()
+        self._sorting = asyncio.create_task(sort)
+        if self.transaction is not None:
+            await asyncio.wait([self._sorting], timeout=self._patience())
+            if not self._sorting.done():
                 raise errors.TryAgain("the server is still sorting a long run of equal index keys")
-        await self._finish_chore()
+        await self._finish_sorting()
 
-    async def _finish_chore(self) -> None:
-        if self._chore is not None:
-            chore, self._chore = self._chore, None
-            await chore
+    async def _finish_sorting(self) -> None:
+        if self._sorting is not None:
+            sorting, self._sorting = self._sorting, None
+            await sorting
 
 
 def _count(reply: Row) -> int:
