@@ -1,0 +1,20 @@
+// Stands in for the output of `npx convex codegen`, which needs a deployment.
+import {
+  type DataModelFromSchemaDefinition,
+  type GenericMutationCtx,
+  type GenericQueryCtx,
+  internalMutationGeneric,
+  internalQueryGeneric,
+  type MutationBuilder,
+  type QueryBuilder,
+} from "convex/server";
+import type schema from "../schema.js";
+
+type DataModel = DataModelFromSchemaDefinition<typeof schema>;
+
+export type QueryCtx = GenericQueryCtx<DataModel>;
+export type MutationCtx = GenericMutationCtx<DataModel>;
+export const internalQuery: QueryBuilder<DataModel, "internal"> =
+  internalQueryGeneric;
+export const internalMutation: MutationBuilder<DataModel, "internal"> =
+  internalMutationGeneric;
