@@ -41,7 +41,7 @@ async def test_a_slot_that_nobody_wants_stops_counting():
 async def test_an_emptied_batch_never_runs_and_its_timer_stops(clock):
     batcher = make(backend := Backend(), max_wait="10ms", clock=clock)
     batcher.load_many([1, 2]).cancel()
-    assert len(clock._timers(asyncio.get_running_loop())) == 0
+    assert len(clock.timers(asyncio.get_running_loop())) == 0
     await clock.advance("5ms")
     batcher.load(3)
     await clock.advance("9ms")

@@ -12,7 +12,14 @@ from operator import attrgetter
 
 from hypothesis import settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    initialize,
+    invariant,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
 
 from carpool import AbortedError, Batcher, BatchSizer, QueueFullError, Signal
 from carpool.testing import FakeClock
@@ -50,9 +57,9 @@ class Call:
 
 
 class BatcherMachine(RuleBasedStateMachine):
-    def __init__(self):
+    def __init__(self, loop_factory):
         super().__init__()
-        self.runner, self.clock = asyncio.Runner(), FakeClock()
+        self.runner, self.clock = asyncio.Runner(loop_factory=loop_factory), FakeClock()
         self.serials, self.signals = itertools.count(), [Signal(), Signal()]
         self.callers, self.running, self.sent, self.finished = [], [], [], []
         self.batcher, self.draining, self.nested_callers = None, False, []
@@ -233,7 +240,7 @@ class BatcherMachine(RuleBasedStateMachine):
                 break
         assert closing.done(), "the batcher hangs"
         assert self.batcher.stats().pending == 0
-        assert len(self.clock._timers(asyncio.get_running_loop())) == 0
+        assert len(self.clock.timers(asyncio.get_running_loop())) == 0
 
     def check_answer(self, caller):
         assert caller.answers == 1
@@ -250,5 +257,8 @@ class BatcherMachine(RuleBasedStateMachine):
                     assert answer[1:3] == item[1:3] if self.keyed else answer is item
 
 
-TestBatcherMachine = BatcherMachine.TestCase
-TestBatcherMachine.settings = settings(max_examples=200, stateful_step_count=30)
+def test_the_batcher_follows_its_model(loop_factory):
+    run_state_machine_as_test(
+        lambda: BatcherMachine(loop_factory),
+        settings=settings(max_examples=100, stateful_step_count=30),
+    )

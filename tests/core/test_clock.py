@@ -15,7 +15,7 @@ def loop_timers(loop):
 
 async def test_one_loop_timer_is_armed_for_the_earliest_and_none_when_idle():
     loop = asyncio.get_running_loop()
-    timers = SYSTEM_CLOCK._timers(loop)
+    timers = SYSTEM_CLOCK.timers(loop)
     started = [timers.start(delay, print, None) for delay in (300, 100, 200, float("inf"))]
     (handle,) = loop_timers(loop)
     assert 50 < handle.when() - loop.time() < 150
@@ -26,7 +26,7 @@ async def test_one_loop_timer_is_armed_for_the_earliest_and_none_when_idle():
 
 async def test_timers_that_follow_one_another_share_a_loop_timer():
     loop = asyncio.get_running_loop()
-    timers = SYSTEM_CLOCK._timers(loop)
+    timers = SYSTEM_CLOCK.timers(loop)
     for _ in range(50):
         timers.stop(timers.start(60, print, None))
         await asyncio.sleep(0)
@@ -34,7 +34,7 @@ async def test_timers_that_follow_one_another_share_a_loop_timer():
 
 
 async def test_timers_never_fire_early_and_an_error_stops_no_other(loop_factory, caplog):
-    timers, fired = SYSTEM_CLOCK._timers(asyncio.get_running_loop()), asyncio.Queue()
+    timers, fired = SYSTEM_CLOCK.timers(asyncio.get_running_loop()), asyncio.Queue()
     timers.start(0, lambda _: 1 / 0, None)
     for delay in (0.004, 0.00025, 0.0031, 0):
         due = time.monotonic() + delay
@@ -46,7 +46,7 @@ async def test_timers_never_fire_early_and_an_error_stops_no_other(loop_factory,
 def test_blocking_code_shares_one_thread():
     threads, fired = set(), threading.Semaphore(0)
     for delay in (0.002, 0, 0.001):
-        SYSTEM_CLOCK._thread_timers().start(
+        SYSTEM_CLOCK.thread_timers().start(
             delay, lambda _: (threads.add(threading.current_thread().name), fired.release()), None
         )
     assert all(fired.acquire(timeout=60) for _ in range(3))
@@ -55,7 +55,7 @@ def test_blocking_code_shares_one_thread():
 
 async def test_a_fake_clock_fires_in_order_at_exact_milliseconds():
     clock, fired = FakeClock(), []
-    wheels = clock._timers(asyncio.get_running_loop()), clock._thread_timers()
+    wheels = clock.timers(asyncio.get_running_loop()), clock.thread_timers()
     for milliseconds in (7, 3, 100, 29, 101):
         wheels[milliseconds % 2].start(
             milliseconds / 1000, lambda _: fired.append(clock.now()), None
@@ -71,7 +71,7 @@ async def test_the_loop_runs_between_fake_timers():
     async def tick():
         while True:
             future = asyncio.get_running_loop().create_future()
-            clock._timers(future.get_loop()).start(1, future.set_result, None)
+            clock.timers(future.get_loop()).start(1, future.set_result, None)
             await future
             ticks.append(clock.now())
 
@@ -86,7 +86,7 @@ async def test_the_loop_runs_between_fake_timers():
 
 async def test_a_fake_clock_advanced_on_another_thread_fires_on_the_timers_loop():
     clock, fired = FakeClock(), asyncio.Queue()
-    clock._timers(asyncio.get_running_loop()).start(
+    clock.timers(asyncio.get_running_loop()).start(
         1, lambda _: fired.put_nowait(threading.get_ident()), None
     )
     await asyncio.to_thread(clock.advance_sync, 1)
@@ -95,9 +95,9 @@ async def test_a_fake_clock_advanced_on_another_thread_fires_on_the_timers_loop(
 
 def test_a_blocking_wait_moves_a_fake_clock_until_its_event_is_set():
     clock, event = FakeClock(), threading.Event()
-    assert (clock._wait_sync(event, 2), clock.now()) == (False, 2)
-    clock._thread_timers().start(1, threading.Event.set, event)
-    assert (clock._wait_sync(event, 5), clock.now()) == (True, 3)
+    assert (clock.wait_sync(event, 2), clock.now()) == (False, 2)
+    clock.thread_timers().start(1, threading.Event.set, event)
+    assert (clock.wait_sync(event, 5), clock.now()) == (True, 3)
 
 
 @pytest.mark.parametrize("duration", [-1, "1", float("inf"), 1e300])

@@ -33,16 +33,25 @@ class Clock(abc.ABC):
         """Seconds since an arbitrary moment. It never goes back."""
 
     @abc.abstractmethod
-    def _timers(self, loop: asyncio.AbstractEventLoop) -> Timers:
+    def timers(self, loop: asyncio.AbstractEventLoop) -> Timers:
         """The wheel whose callbacks run on `loop`."""
 
     @abc.abstractmethod
-    def _thread_timers(self) -> Timers:
+    def thread_timers(self) -> Timers:
         """The wheel that all blocking code shares."""
 
     @abc.abstractmethod
-    def _wait_sync(self, event: threading.Event, seconds: float) -> bool:
+    def wait_sync(self, event: threading.Event, seconds: float) -> bool:
         """Block until the event is set (True) or the time has passed (False)."""
+
+    def _timers(self, loop: asyncio.AbstractEventLoop) -> Timers:
+        return self.timers(loop)
+
+    def _thread_timers(self) -> Timers:
+        return self.thread_timers()
+
+    def _wait_sync(self, event: threading.Event, seconds: float) -> bool:
+        return self.wait_sync(event, seconds)
 
 
 def fire(timers: Timers, *most: int) -> None:
@@ -138,10 +147,13 @@ class _SystemClock(Clock):
     def __init__(self) -> None:
         self._forget_threads()
 
+    def __reduce__(self) -> str:
+        return "SYSTEM_CLOCK"
+
     def _forget_threads(self) -> None:
         self._blocking = _ThreadTimers(time.monotonic_ns)
 
-    def _timers(self, loop: Any) -> Timers:
+    def timers(self, loop: Any) -> Timers:
         # The wheel's callbacks refer to the loop, so only the loop itself can own the wheel: a
         # weak dictionary would keep both alive for ever.
         try:
@@ -150,10 +162,10 @@ class _SystemClock(Clock):
             timers = loop._carpool_timers = _LoopTimers(time.monotonic_ns, loop)
         return timers
 
-    def _thread_timers(self) -> Timers:
+    def thread_timers(self) -> Timers:
         return self._blocking
 
-    def _wait_sync(self, event: threading.Event, seconds: float) -> bool:
+    def wait_sync(self, event: threading.Event, seconds: float) -> bool:
         return event.wait(seconds if seconds < threading.TIMEOUT_MAX else None)
 
 

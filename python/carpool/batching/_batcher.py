@@ -195,5 +195,5 @@ class Batcher(BaseBatcher[_Item, _Result], Generic[_Item, _Result]):
                 "In threaded code, use carpool.ThreadBatcher."
             )
         settings = self._settings
-        timers = settings.clock._timers(loop) if settings.max_wait else None
+        timers = settings.clock.timers(loop) if settings.max_wait else None
         return self._adopt(LoopLane(self, settings, loop, timers))

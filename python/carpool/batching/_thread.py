@@ -44,7 +44,7 @@ class _Core(BaseBatcher[Any, Any]):
     def _lane_for(self, _loop: object) -> ThreadLane:
         with self._once:
             if self._lane is None:
-                timers = self._settings.clock._thread_timers() if self._settings.max_wait else None
+                timers = self._settings.clock.thread_timers() if self._settings.max_wait else None
                 self._lane = self._adopt(ThreadLane(self, self._settings, None, timers))
                 _LANES.add(self._lane)
             return self._lane

@@ -79,7 +79,7 @@ class FakeClock(Clock):
     def _pass_to(self, end: int) -> Iterator[None]:
         """Move time to `end`, pausing after each timer."""
         here = asyncio._get_running_loop()
-        wheels = [self._blocking] if here is None else [self._blocking, self._timers(here)]
+        wheels = [self._blocking] if here is None else [self._blocking, self.timers(here)]
         while due := [
             (moment, place)
             for place, wheel in enumerate(wheels)
@@ -95,16 +95,16 @@ class FakeClock(Clock):
         for loop, wheel in elsewhere:
             call_on(loop, functools.partial(fire, wheel))
 
-    def _timers(self, loop: asyncio.AbstractEventLoop) -> Timers:
+    def timers(self, loop: asyncio.AbstractEventLoop) -> Timers:
         with self._lock:
             if loop not in self._loops:
                 self._loops[loop] = _FakeTimers(self._read_ns)
             return self._loops[loop]
 
-    def _thread_timers(self) -> Timers:
+    def thread_timers(self) -> Timers:
         return self._blocking
 
-    def _wait_sync(self, event: threading.Event, seconds: float) -> bool:
+    def wait_sync(self, event: threading.Event, seconds: float) -> bool:
         timers = self._pass_to(self._after(seconds))
         return event.is_set() or any(event.is_set() for _ in timers)
 
