@@ -8,8 +8,10 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from carpool.migrations import Limits, Migrations, Range
-from carpool.migrations.stores._sql.keyset import Column, Keyset, Ordered
+from carpool.migrations.stores._registry import Address
+from carpool.migrations.stores._sql.keyset import Keyset
 from carpool.migrations.stores._sql.scan import SqlScan
+from carpool.migrations.stores._sql.schema import Column, Ordered
 from tests.migrations import backends
 from tests.migrations.helpers import increment, stop_after
 
@@ -49,7 +51,7 @@ POSTGRES_TYPES = {
 @settings(max_examples=300)
 def test_segments_cover_an_interval_in_order(data):
     flags = data.draw(st.lists(st.tuples(st.booleans(), st.booleans()), min_size=1, max_size=3))
-    order = [Ordered(Column("", f"row[{at}]"), *each) for at, each in enumerate(flags)]
+    order = [Ordered(Column(str(at), ""), *each) for at, each in enumerate(flags)]
 
     def rank(row):
         return [
@@ -61,23 +63,21 @@ def test_segments_cover_an_interval_in_order(data):
             for each, value in zip(order, row, strict=True)
         ]
 
-    def holds(condition, row):
-        column, operator, operand = condition.split(" ", 2)
-        value = row[int(column[4])]
-        if operator == "IS":
-            return (value is None) == (operand == "NULL")
-        return value is not None and eval(
-            f"{value} {'==' if operator == '=' else operator} {operand}"
-        )
+    def holds(term, row):
+        value = row[int(term.ordered.column.name)]
+        if term.value is None:
+            return (value is None) == (term.operator == "=")
+        operator = "==" if term.operator == "=" else term.operator
+        return value is not None and eval(f"{value} {operator} {term.value}")
 
     rows = sorted(itertools.product([None, 1, 2, 3], repeat=len(order)), key=rank)
     after, upto = data.draw(st.sampled_from([None, *rows])), data.draw(st.sampled_from(rows))
-    keyset = Keyset(order, lambda _, value: str(value), lambda _, a, b: (a > b) - (a < b))
+    keyset = Keyset(order, lambda _, a, b: (a > b) - (a < b))
     covered = [
         row
         for segment in keyset.segments(after, upto)
         for row in rows
-        if all(holds(condition, row) for condition in segment.conditions)
+        if all(holds(term, row) for term in segment.terms)
     ]
     assert covered == rows[0 if after is None else rows.index(after) + 1 : rows.index(upto) + 1]
 
@@ -248,23 +248,23 @@ def long_run(db):
     return migrations
 
 
-def recorded(migrations, monkeypatch):
+def recorded(db, migrations, monkeypatch):
     """The statements on the table that a run makes, in order."""
-    store, statements = type(migrations._address(None).store()), []
-    run = store.run
+    connection, statements = type(Address.of(db.url).store().connection), []
+    run = connection.run
 
-    def recording(self, sql, params=None):
+    def recording(self, sql, params=None, **options):
         if '"items"."kind"' in sql and not sql.startswith("EXPLAIN") and "1 = 0" not in sql[-6:]:
             statements.append((sql, params))
-        return run(self, sql, params)
+        return run(self, sql, params, **options)
 
-    monkeypatch.setattr(store, "run", recording)
+    monkeypatch.setattr(connection, "run", recording)
     migrations.run_sync(fixed_batch_size=500)
     return statements
 
 
 def test_sqlite_seeks_deep_into_a_run_of_equal_values(sqlite, monkeypatch):
-    statements = recorded(long_run(sqlite), monkeypatch)
+    statements = recorded(sqlite, long_run(sqlite), monkeypatch)
     assert len(statements) > 60
     with sqlite.connect() as connection:
         for sql, params in statements:
@@ -277,7 +277,8 @@ def test_sqlite_seeks_deep_into_a_run_of_equal_values(sqlite, monkeypatch):
 def test_postgres_reads_little_deep_in_a_run_of_equal_values(postgres, monkeypatch):
     migrations = long_run(postgres)
     postgres.sql("ANALYZE items")
-    deep = [sql for sql, _ in recorded(migrations, monkeypatch) if '"items"."id" > 1' in sql]
+    statements = recorded(postgres, migrations, monkeypatch)
+    deep = [sql for sql, _ in statements if '"items"."id" > 1' in sql]
     assert len(deep) > 20
 
     def scans(node):
@@ -287,10 +288,14 @@ def test_postgres_reads_little_deep_in_a_run_of_equal_values(postgres, monkeypat
             yield from scans(child)
 
     with postgres.connect() as connection:
-        connection.execute("SET enable_seqscan = off; SET enable_bitmapscan = off")
-        for sql in deep:
-            sql = sql.partition("CURSOR FOR ")[2] or sql
-            ((plan,),) = connection.execute(f"EXPLAIN (ANALYZE, FORMAT JSON) {sql}").fetchall()
+        for script in deep:
+            with connection.transaction():
+                for sql in script.split("; "):
+                    if sql.startswith("SET "):
+                        connection.execute(sql)
+                    else:
+                        sql = sql.partition("CURSOR FOR ")[2] or sql
+                        ((plan,),) = connection.execute(f"EXPLAIN (ANALYZE, FORMAT JSON) {sql}")
             for scan in scans(plan[0]["Plan"]):
                 assert scan["Node Type"].startswith("Index"), json.dumps(plan)
                 assert scan["Actual Rows"] + scan.get("Rows Removed by Filter", 0) < 2500, sql

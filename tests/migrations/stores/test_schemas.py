@@ -240,7 +240,7 @@ def test_sqlite_walks_the_key_though_an_index_suits_where(sqlite, key, monkeypat
     sqlite.index("items", "by_kind", "kind")
     migrations = Migrations(sqlite.url)
     migrations.define("m", "items", where="kind = 'new'")(increment)
-    scans = [each for each in recorded(migrations, monkeypatch) if "kind =" in each[0]]
+    scans = [each for each in recorded(sqlite, migrations, monkeypatch) if "kind =" in each[0]]
     plans = [str(sqlite.sql(f"EXPLAIN QUERY PLAN {sql}", params)) for sql, params in scans]
     assert plans
     assert not any("by_kind" in plan for plan in plans)

@@ -235,7 +235,7 @@ class Scan(Protocol):
     ordered_by: tuple[str, ...]  # the index's columns, then whatever breaks ties
     # What else decides the order: directions, collations, types. Stored, to notice a change.
     sorting: tuple[str, ...]
-    sortings: tuple[Sorting, ...]
+    sortings: tuple[Sorting | str, ...]
     bounded_by: tuple[str, ...]  # the columns that decide whether a row is in the range
 
     async def last(self) -> Position | None:

@@ -16,10 +16,15 @@ from psycopg.types.range import Range
 
 from carpool.migrations._model.values import JSON_NULL, UNSET
 from carpool.migrations.stores._sql.json import JsonCodec
-from carpool.migrations.stores._sql.keyset import Column
+from carpool.migrations.stores._sql.schema import Column
 
 _TEMPORAL = "date", "time", "timetz", "timestamp", "timestamptz", "interval"
 MOMENTS = "date", "timestamp without time zone", "timestamp with time zone"
+JSON_KINDS = "json", "jsonb"
+
+
+class Verbatim(str):
+    """A column's own text, to be sent as it is."""
 
 
 class _Interval(datetime.timedelta):
@@ -41,7 +46,10 @@ class _IntervalDumper(Dumper):
 
 
 class _TemporalLoader(Loader):
-    """Gives text for what Python has no value for: infinity, years BC, 24:00."""
+    """Gives text for what Python has no value for: infinity, years BC, 24:00.
+
+    So it does for a style that psycopg cannot read, which only the user's RETURNING can bring.
+    """
 
     def __init__(self, oid: int, context: AdaptContext | None = None) -> None:
         super().__init__(oid, context)
@@ -52,7 +60,7 @@ class _TemporalLoader(Loader):
     def load(self, data: Buffer) -> Any:
         try:
             value = self._load(data)
-        except psycopg.DataError:
+        except (psycopg.DataError, NotImplementedError):
             return bytes(data).decode()
         if type(value) is datetime.timedelta:
             value = _Interval(value.days, value.seconds, value.microseconds)
@@ -83,7 +91,7 @@ class Encoder:
     def text(self, column: Column, value: Any) -> str | None:
         if value is None or value is UNSET:
             return None
-        if column.kind in ("json", "jsonb"):
+        if column.kind in JSON_KINDS:
             return self._json.dumps(value)
         if type(value) is str:
             return value
@@ -103,6 +111,15 @@ class Encoder:
         if isinstance(value, bool):
             return "true" if value else "false"
         return self._dumped(value)
+
+    def column(self, column: Column, values: Sequence[Any], *, exact: bool) -> tuple[str, str, str]:
+        """Many values as one array: its text, its type, and the cast that each item then needs."""
+        types = set(map(type, values))
+        if column.kind == "int" and types == {int}:
+            return "{" + repr(list(values))[1:-1] + "}", "bigint[]", ""
+        if not exact and (types != {str} or column.kind in JSON_KINDS):
+            values = [v if type(v) is Verbatim else self.text(column, v) for v in values]
+        return array(values), "text[]", "::numeric" if column.kind == "int" else f"::{column.type}"
 
     def _dumped(self, value: Any) -> str | None:
         # psycopg takes both bounds for one type, where one may be the text "infinity".
@@ -136,12 +153,3 @@ def array(texts: Sequence[str | None], comma: str = ",") -> str:
 
 def _item(text: str) -> str:
     return '"' + text.replace("\\", "\\\\").replace('"', '\\"') + '"'
-
-
-def quoted(text: str | None) -> str:
-    """A string literal that reads the same whatever `standard_conforming_strings` is."""
-    if text is None:
-        return "NULL"
-    if "\0" in text:
-        raise psycopg.DataError("PostgreSQL text cannot hold the character NUL")
-    return "E'" + text.replace("\\", "\\\\").replace("'", "''") + "'"

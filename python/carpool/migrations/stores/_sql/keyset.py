@@ -9,65 +9,38 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Final, NamedTuple
 
+from carpool.migrations.stores._sql.schema import Ordered
+
 _OPEN: Final[Any] = object()
 
 
-@dataclass(frozen=True)
-class Column:
-    name: str
-    sql: str  # qualified, so that ORDER BY never mistakes it for an output column
-    not_null: bool = False
-    generated: bool = False
-    type: str = ""  # what to cast text to, where the dialect needs that
-    kind: str = ""  # the dialect's own grouping of types
-    collate: str = ""
-    operators_in: str = ""  # the schema of its type's comparisons, if they are an extension's
+class Term(NamedTuple):
+    """A comparison. With the value None, "=" is IS NULL and "<>" is IS NOT NULL."""
 
-    def op(self, symbol: str) -> str:
-        """Off the search path, citext's bare `>` would be text's, and disagree with its index."""
-        return f"OPERATOR({self.operators_in}.{symbol})" if self.operators_in else symbol
-
-
-@dataclass(frozen=True)
-class Ordered:
-    """A column as an index orders it."""
-
-    column: Column
-    descending: bool = False
-    nulls_first: bool = False
-    collate: str = ""
-
-    @property
-    def sql(self) -> str:
-        return self.column.sql + self.collate
-
-    def quirks(self) -> str:
-        """How its order departs from that of ascending integers, of whatever width."""
-        column = self.column
-        quirks = [
-            "DESC" * self.descending,
-            # Only PostgreSQL, whose columns have types, lets an index choose.
-            "NULLS FIRST" * (self.nulls_first and bool(column.type)),
-            (self.collate or column.collate).replace(' COLLATE "BINARY"', "").strip(),
-            "" if column.kind == "int" else column.kind or column.type,
-        ]
-        return " ".join(filter(None, [column.name, *quirks])) if any(quirks) else ""
-
-    def sorted(self, *, backwards: bool = False) -> str:
-        direction = "DESC" if self.descending != backwards else "ASC"
-        nulls = "FIRST" if self.nulls_first != backwards else "LAST"
-        return f"{self.sql} {direction} NULLS {nulls}"
+    ordered: Ordered
+    operator: str
+    value: Any
 
 
 class Segment(NamedTuple):
-    conditions: list[str]
+    terms: list[Term]
     fixed: int  # how many leading columns have one value throughout
+    # Whether the next column's values run from the very first, and to the very last.
+    open_start: bool = False
+    open_end: bool = False
+
+
+def from_value(ordered: Ordered, value: Any, *, inclusive: bool) -> Term:
+    return Term(ordered, ("<" if ordered.descending else ">") + "=" * inclusive, value)
+
+
+def to_value(ordered: Ordered, value: Any, *, inclusive: bool) -> Term:
+    return Term(ordered, (">" if ordered.descending else "<") + "=" * inclusive, value)
 
 
 @dataclass(frozen=True)
 class Keyset:
     order: Sequence[Ordered]
-    literal: Callable[[Column, Any], str]
     # The sign of the database's own comparison of two values, neither of them NULL.
     compare: Callable[[Ordered, Any, Any], int]
 
@@ -89,11 +62,6 @@ class Keyset:
         for at in range(split + 1, last + 1):
             yield from self._between(upto[:at], _OPEN, upto[at])
 
-    def equal(self, ordered: Ordered, value: Any) -> str:
-        if value is None:
-            return f"{ordered.sql} IS NULL"
-        return f"{ordered.sql} {ordered.column.op('=')} {self.literal(ordered.column, value)}"
-
     def _sign(self, at: int, one: Any, other: Any) -> int:
         ordered = self.order[at]
         if one == other:
@@ -110,15 +78,12 @@ class Keyset:
         """
         at = len(prefix)
         ordered, inclusive = self.order[at], at == len(self.order) - 1
-        fixed = [self.equal(*pair) for pair in zip(self.order, prefix, strict=False)]
-        later, earlier = "<>" if ordered.descending else "><"
-        bounds = [
-            f"{ordered.sql} {ordered.column.op(operator)} {self.literal(ordered.column, value)}"
-            for operator, value in ((later, low), (earlier + "=" * inclusive, high))
-            if value is not _OPEN and value is not None
-        ]
-        values = Segment(fixed + (bounds or [f"{ordered.sql} IS NOT NULL"]), at)
-        nulls = Segment([*fixed, f"{ordered.sql} IS NULL"], at + 1)
+        fixed = [Term(each, "=", value) for each, value in zip(self.order, prefix, strict=False)]
+        open_start, open_end = (value is _OPEN or value is None for value in (low, high))
+        bounds = [] if open_start else [from_value(ordered, low, inclusive=False)]
+        bounds += [] if open_end else [to_value(ordered, high, inclusive=inclusive)]
+        values = Segment(fixed + (bounds or [Term(ordered, "<>", None)]), at, open_start, open_end)
+        nulls = Segment([*fixed, Term(ordered, "=", None)], at + 1)
         nullable = not ordered.column.not_null
         if ordered.nulls_first:
             if nullable and low is _OPEN and (high is not None or inclusive):

@@ -1,11 +1,11 @@
-"""Quoting names, and the little that carpool needs to understand of users' SQL."""
+"""The little that carpool needs to understand of users' SQL."""
 
 import re
-from collections.abc import Set
+from collections.abc import Iterable, Set
 
 from carpool.migrations._model.errors import RefusedError, SetupError
 
-_TOKEN = re.compile(
+TOKENS = re.compile(
     r"""--[^\n]* | /\*.*?\*/ | [eE]'(?:[^'\\]|\\.|'')*' | '(?:[^']|'')*' | (\$\w*\$).*?\1
     | "(?:[^"]|"")*" | `[^`]*` | \w+ | \S""",
     re.VERBOSE | re.DOTALL,
@@ -19,8 +19,8 @@ _TRANSACTION_CONTROL = frozenset(
 )
 
 
-def quote(name: str) -> str:
-    return '"' + name.replace('"', '""') + '"'
+def where(conditions: Iterable[str]) -> str:
+    return f" WHERE {text}" if (text := " AND ".join(conditions)) else ""
 
 
 def fragment(sql: object, argument: str) -> str:
@@ -58,26 +58,15 @@ def only_reads(sql: str, command: str) -> bool:
     return not has_any(sql, WRITES) if command == "WITH" else command in ("SELECT", "VALUES")
 
 
-def has_any(sql: str, keywords: Set[str]) -> bool:
-    return not keywords.isdisjoint(match[0].upper() for match in _TOKEN.finditer(sql))
+def has_any(sql: str, keywords: Set[str], tokens: re.Pattern[str] = TOKENS) -> bool:
+    return not keywords.isdisjoint(match[0].upper() for match in tokens.finditer(sql))
 
 
-def in_backticks(sql: str) -> str:
-    """SQLite reads an unknown "name" as text, but refuses an unknown `name`."""
-
-    def requote(match: re.Match[str]) -> str:
-        if not match[0].startswith('"') or len(match[0]) < 2:
-            return match[0]
-        return "`" + match[0][1:-1].replace('""', '"').replace("`", "``") + "`"
-
-    return _TOKEN.sub(requote, sql)
-
-
-def assigned_columns(assignments: str) -> set[str]:
+def assigned_columns(assignments: str, tokens: re.Pattern[str]) -> set[str]:
     """The names, case folded, on the left of the assignments in an UPDATE's SET clause."""
     names: set[str] = set()
     depth, on_left = 0, True
-    for match in _TOKEN.finditer(assignments):
+    for match in tokens.finditer(assignments):
         token = match[0]
         if token in ("(", "[", ")", "]"):
             depth += 1 if token in "([" else -1

@@ -1,0 +1,246 @@
+"""PostgreSQL, through psycopg. No setting, lock or prepared statement outlives a transaction."""
+
+import contextlib
+import itertools
+import re
+import selectors
+import socket
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import psycopg
+from psycopg.pq import ExecStatus, TransactionStatus
+
+from carpool.migrations._model.errors import SetupError, UnreachableError
+from carpool.migrations.stores._postgres import settings
+from carpool.migrations.stores._postgres.dialect import DIALECT
+from carpool.migrations.stores._postgres.url import connection_options
+from carpool.migrations.stores._postgres.values import Encoder
+from carpool.migrations.stores._protocol import Mode, Verdict
+from carpool.migrations.stores._sql.connection import SqlConnection
+from carpool.migrations.stores._sql.pages import Pager, Pages
+from carpool.migrations.stores._urls import UrlSource
+
+_R = TypeVar("_R")
+
+OLDEST_VERSION = 13
+
+_VERDICTS = {
+    **dict.fromkeys(["57014", "25P03", "25P04"], Verdict.TIMEOUT),
+    **dict.fromkeys(["53200", "53400", "54000", "54001"], Verdict.TOO_LARGE),
+    **dict.fromkeys(["55P03", "40001", "40P01"], Verdict.CONFLICT),
+    **dict.fromkeys(["57P01", "57P02", "57P03", "57P05", "53300", "25006"], Verdict.RECONNECT),
+    # A full disk, a failing one, and damaged data.
+    **dict.fromkeys(["53100", "58030", "58P01", "XX001", "XX002"], Verdict.HALT),
+}
+_BEGIN = {
+    Mode.READ: "BEGIN ISOLATION LEVEL READ COMMITTED",
+    # Writing a row that has changed since it was read fails, and reading costs no locks.
+    Mode.OPTIMISTIC: "BEGIN ISOLATION LEVEL REPEATABLE READ",
+    Mode.LOCKING: "BEGIN ISOLATION LEVEL READ COMMITTED",
+}
+_COLUMN_NAME = re.compile(r'(?:(?:"(?:[^"]|"")*"|\w+)\.)*(?:"((?:[^"]|"")*)"|(\w+))')
+
+
+class _ConnectionLost(psycopg.OperationalError):
+    """psycopg gives the same bare error for this as for, say, too many parameters."""
+
+
+class PostgresConnection(SqlConnection):
+    dialect = DIALECT
+    driver_error = psycopg.Error
+
+    def __init__(self, source: UrlSource) -> None:
+        super().__init__()
+        self._source = source
+        self._driver: psycopg.Connection[Any] | None = None
+        self._cursor_numbers = itertools.count()
+        self._on_written: Callable[[int], None] | None = None
+        self._may_lock = True
+        self.locking = False
+        self.output = settings.Output()
+
+    @property
+    def driver(self) -> psycopg.Connection[Any]:
+        if self._driver is None:
+            options = connection_options(self._source.fresh())
+            self._driver = psycopg.connect(autocommit=True, prepare_threshold=None, **options)
+            self.encoder = Encoder(self._driver, self.json)
+        return self._driver
+
+    def connect(self) -> None:
+        try:
+            version = self.driver.info.server_version // 10_000
+        except psycopg.Error as error:
+            kind = UnreachableError if isinstance(error, psycopg.OperationalError) else SetupError
+            raise self._source.last.cannot_connect(str(error), kind) from None
+        if version < OLDEST_VERSION:
+            raise SetupError(
+                f"{self._source} is PostgreSQL {version}, "
+                f"and carpool needs {OLDEST_VERSION} or later. Upgrade the server."
+            )
+
+    def disconnect(self) -> None:
+        self._on_written, self.is_writing, self.output = None, False, settings.Output()
+        if self._driver is not None:
+            driver, self._driver = self._driver, None
+            driver.close()
+
+    def interrupt(self) -> None:
+        if (driver := self._driver) is None:
+            return
+        try:
+            driver.cancel_safe(timeout=1)
+        except psycopg.OperationalError:
+            # The server is out of reach, so only the end of the socket will end the wait.
+            with (
+                contextlib.suppress(OSError),
+                socket.socket(fileno=socket.dup(driver.fileno())) as duplicate,
+            ):
+                duplicate.shutdown(socket.SHUT_RDWR)
+
+    def perform(self, work: Callable[[], _R]) -> _R:
+        try:
+            return work()
+        except psycopg.DatabaseError as error:
+            if error.sqlstate is None and (self._driver is None or self._driver.closed):
+                raise _ConnectionLost(self._source.mask(str(error))) from None
+            raise
+
+    def driver_verdict(self, error: BaseException) -> Verdict:
+        state = (error.sqlstate or "") if isinstance(error, psycopg.Error) else ""
+        if isinstance(error, _ConnectionLost) or state.startswith("08"):
+            return Verdict.RECONNECT
+        return _VERDICTS.get(state, Verdict.FATAL)
+
+    def unknown_column(self, error: BaseException, sql: str) -> str | None:
+        if not isinstance(error, psycopg.errors.UndefinedColumn):
+            return None
+        name = _COLUMN_NAME.match(sql, int(error.diag.statement_position or 1) - 1)
+        return name and (name[2].lower() if name[1] is None else name[1].replace('""', '"'))
+
+    def _execute(self, sql: str, params: Any = None) -> psycopg.RawCursor[Any]:
+        self.settle()
+        # A raw cursor gives "%" no meaning.
+        return psycopg.RawCursor(self.driver).execute(sql.encode(), params or None)
+
+    def render(self, *, exact: bool) -> None:
+        """Have values rendered exactly, for reading them, or as the user's settings say."""
+        if statements := self.output.switch(exact=exact):
+            self._execute("; ".join(statements))
+
+    def run(self, sql: str, params: Any = None, *, exact: bool = True) -> psycopg.RawCursor[Any]:
+        self.render(exact=exact)
+        return self._execute(sql, params)
+
+    def write(self, sql: str, params: Any = None) -> int:
+        return self.run(sql, params, exact=False).rowcount
+
+    def seek(self, sql: str) -> psycopg.RawCursor[Any]:
+        """Run a statement that must follow an index, and leave the planner as it was."""
+        cursor = self.run("; ".join([*settings.FOLLOW_INDEX, sql, *settings.PLAN_FREELY]))
+        for _ in settings.FOLLOW_INDEX:
+            cursor.nextset()
+        return cursor
+
+    def pages(
+        self, sql: str, limit: float, pager: Pager, run: Callable[[str], psycopg.RawCursor[Any]]
+    ) -> Pages:
+        """The rows of a query, of which there are at most `limit`. `run` is what starts it."""
+        if limit <= pager.rows:
+            yield run(sql).fetchall()
+            return
+        name = self.cursor_name()
+        run(f"DECLARE {name} NO SCROLL CURSOR FOR {sql}")
+        with contextlib.suppress(GeneratorExit):
+            while limit > 0:
+                asked = pager.rows
+                page = self._execute(f"FETCH {asked} FROM {name}").fetchall()
+                limit = limit - asked if len(page) == asked else 0
+                yield page
+        # An open cursor holds memory on the server, and makes it refuse DDL on the table.
+        self._execute(f"CLOSE {name}")
+
+    def cursor_name(self) -> str:
+        return f"carpool_{next(self._cursor_numbers)}"
+
+    def start_write(self, sql: str, params: Sequence[str], then: Callable[[int], None]) -> None:
+        """Send a statement, and leave it running. `settle` tells `then` how many rows it found.
+
+        psycopg's pipeline mode would not do: it withholds the message that ends a statement, and
+        until then the server does not time out a client that has frozen.
+        """
+        self.settle()
+        self.render(exact=False)
+        if any("\0" in param for param in params):
+            raise psycopg.DataError("PostgreSQL text cannot hold the character NUL")
+        wire = self.driver.pgconn
+        wire.send_query_params(sql.encode(), [param.encode() for param in params])
+        self._on_written, self.is_writing = then, True
+        while wire.flush():
+            self._wait(selectors.EVENT_READ | selectors.EVENT_WRITE)
+
+    def _wait(self, events: int) -> None:
+        wire = self.driver.pgconn
+        with selectors.DefaultSelector() as selector:
+            selector.register(wire.socket, events)
+            selector.select()
+        wire.consume_input()
+
+    def settle(self) -> None:
+        if (then := self._on_written) is None:
+            return
+        self._on_written, self.is_writing = None, False
+        wire, count, error = self.driver.pgconn, 0, None
+        try:
+            while True:
+                while wire.is_busy():
+                    self._wait(selectors.EVENT_READ)
+                if (result := wire.get_result()) is None:
+                    break
+                count = result.command_tuples or 0
+                if result.status == ExecStatus.FATAL_ERROR:
+                    error = error or psycopg.errors.error_from_result(result)
+        except psycopg.OperationalError as lost:
+            error = error or lost  # a server that hangs up says why first
+        if error is not None:
+            raise error
+        then(count)
+
+    def begin(self, mode: Mode, time_limit: float | None) -> None:
+        if mode is Mode.LOCKING and not self._may_lock:
+            mode = Mode.OPTIMISTIC
+        self.locking = mode is Mode.LOCKING
+        self._then_note_output([_BEGIN[mode], *settings.time_limits(time_limit)])
+
+    def note_output(self) -> None:
+        """The user's SQL, which has just run, may have changed a setting."""
+        self._then_note_output([])
+
+    def _then_note_output(self, statements: list[str]) -> None:
+        cursor = self._execute("; ".join([*statements, settings.SHOW_OUTPUT]))
+        for _ in statements:
+            cursor.nextset()
+        self.output = settings.Output(cursor.fetchall()[0])
+
+    def do_without_locks(self) -> Exception:
+        """From now on a stale write fails instead. Returns the error that ends this attempt."""
+        self._may_lock = False
+        return psycopg.errors.SerializationFailure("the rows that were read cannot be locked")
+
+    def commit(self) -> None:
+        self.render(exact=False)  # for deferred triggers
+        self.output = settings.Output()
+        if self._execute("COMMIT").statusmessage != "COMMIT":
+            raise psycopg.InternalError("the transaction had failed, and was rolled back")
+
+    def rollback(self) -> None:
+        self.output = settings.Output()
+        if self.is_writing:
+            with contextlib.suppress(Exception):
+                self.settle()
+        try:
+            if self._driver and self._driver.info.transaction_status != TransactionStatus.IDLE:
+                self._execute("ROLLBACK")
+        except psycopg.Error:
+            self.disconnect()

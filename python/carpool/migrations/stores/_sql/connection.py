@@ -1,0 +1,123 @@
+"""A blocking driver's connection, on a thread of its own."""
+
+import asyncio
+import contextlib
+import functools
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Coroutine
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar
+
+from carpool.migrations._model.errors import SchemaChanged, UnreachableError
+from carpool.migrations.stores._protocol import Mode, Verdict
+from carpool.migrations.stores._sql.dialect import Dialect
+from carpool.migrations.stores._sql.json import JsonCodec
+
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
+
+
+class KeyTaken(Exception):
+    """Another transaction has just inserted a row with the same key."""
+
+
+class SqlConnection(ABC):
+    """Its plain methods block, and are called on its thread unless they say otherwise."""
+
+    dialect: Dialect
+    driver_error: type[Exception]
+    is_writing = False  # a write was left running, for `settle` to wait for
+
+    def __init__(self) -> None:
+        self.json = JsonCodec()
+        self.transactions = 0  # how many have begun, which tells one from the next
+        self._thread: ThreadPoolExecutor | None = None
+
+    @abstractmethod
+    def connect(self) -> None:
+        """Connect for the first time, or raise a `SetupError` that says why not."""
+
+    @abstractmethod
+    def disconnect(self) -> None: ...
+
+    @abstractmethod
+    def run(self, sql: str, params: Any = None) -> Any:
+        """Execute one of carpool's statements, connecting if need be, and return the cursor."""
+
+    @abstractmethod
+    def interrupt(self) -> None:
+        """Stop the running statement. Called from another thread."""
+
+    @abstractmethod
+    def begin(self, mode: Mode, time_limit: float | None) -> None: ...
+
+    @abstractmethod
+    def commit(self) -> None: ...
+
+    @abstractmethod
+    def rollback(self) -> None:
+        """Never raises, and does nothing outside a transaction."""
+
+    @abstractmethod
+    def driver_verdict(self, error: BaseException) -> Verdict:
+        """Called from any thread."""
+
+    @abstractmethod
+    def unknown_column(self, error: BaseException, sql: str) -> str | None:
+        """The name, if `sql` failed because there is no such column."""
+
+    def write(self, sql: str, params: Any = None) -> int:
+        """Execute a statement that may set off the user's triggers, and count the rows found."""
+        return int(self.run(sql, params).rowcount)
+
+    def settle(self) -> None:  # noqa: B027
+        """Wait for a write that was left running, and raise its error."""
+
+    def perform(self, work: Callable[[], _R]) -> _R:
+        """Every call passes through here, where a driver's vaguer errors can be told apart."""
+        return work()
+
+    def verdict(self, error: BaseException) -> Verdict:
+        if isinstance(error, KeyTaken | SchemaChanged):
+            return Verdict.CONFLICT
+        if isinstance(error, UnreachableError):
+            return Verdict.RECONNECT
+        return self.driver_verdict(error)
+
+    async def call(self, work: Callable[[], _R]) -> _R:
+        """Run `work` on the thread."""
+        if self._thread is None:
+            self._thread = ThreadPoolExecutor(1, "carpool-database")
+        job = self._thread.submit(self.perform, work)
+        try:
+            return await asyncio.wrap_future(job)
+        except asyncio.CancelledError:
+            if job.running():
+                with contextlib.suppress(self.driver_error):
+                    self.interrupt()
+            raise
+
+    async def close(self) -> None:
+        if self._thread is not None:
+            thread, self._thread = self._thread, None
+            closed = thread.submit(self.disconnect)
+            thread.shutdown(wait=False)
+            await asyncio.shield(asyncio.wrap_future(closed))
+
+
+class _Threaded(Protocol):
+    async def call(self, work: Callable[[], _R]) -> _R: ...
+
+
+_T = TypeVar("_T", bound=_Threaded)
+
+
+def threaded(
+    method: Callable[Concatenate[_T, _P], _R],
+) -> Callable[Concatenate[_T, _P], Coroutine[Any, Any, _R]]:
+    """Make a blocking method awaitable, by handing it to its object's `call`."""
+
+    async def call(self: _T, /, *args: _P.args, **kwargs: _P.kwargs) -> _R:
+        return await self.call(functools.partial(method, self, *args, **kwargs))
+
+    return call

@@ -1,0 +1,217 @@
+"""A SQL table as `ctx` reaches it: rows by their keys, many at a time."""
+
+import itertools
+import math
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
+from typing import Any, TypeVar
+
+from carpool.migrations._model.errors import RefusedError, SchemaChanged
+from carpool.migrations._model.values import Row
+from carpool.migrations.stores._protocol import Found, Key, Room
+from carpool.migrations.stores._sql.connection import threaded
+from carpool.migrations.stores._sql.dialect import Params
+from carpool.migrations.stores._sql.keyset import Term
+from carpool.migrations.stores._sql.pages import Tuples, by_column
+from carpool.migrations.stores._sql.schema import Column, Ordered
+from carpool.migrations.stores._sql.table import Intent, Rows, SqlTable
+
+_R = TypeVar("_R")
+_H = TypeVar("_H", bound=Hashable)
+
+
+def places_by(labels: Iterable[_H]) -> dict[_H, list[int]]:
+    """Where each label stands."""
+    places: dict[_H, list[int]] = {}
+    for place, label in enumerate(labels):
+        places.setdefault(label, []).append(place)
+    return places
+
+
+class KeyedTable:
+    def __init__(self, table: SqlTable) -> None:
+        self.sql = table
+        self.name, self.key = table.name, table.key
+        self.entangled, self.computed = table.entangled, table.computed
+        self._connection = table.connection
+        self._current_in: int | None = None
+
+    async def call(self, work: Callable[[], _R]) -> _R:
+        """Run `work` on the connection's thread, once the description is known to hold."""
+
+        def checked() -> _R:
+            if self._current_in != self._connection.transactions:
+                if not self.sql.is_current():
+                    raise SchemaChanged(f"table {self.name!r} was altered")
+                self._current_in = self._connection.transactions
+            return work()
+
+        return await self._connection.call(checked)
+
+    def touched(self, names: Iterable[str], columns: Collection[str]) -> set[str]:
+        return {name for name in names if name in columns}
+
+    def alters(self, before: Row, patch: Row, column: str) -> bool:
+        old, new = before[column], patch[column]
+        if old is new or isinstance(old, list):
+            # An array may have been edited in place.
+            return isinstance(old, list) and (column not in self.key or old != new)
+        described = self.sql.columns[column]
+        return bool(self.sql.encode(described, old) != self.sql.encode(described, new))
+
+    def with_key(self, key: Key) -> Rows:
+        """The row with this key. A key with a NULL in it finds none."""
+        table, params = self.sql, Params()
+        conditions = [
+            "1 = 0"
+            if value is None
+            else table.condition(params, Term(Ordered(column), "=", value), exact=False)
+            for column, value in zip(self._columns(self.key), key, strict=True)
+        ]
+        return Rows(table.sql, conditions, params)
+
+    def _columns(self, names: Iterable[str]) -> list[Column]:
+        return list(map(self.sql.column, names))
+
+    @threaded
+    def find(self, columns: Sequence[str], wanted: Sequence[Key], room: Room) -> Found:
+        table, described = self.sql, self._columns(columns)
+        # NULL needs another operator than "=", so each pattern of NULLs is a query of its own.
+        patterns: dict[tuple[bool, ...], list[int]] = {}
+        if type(None) in map(type, itertools.chain.from_iterable(wanted)):
+            patterns = places_by(tuple(value is None for value in values) for values in wanted)
+        elif wanted:
+            patterns[(False,) * len(columns)] = list(range(len(wanted)))
+        select = ", ".join(map(table.shown, table.visible))
+        groups: list[list[Row]] = [[] for _ in wanted]
+        total = 0
+        for pattern, places in patterns.items():
+            given = [at for at, null in enumerate(pattern) if not null]
+            nulls = [f"{described[at].sql} IS NULL" for at, null in enumerate(pattern) if null]
+            keys = [wanted[place] for place in places]
+            if nulls:
+                keys = [tuple(key[at] for at in given) for key in keys]
+            pages = table.join(select, [described[at] for at in given], keys, nulls, Intent.READ)
+            rows, nbytes = table.pager.gather(pages, room)
+            for raw, row in zip(rows, table.decode(table.visible, rows), strict=True):
+                groups[places[raw[-1]]].append(row)
+            total += nbytes
+        return Found(groups, total)
+
+    def _locate(self, names: Sequence[str], wanted: Sequence[Key]) -> dict[int, tuple[Key, Key]]:
+        """By its place, the identity and key of the row that has each of these unique values."""
+        table, width = self.sql, len(self.sql.identity)
+        select = [*map(table.exact, table.identity), *map(table.shown, self._columns(self.key))]
+        pages = table.join(", ".join(select), self._columns(names), wanted, [], Intent.WRITE)
+        rows, _ = table.pager.gather(pages, Room(math.inf, math.inf))
+        return {row[-1]: (row[:width], row[width:-1]) for row in rows}
+
+    async def insert(self, row: Row) -> Key:
+        return (await self.insert_many([row]))[0]
+
+    async def patch(self, key: Key, patch: Row) -> int:
+        return (await self.patch_many([key], [patch]))[0]
+
+    async def delete(self, key: Key) -> int:
+        return (await self.delete_many([key]))[0]
+
+    @threaded
+    def insert_many(self, rows: Sequence[Row]) -> list[Key]:
+        return self._insert(rows, ())
+
+    def _insert(self, rows: Sequence[Row], unique: Sequence[str]) -> list[Key]:
+        keys: dict[int, Key] = {}
+        for names, places in places_by(map(tuple, rows)).items():
+            values = [list(rows[place].values()) for place in places]
+            inserted = self.sql.insert(self._columns(names), values, unique)
+            keys.update(zip(places, inserted, strict=True))
+        return [keys[place] for place in range(len(rows))]
+
+    @threaded
+    def upsert_many(self, rows: Sequence[Row], on: Sequence[str]) -> list[Key]:
+        table, columns = self.sql, self._columns(on)
+        if not self.key:
+            raise RefusedError(f"table {self.name!r} has no primary key to find a row by")
+        if frozenset(on) not in table.unique:
+            raise RefusedError(
+                f"table {self.name!r} has no unique index on ({', '.join(on)}), so an upsert "
+                "could match several rows. Add one, or name other columns in on=."
+            )
+        wanted = [tuple(row[name] for name in on) for row in rows]
+        found = self._locate(on, wanted)
+        keys = {place: key for place, (_, key) in found.items()}
+        self._patch(found, [{n: v for n, v in row.items() if n not in on} for row in rows])
+
+        def label(place: int) -> Hashable:
+            values = wanted[place]
+            if any(value is None for value in values):
+                return place  # NULL equals nothing, so each such row is a new one
+            return repr(list(map(table.encode, columns, values)))
+
+        alike = places_by(None if place in found else label(place) for place in range(len(rows)))
+        alike.pop(None, None)
+        merged = [_merged(rows[place] for place in places) for places in alike.values()]
+        for places, key in zip(alike.values(), self._insert(merged, on), strict=True):
+            keys |= dict.fromkeys(places, key)
+        return [keys[place] for place in range(len(rows))]
+
+    @threaded
+    def patch_many(self, keys: Sequence[Key], patches: Sequence[Row]) -> list[bool]:
+        if len(keys) == 1:
+            return [self._patch_one(keys[0], patches[0])]
+        found = self._locate(self.key, keys)
+        self._patch(found, patches)
+        return [place in found for place in range(len(keys))]
+
+    def _patch(self, found: dict[int, tuple[Key, Key]], patches: Sequence[Row]) -> None:
+        # One statement writes a row only once, so the patches to each become one.
+        by_row: dict[Key, tuple[Key, Row]] = {}
+        for place, (identity, key) in sorted(found.items()):
+            by_row.setdefault(identity, (key, {}))[1].update(patches[place])
+        identities, keyed = list(by_row), list(by_row.values())
+        for names, places in places_by(tuple(patch) for _, patch in keyed).items():
+            columns = self._columns(name for name in names if name not in self.key)
+            if any(column.generated for column in columns):
+                for place in places:
+                    self._patch_one(*keyed[place])
+            elif columns:
+                values = [[keyed[place][1][c.name] for place in places] for c in columns]
+                self.sql.update_rows(columns, _columns_of(identities, places), values)
+        self._connection.settle()
+
+    def _patch_one(self, key: Key, patch: Row) -> bool:
+        table, row = self.sql, self.with_key(key)
+        values = {table.column(name): patch[name] for name in patch if name not in self.key}
+        # A whole row has its generated columns too. The database rejects any other value.
+        for column in [column for column in values if column.generated]:
+            now = table.decode([column], table.seek(row.select(table.shown(column)), row.params))
+            if now in ([], [{column.name: values[column]}]):
+                del values[column]
+        if not values:
+            return bool(table.seek(row.select("1"), row.params))
+        quote = self._connection.dialect.quote
+        assignments = ", ".join(
+            f"{quote(column.name)} = {table.user_literal(row.params, column, value)}"
+            for column, value in values.items()
+        )
+        return table.update_where(row, assignments) > 0
+
+    @threaded
+    def delete_many(self, keys: Sequence[Key]) -> list[bool]:
+        if len(keys) == 1:
+            return [self.sql.delete_where(self.with_key(keys[0])) > 0]
+        first_places: dict[Key, int] = {}
+        for place, (identity, _) in sorted(self._locate(self.key, keys).items()):
+            first_places.setdefault(identity, place)
+        if first_places:
+            self.sql.delete_rows(list(by_column(list(first_places))))
+            self._connection.settle()
+        deleted = set(first_places.values())
+        return [place in deleted for place in range(len(keys))]
+
+
+def _merged(rows: Iterable[Row]) -> Row:
+    return {name: value for row in rows for name, value in row.items()}
+
+
+def _columns_of(rows: Tuples, places: Sequence[int]) -> list[list[Any]]:
+    return list(by_column([rows[place] for place in places]))

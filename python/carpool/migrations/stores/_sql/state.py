@@ -1,0 +1,143 @@
+"""carpool's own tables in a SQL database, and the transaction that they share with the data."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, TypeVar
+
+from carpool.migrations._model.state import STATE_FIELDS, STATE_KEYS, Record, StateTable
+from carpool.migrations.stores._protocol import Mode, Verdict
+from carpool.migrations.stores._sql.connection import KeyTaken, SqlConnection, threaded
+from carpool.migrations.stores._sql.dialect import Params
+from carpool.migrations.stores._sql.text import where
+
+_R = TypeVar("_R")
+
+_RECORDS_AT_ONCE = 50
+
+
+class SqlStateStore(ABC):
+    single_writer = False
+
+    def __init__(self, connection: SqlConnection, state_schema: str | None) -> None:
+        self.connection, self.dialect = connection, connection.dialect
+        self._prefix = "" if state_schema is None else f"{self.dialect.quote(state_schema)}."
+        self._created: Collection[str] = ()
+
+    @abstractmethod
+    async def now(self) -> int: ...
+
+    @abstractmethod
+    def _existing(self, names: Sequence[str]) -> Collection[str]:
+        """Those of these tables that exist where the state is kept."""
+
+    @abstractmethod
+    def _create(self, statements: Sequence[str]) -> None:
+        """Run these CREATE TABLE IF NOT EXISTS statements, which another runner may be running."""
+
+    async def call(self, work: Callable[[], _R]) -> _R:
+        return await self.connection.call(work)
+
+    async def connect(self) -> None:
+        await self.call(self.connection.connect)
+
+    async def close(self) -> None:
+        await self.connection.close()
+
+    def verdict(self, error: BaseException) -> Verdict:
+        return self.connection.verdict(error)
+
+    @threaded
+    def begin(self, mode: Mode, time_limit: float | None = None) -> None:
+        self.connection.transactions += 1
+        self.connection.begin(mode, time_limit)
+
+    async def commit(self) -> None:
+        await self.call(self.connection.commit)
+
+    async def rollback(self) -> None:
+        await self.call(self.connection.rollback)
+
+    def _exists(self, table: StateTable) -> bool:
+        if f"carpool_{table}" not in self._created:
+            self._created = self._existing([f"carpool_{each}" for each in STATE_FIELDS])
+        return f"carpool_{table}" in self._created
+
+    def _name(self, table: StateTable) -> str:
+        return f"{self._prefix}carpool_{table}"
+
+    def _definition(self, table: StateTable) -> str:
+        dialect, key = self.dialect, STATE_KEYS[table]
+        columns = ", ".join(
+            f"{dialect.quote(name)} {dialect.state_type(type_, is_key=name in key)}"
+            for name, type_ in STATE_FIELDS[table].items()
+        )
+        return (
+            f"CREATE TABLE IF NOT EXISTS {self._name(table)} "
+            f"({columns}, PRIMARY KEY ({dialect.names(key)})){dialect.state_table_options}"
+        )
+
+    @threaded
+    def create_state(self) -> None:
+        if missing := [table for table in STATE_FIELDS if not self._exists(table)]:
+            self._create(list(map(self._definition, missing)))
+
+    def _matching(self, params: Params, equal: Record) -> str:
+        return where(
+            self.dialect.quote(name)
+            + (" IS NULL" if value is None else f" = {self.dialect.bind(params, value)}")
+            for name, value in equal.items()
+        )
+
+    def _select(self, what: str, table: StateTable, equal: Record) -> Sequence[Sequence[Any]]:
+        if not self._exists(table):
+            return []
+        params: Params = {}
+        sql = f"SELECT {what} FROM {self._name(table)}{self._matching(params, equal)}"
+        return list(self.connection.run(sql, params).fetchall())
+
+    def _record(self, table: StateTable, row: Sequence[Any]) -> Record:
+        return dict(zip(STATE_FIELDS[table], row, strict=True))
+
+    @threaded
+    def load(self, table: StateTable, /, **equal: object) -> list[Record]:
+        rows = self._select(self.dialect.names(STATE_FIELDS[table]), table, equal)
+        return [self._record(table, row) for row in rows]
+
+    @threaded
+    def count(self, table: StateTable, /, **equal: object) -> int:
+        return sum(count for (count,) in self._select("count(*)", table, equal))
+
+    @threaded
+    def add(self, table: StateTable, /, *records: Record) -> None:
+        dialect = self.dialect
+        for start in range(0, len(records), _RECORDS_AT_ONCE):
+            params: Params = {}
+            rows = [
+                ", ".join(dialect.bind(params, record[name]) for name in records[0])
+                for record in records[start : start + _RECORDS_AT_ONCE]
+            ]
+            sql = (
+                f"INSERT INTO {self._name(table)} ({dialect.names(records[0])}) "
+                f"VALUES ({'), ('.join(rows)}){dialect.unless_taken}"
+            )
+            if self.connection.run(sql, params).rowcount < len(rows):
+                raise KeyTaken("another runner created the same record first")
+
+    @threaded
+    def change(self, table: StateTable, values: Record, /, **equal: object) -> int:
+        if not self._exists(table):
+            return 0
+        params: Params = {}
+        assignments = ", ".join(
+            f"{self.dialect.quote(name)} = {self.dialect.bind(params, value)}"
+            for name, value in values.items()
+        )
+        sql = f"UPDATE {self._name(table)} SET {assignments}{self._matching(params, equal)}"
+        return int(self.connection.run(sql, params).rowcount)
+
+    @threaded
+    def remove(self, table: StateTable, /, **equal: object) -> None:
+        if self._exists(table):
+            params: Params = {}
+            sql = f"DELETE FROM {self._name(table)}{self._matching(params, equal)}"
+            self.connection.run(sql, params)

@@ -1,0 +1,160 @@
+"""A SQLite table. With no round trip to save, many rows are simply one statement run many times."""
+
+import sqlite3
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from carpool.migrations._model.errors import resolve
+from carpool.migrations._model.plan import Sorting
+from carpool.migrations.stores._protocol import Key
+from carpool.migrations.stores._sql.dialect import Params
+from carpool.migrations.stores._sql.pages import Pager, Pages, by_column
+from carpool.migrations.stores._sql.schema import Column, Index, Ordered
+from carpool.migrations.stores._sql.table import Intent, Rows, SqlTable
+from carpool.migrations.stores._sql.text import where
+from carpool.migrations.stores._sqlite.catalog import Description
+from carpool.migrations.stores._sqlite.connection import SqliteConnection, paged
+from carpool.migrations.stores._sqlite.dialect import DIALECT
+from carpool.migrations.stores._sqlite.values import encode, encode_all
+
+_EVENTS = "UPDATE", "DELETE"
+_WORTH_COUNTING = 100_000
+
+
+class SqliteTable(SqlTable):
+    connection: SqliteConnection
+
+    def __init__(self, connection: SqliteConnection, described: Description) -> None:
+        self.connection, self._described = connection, described
+        self.name, self.sql, self.by_key = described.name, described.sql, described.by_key
+        self.visible, self.columns = described.visible, described.columns
+        self.key, self.key_order = described.key, described.key_order
+        self.identity, self.unique = described.identity, described.unique
+        self.entangled = described.entangled
+        self.computed = {column.name for column in self.visible if column.generated}
+        self.pager = Pager()
+        self._strays = 0
+        # A constraint's own ON CONFLICT would drop the write, or another row, without a word.
+        self._update = "UPDATE OR ABORT" if described.resolves_conflicts else "UPDATE"
+
+    def is_current(self) -> bool:
+        return self._described.is_current()
+
+    def index(self, name: str) -> Index:
+        name = resolve("index", name, self._described.indexes, f"table {self.name!r}")
+        if isinstance(index := self._described.indexes[name], str):
+            raise self.unwalkable(name, index)
+        return index
+
+    def sorting(self, ordered: Ordered) -> Sorting:
+        collation = "" if ordered.collation == "BINARY" else ordered.collation
+        return Sorting(ordered.column.name, ordered.descending, collation=collation)
+
+    def encode(self, column: Column, value: Any) -> Any:
+        return encode(value, self.connection.json)
+
+    def _encoded(self, lists: Any) -> list[Sequence[Any]]:
+        return [encode_all(values, self.connection.json) for values in lists]
+
+    def literal(self, params: Params, column: Column, exact: Any) -> str:
+        return DIALECT.bind(params, exact)
+
+    def compare(self, ordered: Ordered, one: Any, other: Any) -> int:
+        left = f":one COLLATE {DIALECT.quote(ordered.collation or 'BINARY')}"
+        sql = f"SELECT ({left} > :other) - ({left} < :other)"
+        return int(self.seek(sql, {"one": one, "other": other})[0][0])
+
+    def read(self, select: str, rows: Rows, order: Sequence[Ordered], limit: int) -> Pages:
+        cursor = self.connection.run(f"{rows.select(select)} LIMIT {limit}", rows.params)
+        return paged(cursor, self.pager)
+
+    def join(
+        self,
+        select: str,
+        columns: Sequence[Column],
+        wanted: Sequence[Key],
+        conditions: list[str],
+        intent: Intent,
+    ) -> Pages:
+        matches = [f"{c.sql} = carpool_wanted.column{at}" for at, c in enumerate(columns, 2)]
+        most = self.connection.driver.getlimit(sqlite3.SQLITE_LIMIT_VARIABLE_NUMBER)
+        step, marks = most // max(len(columns), 1), ", ?" * len(columns)
+        for start in range(0, len(wanted), step):
+            keys = wanted[start : start + step]
+            values = ", ".join(f"({place}{marks})" for place in range(start, start + len(keys)))
+            encoded = self._encoded(by_column(keys))
+            params = [value for key in zip(*encoded, strict=True) for value in key]
+            sql = (
+                f"SELECT {select}, carpool_wanted.column1 FROM (VALUES {values}) AS carpool_wanted "
+                f"JOIN {self.sql}{where(matches + conditions)}{DIALECT.order_by(self.key_order)}"
+            )
+            yield from paged(self.connection.run(sql, params), self.pager)
+
+    def estimate(self, rows: Rows) -> int:
+        if not rows.conditions and len(self.identity) == 1:
+            # Counting reads every page. The rest is taken to be as dense as the first rowids.
+            ordered = f"SELECT {self.identity[0].sql} FROM {self.sql} ORDER BY 1"
+            ends = "LIMIT 1", f"LIMIT 1 OFFSET {_WORTH_COUNTING}", "DESC LIMIT 1"
+            sql = "SELECT " + ", ".join(f"({ordered} {end})" for end in ends)
+            ((first, middle, last),) = self.seek(sql, {})
+            if all(type(each) is int for each in (first, middle, last)):
+                return int(_WORTH_COUNTING * (last - first) // (middle - first)) + 1
+        return int(self.seek(rows.select("count(*)"), rows.params)[0][0])
+
+    def insert(
+        self, columns: Sequence[Column], rows: Sequence[Sequence[Any]], unique: Sequence[str]
+    ) -> list[Key]:
+        names, marks = DIALECT.names(each.name for each in columns), ", ".join("?" * len(columns))
+        body = f"({names}) VALUES ({marks})" if columns else "DEFAULT VALUES"
+        returning = f" RETURNING {DIALECT.names(self.key)}" if self.key else ""
+        sql, run = f"INSERT INTO {self.sql} {body}{returning}", self.connection.run
+        return [next(iter(run(sql, row).fetchall()), ()) for row in self._encoded(rows)]
+
+    def _identified(self) -> str:
+        in_index = self.key_order if len(self.identity) == len(self.key_order) else []
+        collated = {each.column: DIALECT.collated(each) for each in in_index}
+        return where(f"{collated.get(column, column.sql)} = ?" for column in self.identity)
+
+    def update_rows(
+        self, columns: Sequence[Column], identities: Sequence[Any], values: Sequence[Any]
+    ) -> None:
+        assignments = ", ".join(f"{DIALECT.quote(column.name)} = ?" for column in columns)
+        sql = f"{self._update} {self.sql} SET {assignments}{self._identified()}"
+        self._write(sql, self._encoded(values), identities)
+
+    def delete_rows(self, identities: Sequence[Any]) -> None:
+        self._write(f"DELETE FROM {self.sql}{self._identified()}", [], identities)
+
+    def update_where(self, rows: Rows, assignments: str) -> int:
+        sql = f"{self._update} {rows.source} SET {assignments}{rows.where}"
+        return self.connection.write(sql, rows.params)
+
+    def _write(self, sql: str, values: list[Sequence[Any]], identities: Sequence[Any]) -> None:
+        connection, rows = self.connection, zip(*values, *identities, strict=True)
+        if not self.entangled:
+            return connection.run_many(sql, rows)
+        # SQLite counts changes only over all tables, so triggers of our own watch this one's.
+        writing: tuple[Any, ...] = ()
+
+        def each_row() -> Iterator[tuple[Any, ...]]:
+            nonlocal writing
+            for row in rows:
+                writing = row[len(values) :]
+                yield row
+
+        def changed(*identity: Any) -> None:
+            self._strays += identity != writing
+
+        connection.driver.create_function("carpool_changed", -1, changed)
+        old = ", ".join(f"old.{DIALECT.quote(column.name)}" for column in self.identity)
+        for event in _EVENTS:
+            connection.run(
+                f"CREATE TEMP TRIGGER carpool_{event} BEFORE {event} ON main.{self.sql} "
+                f"BEGIN SELECT carpool_changed({old}); END"
+            )
+        connection.run_many(sql, each_row())
+        for event in _EVENTS:  # After an error, the rollback drops them.
+            connection.run(f"DROP TRIGGER temp.carpool_{event}")
+
+    def strays(self) -> int:
+        return self._strays
