@@ -15,8 +15,8 @@ class Dialect(ABC):
     """The defaults are the standard's."""
 
     tokens = TOKENS  # splits users' SQL into words, strings and comments
-    # Whether ORDER BY must name an index's columns even where the conditions fix them all.
-    sorts_by_whole_index = False
+    # Whether ORDER BY names an index's leading columns even where the conditions fix them.
+    sorts_by_fixed_columns = True
     state_table_options = ""
     # Ends an INSERT so that it skips a row whose key is taken. Without it, that is a CONFLICT.
     unless_taken = " ON CONFLICT DO NOTHING"

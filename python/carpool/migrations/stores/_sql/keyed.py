@@ -170,19 +170,19 @@ class KeyedTable:
         identities, keyed = list(by_row), list(by_row.values())
         for names, places in places_by(tuple(patch) for _, patch in keyed).items():
             columns = self._columns(name for name in names if name not in self.key)
-            if any(column.generated for column in columns):
+            values = [[keyed[place][1][c.name] for place in places] for c in columns]
+            pairs = zip(columns, values, strict=True)
+            if any(self.sql.is_fragile(column, v) for column, some in pairs for v in some):
                 for place in places:
                     self._patch_one(*keyed[place])
             elif columns:
-                values = [[keyed[place][1][c.name] for place in places] for c in columns]
                 self.sql.update_rows(columns, _columns_of(identities, places), values)
         self._connection.settle()
 
     def _patch_one(self, key: Key, patch: Row) -> bool:
         table, row = self.sql, self.with_key(key)
         values = {table.column(name): patch[name] for name in patch if name not in self.key}
-        # A whole row has its generated columns too. The database rejects any other value.
-        for column in [column for column in values if column.generated]:
+        for column in [each for each, value in values.items() if table.is_fragile(each, value)]:
             now = table.decode([column], table.seek(row.select(table.shown(column)), row.params))
             if now in ([], [{column.name: values[column]}]):
                 del values[column]

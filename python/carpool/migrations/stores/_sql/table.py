@@ -126,6 +126,10 @@ class SqlTable(ABC):
         """`values`, but with what was `read` wherever encoding them would rewrite it needlessly."""
         return values
 
+    def is_fragile(self, column: Column, value: Any) -> bool:
+        """Whether writing it back may fail or alter it, so that it is left out if unchanged."""
+        return column.generated
+
     # Comparisons.
 
     def operator(self, column: Column, symbol: str) -> str:

@@ -56,7 +56,7 @@ class Walk:
         dialect = self._table.connection.dialect
         order = [term.ordered for term in self._fixed] + self.order
         # Within a run of equal index entries, naming only the ties lets the key's index serve.
-        if fixed >= len(self._free) and not dialect.sorts_by_whole_index:
+        if fixed >= len(self._free) or not dialect.sorts_by_fixed_columns:
             order = self.order[fixed:] or self.order
         return dialect.order_by(order, backwards=backwards)
 

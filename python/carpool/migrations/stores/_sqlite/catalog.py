@@ -62,7 +62,7 @@ class Description:
         if "view" not in types:
             self._choose_key([column for column, _, in_key, _ in info if in_key])
         self.indexes = {index: self._index(index) for index in self._listed}
-        self.unique = {frozenset(self.key)} | {
+        self.unique: set[frozenset[str]] = {frozenset(self.key)} | {
             frozenset(each.column.name for each in index.order)
             for name, index in self.indexes.items()
             if isinstance(index, Index) and self._listed[name].is_unique
