@@ -83,6 +83,19 @@ class Server:
         with self.connect() as connection:
             return connection.execute(statement, params).fetchall()
 
+    @contextlib.contextmanager
+    def set_globally(self, **settings):
+        """For the connections that are opened meanwhile."""
+        assignments = "SET " + ", ".join(f"GLOBAL {name} = %s" for name in settings)
+        with self.connect() as connection:
+            names = ", ".join(f"@@GLOBAL.{name}" for name in settings)
+            before = connection.execute(f"SELECT {names}").fetchone()
+            connection.execute(assignments, [*settings.values()])
+            try:
+                yield
+            finally:
+                connection.execute(assignments, before)
+
     def _initialize(self):
         if self.scheme == "mysql":
             command = [self._program, "--no-defaults", "--initialize-insecure", *self._options]
@@ -130,6 +143,13 @@ class Server:
             f"{word}_SSL = 0, {word}_LOG_FILE = %s, {word}_LOG_POS = %s; START REPLICA",
             [primary.port, file, position],
         )
+
+    def seconds_behind(self):
+        """None if replication has stopped."""
+        with self.connect() as connection:
+            cursor = connection.execute("SHOW REPLICA STATUS")
+            status = zip(cursor.description, cursor.fetchone(), strict=True)
+            return next(value for (name, *_), value in status if name.startswith("Seconds_Behind"))
 
 
 @contextlib.contextmanager

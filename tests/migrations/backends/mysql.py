@@ -41,6 +41,9 @@ class Mysql(SqlBackend):
         self.sql(f"CREATE TABLE {quote(table)} ({', '.join(columns)}, PRIMARY KEY ({self.key}))")
         self.insert(table, rows)
 
+    def where_at_least(self, column, value):
+        return super().where_at_least(f"`{column}`", value)
+
     def tables(self):
         return {name for name, kind in self.sql("SHOW FULL TABLES") if kind == "BASE TABLE"}
 

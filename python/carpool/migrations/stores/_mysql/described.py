@@ -1,0 +1,222 @@
+"""The half of a table that writes nothing: what the catalog says of it, and its values in SQL."""
+
+import datetime
+import re
+from abc import ABC
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import pymysql
+
+from carpool.migrations._model.errors import SetupError, resolve
+from carpool.migrations._model.plan import Sorting
+from carpool.migrations._model.values import Row
+from carpool.migrations.stores._mysql import catalog, errors, keys
+from carpool.migrations.stores._mysql.columns import MysqlColumn
+from carpool.migrations.stores._mysql.connection import MysqlConnection
+from carpool.migrations.stores._mysql.text import quote
+from carpool.migrations.stores._mysql.values import Encoder, shortest_float32
+from carpool.migrations.stores._protocol import Selection
+from carpool.migrations.stores._sql.dialect import Params
+from carpool.migrations.stores._sql.keyset import Term
+from carpool.migrations.stores._sql.pages import Pager, Tuples
+from carpool.migrations.stores._sql.schema import Column, Index, Ordered
+from carpool.migrations.stores._sql.table import SqlTable
+
+# In place of a value that is to stay as it is.
+UNCHANGED: Any = object()
+
+# For a table with no TEXT, BLOB or JSON, whose rows therefore have at most 64 KiB.
+_NARROW_PAGE_ROWS = 512
+_WIDE = re.compile(r"text|blob|json|geom|line|poly|multi")
+_SHOWN = {"float": "({} + 0e0)", "vector": "CAST({} AS BINARY)"}
+
+
+class DescribedTable(SqlTable, ABC):
+    connection: MysqlConnection
+
+    def __init__(self, connection: MysqlConnection, place: catalog.Place, name: str) -> None:
+        self.connection, self.name, self.sql = connection, name, place.sql
+        session = connection.session
+        self.encoder = Encoder(connection)
+        # Once it has been read, nobody can alter it until the transaction ends.
+        session.run(f"SELECT 1 FROM {self.sql} LIMIT 0")
+        self.place = place = catalog.find_place(session, place.database, place.name) or place
+        self._definition = catalog.definition(session, place)
+        self._triggers = catalog.triggers(session, place)
+        columns, self._may_update = catalog.columns(session, place, self._definition)
+        self._columns = {column.name: column for column in columns}
+        self.columns = dict(self._columns)
+        self.computed = {column.name for column in columns if column.generated}
+        is_wide = any(_WIDE.search(column.declared) for column in columns)
+        self.pager = Pager() if is_wide else Pager(first=_NARROW_PAGE_ROWS, most=_NARROW_PAGE_ROWS)
+
+        self._indexes = catalog.indexes(session, place)
+        whole = {name: each for name, each in self._indexes.items() if not each.flaw}
+        self.unique = {frozenset(dict(each.columns)) for each in whole.values() if each.unique}
+        self._key_index = next(filter(self._is_key, whole), None)
+        self.key_order = self._order(self._key_index) if self._key_index else []
+        self.by_key = self._using(self._key_index) if self._key_index else self.sql
+        self.identity = [each.column for each in self.key_order]
+        self.key_columns = list(map(self._own, self.identity))
+        self.key = tuple(column.name for column in self.identity)
+        self.visible = [each for each in columns if not each.invisible or each.name in self.key]
+
+        self._cascades = catalog.cascades(session, place)
+        self._may_trigger = bool(self._triggers) or not catalog.sees_triggers(session, place)
+        is_view = place.engine is None
+        self.entangled = is_view or self._may_trigger or self._cascades.entangles
+
+    def _own(self, column: Column) -> MysqlColumn:
+        return self._columns[column.name]
+
+    def _order(self, index: str) -> list[Ordered]:
+        return [
+            Ordered(self.columns[name], descending, nulls_first=not descending)
+            for name, descending in self._indexes[index].columns
+        ]
+
+    def _is_key(self, index: str) -> bool:
+        order = self._order(index)
+        return self._indexes[index].unique and all(each.column.not_null for each in order)
+
+    def _using(self, *indexes: str) -> str:
+        return f"{self.sql} FORCE INDEX ({', '.join(map(quote, indexes))})"
+
+    def is_current(self) -> bool:
+        session = self.connection.session
+        # A lock that had to be raised to write later would deadlock with an ALTER that waits.
+        lock = " FOR UPDATE" * (self.connection.locking and self._may_update)
+        try:
+            session.run(f"SELECT 1 FROM {self.sql} LIMIT 0{lock}")
+        except pymysql.Error as error:
+            if errors.number_of(error) != errors.NO_SUCH_TABLE:
+                raise
+            return False
+        now = catalog.definition(session, self.place), catalog.triggers(session, self.place)
+        return now == (self._definition, self._triggers)
+
+    def index(self, name: str) -> Index:
+        name = resolve("index", name, self._indexes, f"table {self.name!r}")
+        if flaw := self._indexes[name].flaw:
+            raise self.unwalkable(name, flaw)
+        order = self._order(name)
+        if self._is_key(name):
+            return Index(self._using(name), order, [])
+        indexed = {each.column for each in order}
+        ties = [each for each in self.key_order if each.column not in indexed]
+        # A unique index cannot seek within its run of NULLs, so there the key's may serve.
+        others = [self._key_index] if self._indexes[name].unique and self._key_index else []
+        return Index(self._using(name, *others), order, ties)
+
+    def sorting(self, ordered: Ordered) -> Sorting:
+        column = self._own(ordered.column)
+        # A wider integer or a longer text keeps both the order and the positions.
+        type_ = {"int": "", "text": "text", "binary": "binary"}.get(column.kind, column.declared)
+        return Sorting(column.name, ordered.descending, collation=column.collation, type=type_)
+
+    def check(self, selection: Selection) -> None:
+        if self.place.engine is None:
+            raise SetupError(f"{self.name!r} is a view. Migrate the table that holds its rows.")
+        if flaw := self._why_not_writable():
+            raise SetupError(flaw)
+        if not self.key and (primary := self._indexes.get("PRIMARY")):
+            raise SetupError(
+                f"index 'PRIMARY' of table {self.name!r} cannot be walked, because {primary.flaw}. "
+                "Add a unique index on whole NOT NULL columns, and run again."
+            )
+        super().check(selection)
+
+    def _why_not_writable(self) -> str:
+        """What a rollback would not undo."""
+        session = self.connection.session
+        if not self.place.transactional:
+            return f"carpool cannot write to {self.place.lacks_transactions()}"
+        for body in self._triggers:
+            for place in catalog.written_places(session, body, self.place.database):
+                if not place.transactional:
+                    return f"a trigger on {self.name!r} writes to {place.lacks_transactions()}"
+        return ""
+
+    # Values.
+
+    def shown(self, column: Column) -> str:
+        return _SHOWN.get(column.kind, "{}").format(column.sql)
+
+    def exact(self, column: Column) -> str:
+        return keys.exact(self._own(column))
+
+    def decode(self, columns: Sequence[Column], rows: Tuples) -> list[Row]:
+        decoded = super().decode(columns, rows)
+        decoders: dict[str, Callable[[Any], Any]] = {
+            "json": self.connection.json.loads,
+            "float": shortest_float32,
+        }
+        for column in columns:
+            if decoder := decoders.get(column.kind):
+                for row in decoded:
+                    if row[column.name] is not None:
+                        row[column.name] = decoder(row[column.name])
+        return decoded
+
+    def encode(self, column: Column, value: Any) -> Any:
+        return self.encoder.comparable(self._own(column), value)
+
+    def literal(self, params: Params, column: Column, exact: Any) -> str:
+        """SQL that assigns what the encoder gave."""
+        if exact is None or column.kind in ("int", "bit"):
+            return "NULL" if exact is None else str(exact)
+        if column.kind in ("binary", "vector"):
+            return f"_binary X'{exact}'"
+        return self.connection.session.syntax.string(exact)
+
+    def user_literal(self, params: Params, column: Column, value: Any) -> str:
+        return self.literal(params, column, self.encoder.text(self._own(column), value))
+
+    def is_fragile(self, column: Column, value: Any) -> bool:
+        if isinstance(value, str):
+            return (
+                column.kind in ("date", "datetime", "timestamp")  # such as 0000-00-00
+                or (column.kind == "enum" and not value)  # what a bad member was stored as
+                or (self._own(column).recoded and not value.isascii())
+                or column.generated
+            )
+        if column.kind == "timestamp" and isinstance(value, datetime.datetime):
+            return column.generated or not self.connection.session.has_fixed_offset
+        return column.generated
+
+    def as_read(self, column: Column, values: list[Any], read: Iterable[Any]) -> list[Any]:
+        if column.kind == "json":
+            # MariaDB keeps a document's spacing, and MySQL types that JSON's text cannot show.
+            dumps, loads = self.connection.json.dumps, self.connection.json.loads
+            return [
+                UNCHANGED if text and self.encode(column, value) == dumps(loads(text)) else value
+                for value, text in zip(values, read, strict=True)
+            ]
+        if column.kind in ("date", "datetime", "timestamp", "enum") or self._own(column).recoded:
+            return [
+                UNCHANGED if value == old and self.is_fragile(column, value) else value
+                for value, old in zip(values, read, strict=True)
+            ]
+        return values
+
+    # Comparisons.
+
+    def condition(self, params: Params, term: Term, *, exact: bool) -> str:
+        session = self.connection.session
+        column, symbol = self._own(term.ordered.column), term.operator
+        if term.value is None:
+            # IS NULL is also true of the zero dates in a NOT NULL column.
+            is_null = "FALSE" if column.not_null else f"{column.sql} IS NULL"
+            return is_null if symbol == "=" else f"{column.sql} IS NOT NULL"
+        if exact:
+            return keys.condition(session, column, symbol, term.value)
+        if column.kind in ("enum", "set") and symbol != "=":
+            raise SetupError(
+                f"column {column.name!r} is {column.declared}, whose index is not in the order "
+                "that its values compare in. Give a Range with eq for each value, not a bound."
+            )
+        return keys.user_condition(session, column, symbol, self.encode(column, term.value))
+
+    def compare(self, ordered: Ordered, one: Any, other: Any) -> int:
+        return keys.compare(self.connection.session, self._own(ordered.column), one, other)

@@ -1,0 +1,31 @@
+"""How MySQL and MariaDB spell what all SQL databases can say."""
+
+from carpool.migrations.stores._mysql.text import Syntax, quote
+from carpool.migrations.stores._sql.dialect import Dialect, Params
+from carpool.migrations.stores._sql.schema import Ordered
+
+
+class MysqlDialect(Dialect):
+    tokens = Syntax().token
+    # With `a IS NULL`, ORDER BY a, id sorts the whole run, where ORDER BY id reads the index.
+    sorts_by_fixed_columns = False
+    state_table_options = " ENGINE=InnoDB ROW_FORMAT=DYNAMIC DEFAULT CHARSET=utf8mb4"
+    unless_taken = ""
+
+    def bind(self, params: Params, value: str | int | None) -> str:
+        if isinstance(value, str):
+            return f"_utf8mb4 X'{value.encode().hex()}'"  # the same under every sql_mode
+        return "NULL" if value is None else str(int(value))
+
+    def quote(self, name: str) -> str:
+        return quote(name)
+
+    def state_type(self, type_: type, *, is_key: bool) -> str:
+        if type_ is not str:
+            return "BIGINT"
+        # The servers share no collation that heeds trailing spaces. 255 characters, as UTF-8.
+        return "VARBINARY(1020)" if is_key else "LONGTEXT COLLATE utf8mb4_bin"
+
+    def sorted(self, ordered: Ordered, *, backwards: bool = False) -> str:
+        """NULL is always the least value."""
+        return ordered.column.sql + " DESC" * (ordered.descending != backwards)

@@ -1,0 +1,117 @@
+"""Opening a connection that is as secure as the URL asks, and that cannot hang for ever."""
+
+import contextlib
+import socket
+import ssl
+import threading
+from typing import Any, NamedTuple
+
+import pymysql
+from pymysql.constants import CLIENT
+
+from carpool.migrations.stores._mysql.errors import CANNOT_CONNECT
+from carpool.migrations.stores._mysql.url import Options
+
+# With these, a server that has fallen silent is given up after about half a minute. Each system
+# has only some of them.
+_TCP = {
+    "TCP_NODELAY": 1,
+    "TCP_KEEPIDLE": 10,
+    "TCP_KEEPALIVE": 10,
+    "TCP_KEEPINTVL": 5,
+    "TCP_KEEPCNT": 4,
+    "TCP_USER_TIMEOUT": 30_000,
+}
+_GREETING_BYTES = 512
+_ERROR_PACKET = b"\xff"
+
+
+class Link(NamedTuple):
+    """The driver's connection, and a second handle on its TCP socket, if it has one."""
+
+    driver: "pymysql.Connection[Any]"
+    tcp: socket.socket | None
+
+    def cut(self) -> None:
+        """Make a call that is waiting for the server fail. From any thread."""
+        if self.tcp is not None:
+            with contextlib.suppress(OSError):
+                self.tcp.shutdown(socket.SHUT_RDWR)
+
+    def close(self) -> None:
+        with contextlib.suppress(pymysql.Error):
+            self.driver.close()
+        if self.tcp is not None:
+            self.tcp.close()
+
+
+def open_link(options: Options) -> Link:
+    try:
+        if options.unix_socket is None:
+            return _over_tcp(options)
+        driver = _unconnected(options, options.tls)
+        driver.connect()
+        return Link(driver, None)
+    except (OSError, UnicodeError) as error:
+        reason = getattr(error, "strerror", None) or error
+        raise pymysql.OperationalError(CANNOT_CONNECT, str(reason)) from None
+
+
+def _over_tcp(options: Options) -> Link:
+    with contextlib.ExitStack() as on_failure:
+        address = options.host, options.port
+        tcp = on_failure.enter_context(socket.create_connection(address, options.connect_timeout))
+        tcp.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        for name, value in _TCP.items():
+            if hasattr(socket, name):
+                tcp.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
+        tls = options.tls
+        if tls is not None and _lacks_tls(tcp.recv(_GREETING_BYTES, socket.MSG_PEEK)):
+            if options.tls_required:
+                raise OSError("the URL requires TLS, and the server does not offer it")
+            tls = None
+        link = Link(_unconnected(options, tls), tcp)
+        # The driver's own timeout does not cover the login.
+        too_slow = threading.Timer(options.connect_timeout, link.cut)
+        too_slow.start()
+        try:
+            link.driver.connect(tcp.dup())
+        finally:
+            too_slow.cancel()
+        on_failure.pop_all()
+        return link
+
+
+def _lacks_tls(greeting: bytes) -> bool:
+    """Asked here, because PyMySQL before 1.2 would send the login in the clear to such a server.
+
+    A greeting is 4 bytes of framing, the protocol's version, the server's up to a NUL, 13 bytes
+    of id and salt, and its capabilities. Anything else is an error, for the driver to report.
+    """
+    capabilities = greeting[5:].partition(b"\0")[2][13:15]
+    offered = int.from_bytes(capabilities, "little") & CLIENT.SSL
+    return not offered and greeting[4:5] not in (b"", _ERROR_PACKET)
+
+
+def _unconnected(options: Options, tls: ssl.SSLContext | None) -> "pymysql.Connection[Any]":
+    return pymysql.Connection(
+        defer_connect=True,
+        host=options.host,
+        port=options.port,
+        unix_socket=options.unix_socket,
+        user=options.user,
+        # As the server's own client sends it. The driver would encode it as Latin-1.
+        password=options.password.encode(),
+        database=options.database,
+        ssl=tls,
+        ssl_disabled=tls is None,
+        connect_timeout=options.connect_timeout,
+        read_timeout=options.read_timeout,
+        write_timeout=options.write_timeout,
+        charset="utf8mb4",
+        collation=options.collation,
+        program_name="carpool",
+        autocommit=True,
+        # An UPDATE counts the rows that it matched, not only those whose values it changed.
+        client_flag=CLIENT.FOUND_ROWS,
+    )

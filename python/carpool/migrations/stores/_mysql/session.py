@@ -1,0 +1,295 @@
+"""One open connection: its settings, its transaction, and the time limit on each statement."""
+
+import contextlib
+import math
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import pymysql
+from pymysql.cursors import Cursor, SSCursor
+
+from carpool.migrations._model.errors import SetupError
+from carpool.migrations.stores._mysql import errors
+from carpool.migrations.stores._mysql.network import Link, open_link
+from carpool.migrations.stores._mysql.text import Syntax
+from carpool.migrations.stores._mysql.url import Options, connection_options
+from carpool.migrations.stores._mysql.watchdog import Alarm, Watchdog
+from carpool.migrations.stores._protocol import Verdict
+from carpool.migrations.stores._urls import UrlSource
+
+# JSON_TABLE, and locking a row that the user may only read.
+OLDEST = {"MySQL": (8, 0, 22), "MariaDB": (10, 6, 0)}
+
+_LONGEST_LOCK_WAIT = 5
+_LONGEST_LIMIT = 24 * 24 * 3600  # within what every one of the server's timeouts can hold
+# The server's own lock waits are whole seconds, too coarse for a short limit. So at this share of
+# the limit the watchdog asks whether the statement waits for a lock, which is a conflict.
+_LOCK_WAIT_SHARE = 0.7
+_SERVER_GOES_FIRST = 0.02  # seconds: where the server keeps the limit too, that is cheaper
+_ANSWER_AFTER_KILL = 5
+_ANSWER_TO_COMMIT = 30
+_WORTH_DRAINING = 0.05
+_PACKET_HEADROOM = 64
+_FACTS = """
+SELECT VERSION(), @@sql_mode, @@max_allowed_packet, @@character_set_client,
+  IF(@@time_zone = 'SYSTEM' AND @@system_time_zone = 'UTC', 'UTC', @@time_zone)"""
+_WHICH_SERVER = "SELECT @@hostname, @@port, @@server_id"
+_TRUNCATED = 1265, 1292
+
+
+def check_version(version: str) -> bool:
+    """Refuse a server that is too old, and say whether it is MariaDB."""
+    product = "MariaDB" if "mariadb" in version.lower() else "MySQL"
+    if tuple(map(int, re.findall(r"\d+", version)[:3])) < OLDEST[product]:
+        oldest = ".".join(map(str, OLDEST[product]))
+        raise SetupError(f"this is {product} {version}, and carpool needs {oldest} or later")
+    return product == "MariaDB"
+
+
+def _ask(link: Link, sql: str, params: Any = None) -> list[Any]:
+    cursor = link.driver.cursor()
+    cursor.execute(sql, params)
+    return list(cursor.fetchall())
+
+
+class Session:
+    """Used from one thread, but for `interrupt`."""
+
+    def __init__(self, source: UrlSource) -> None:
+        self._source = source
+        options = connection_options(source.fresh())
+        self.database = options.database
+        self._link = open_link(options)
+        try:
+            self._set_up(options)
+        except BaseException:
+            self._link.close()
+            raise
+        self._watchdog = Watchdog()
+        self._alarms: list[Alarm] = []
+        self._killed: Exception | None = None
+        self.in_transaction = False
+
+    def _set_up(self, options: Options) -> None:
+        link = self._link
+        try:
+            for name, value in ("sql_mode", options.sql_mode), ("time_zone", options.time_zone):
+                if value is not None:
+                    _ask(link, f"SET {name} = %s", [value])
+            for statement in Syntax().statements(options.init_command or ""):
+                _ask(link, statement)
+        except pymysql.Error as error:
+            if errors.verdict_of(error) is not Verdict.FATAL:
+                raise
+            reason = f"the server rejects a parameter: {errors.message_of(error)}"
+            raise self._source.last.cannot_connect(reason, SetupError) from None
+        ((version, mode, packet, charset, zone),) = _ask(link, _FACTS)
+        self.is_utc = zone in ("UTC", "+00:00")
+        self.has_fixed_offset = self.is_utc or zone[0] in "+-"
+        self.is_mariadb = check_version(version)
+        self.syntax = Syntax(frozenset(mode.split(",")))
+        self.longest_statement: int = packet - _PACKET_HEADROOM
+        if charset != "utf8mb4":
+            link.driver.set_character_set("utf8mb4", options.collation)
+        self._id: int = link.driver.thread_id()  # type: ignore[no-untyped-call]
+        self._server = _ask(link, _WHICH_SERVER)
+        # What a transaction's limit sets, as the user has it.
+        self._statement_time = "max_statement_time" if self.is_mariadb else "max_execution_time"
+        names = self._statement_time, "wait_timeout", "net_write_timeout"
+        (values,) = _ask(link, "SELECT " + ", ".join(f"@@{name}" for name in names))
+        self._unlimited = dict(zip(names, values, strict=True))
+        strict = ",".join(filter(None, [mode, "STRICT_ALL_TABLES"]))
+        _ask(
+            link,
+            f"SET sql_mode = '{strict}', sql_notes = 1, autocommit = 1, "
+            f"sql_safe_updates = 0, sql_auto_is_null = 0, sql_select_limit = {2**64 - 1}"
+            # MySQL can be told to hide the primary keys that it generates.
+            + " /*!80030 , show_gipk_in_create_table_and_information_schema = 1 */"
+            * (not self.is_mariadb),
+        )
+        # At REPEATABLE READ, a read after a lock wait could still see the row as it was before.
+        _ask(link, "SET SESSION TRANSACTION ISOLATION LEVEL READ COMMITTED")
+
+    def close(self) -> None:
+        self._watchdog.close()
+        self._link.close()
+
+    def bind(self, sql: str, params: Any) -> bytes:
+        """The user's statement with its parameters in it, as the driver would send it."""
+        bound: str = self._link.driver.cursor().mogrify(sql, params)
+        return bound.encode(errors="surrogateescape")
+
+    def run(self, sql: str | bytes) -> Cursor:
+        cursor: Cursor = self._link.driver.cursor()
+        with self._watched(self._alarms):
+            cursor.execute(self._packet(sql))
+        return cursor
+
+    def rows(self, sql: str) -> list[Any]:
+        return list(self.run(sql).fetchall())
+
+    def records(self, sql: str) -> list[dict[str, Any]]:
+        cursor = self.run(sql)
+        names = [column[0] for column in cursor.description or ()]
+        return [dict(zip(names, row, strict=True)) for row in cursor.fetchall()]
+
+    def write(self, sql: str | bytes) -> Cursor:
+        """Even in strict mode, some values are cut short with no more than a note."""
+        cursor = self.run(sql)
+        self.refuse_truncation(cursor)
+        return cursor
+
+    def refuse_truncation(self, cursor: Cursor) -> None:
+        for level, number, message in self.rows("SHOW WARNINGS") if cursor.warning_count else ():
+            if level == "Note" and number in _TRUNCATED:
+                raise pymysql.DataError(
+                    number,
+                    re.sub(r" at row \d+$", "", message)
+                    + ". Round or trim the value yourself, or widen the column.",
+                )
+
+    @contextlib.contextmanager
+    def stream(self, sql: str | bytes, *, abandon: bool = False) -> Iterator[SSCursor]:
+        """A cursor that holds only the rows fetched.
+
+        Those left unfetched are read and dropped, unless the statement may be `abandon`ed.
+        """
+        cursor: SSCursor = self._link.driver.cursor(SSCursor)
+        with self._watched(self._alarms):
+            cursor.execute(self._packet(sql))
+            try:
+                yield cursor
+            except GeneratorExit:
+                if abandon:
+                    self._watchdog.replace([(_WORTH_DRAINING, self._kill)])
+                try:
+                    cursor.close()
+                except pymysql.Error as error:
+                    if not abandon or errors.number_of(error) != errors.INTERRUPTED:
+                        raise
+                raise
+            except BaseException:
+                # Such as text that cannot be decoded, which leaves the rest of the rows unread.
+                with contextlib.suppress(pymysql.Error):
+                    cursor.close()
+                raise
+            cursor.close()
+
+    def _packet(self, sql: str | bytes) -> Any:
+        """The server may answer a packet that is too large by hanging up, so none is sent."""
+        packet = sql.encode() if isinstance(sql, str) else sql
+        if len(packet) > self.longest_statement:
+            raise pymysql.OperationalError(
+                errors.PACKET_TOO_LARGE,
+                f"a statement of {len(packet):,} bytes is over the server's max_allowed_packet "
+                f"of {self.longest_statement + _PACKET_HEADROOM:,}",
+            )
+        return packet
+
+    @contextlib.contextmanager
+    def _watched(self, alarms: list[Alarm]) -> Iterator[None]:
+        self._killed = None
+        self._watchdog.set(alarms)
+        try:
+            try:
+                yield
+            finally:
+                self._watchdog.clear()
+        except pymysql.Error as error:
+            if self._killed is not None:
+                raise self._killed from None
+            raise self._explained(error) from None
+        # A statement can outlive its killing: SLEEP, for one, just returns early.
+        if self._killed is not None:
+            raise self._killed
+
+    def _explained(self, error: pymysql.Error) -> Exception:
+        number = errors.number_of(error)
+        if number == errors.STATEMENT_LOGGING:
+            return SetupError(
+                "this server has binlog_format=STATEMENT, which cannot log the READ COMMITTED "
+                "transactions that carpool needs to lose no update. Set it to ROW or MIXED."
+            )
+        if not self._link.driver.open and not number:
+            return pymysql.OperationalError(errors.LOST, "the connection to the server is lost")
+        return error
+
+    def begin(self, time_limit: float | None) -> None:
+        limit = min(time_limit or math.inf, _LONGEST_LIMIT)
+        lock_wait = max(int(min(limit / 2, _LONGEST_LOCK_WAIT)), 1)
+        settings: dict[str, float] = dict.fromkeys(
+            ["innodb_lock_wait_timeout", "lock_wait_timeout"], lock_wait
+        )
+        if time_limit is not None:
+            milliseconds = math.ceil(limit * 1000)
+            settings[self._statement_time] = (
+                milliseconds / 1000 if self.is_mariadb else milliseconds
+            )
+            # The server frees the locks of a runner that has hung. A live one has longer than the
+            # limit, so that it sees that for itself and keeps its connection.
+            settings["wait_timeout"] = settings["net_write_timeout"] = math.ceil(limit + 1)
+            self._alarms = [
+                (limit * _LOCK_WAIT_SHARE, self._kill_if_blocked),
+                (limit + _SERVER_GOES_FIRST, self._kill),
+                (2 * limit + _ANSWER_AFTER_KILL, self._link.cut),  # undoing may take as long again
+            ]
+        self.in_transaction = True
+        self._steadily(_set(settings))
+        self._steadily("START TRANSACTION")
+
+    def end(self, command: str) -> None:
+        """COMMIT or ROLLBACK, whatever the server's `completion_type`."""
+        self._steadily(f"{command} AND NO CHAIN NO RELEASE")
+        self.in_transaction = False
+        if self._alarms:
+            self._alarms = []
+            # The transaction has ended as asked. A lost connection will show at its next use.
+            with contextlib.suppress(pymysql.Error):
+                self._steadily(_set(self._unlimited))
+
+    def _steadily(self, sql: str) -> None:
+        """Run a statement that is never killed, though a silent server is given up."""
+        with self._watched([(_ANSWER_TO_COMMIT, self._link.cut)]):
+            self._link.driver.query(sql)
+
+    def interrupt(self) -> None:
+        """Have the running statement fail. It returns at once."""
+        self._watchdog.replace([(0, self._kill), (_ANSWER_AFTER_KILL, self._link.cut)])
+
+    # The rest runs on the watchdog's thread.
+
+    @contextlib.contextmanager
+    def _beside(self) -> Iterator[Link]:
+        """A second connection to the same server, which a balancer may not give."""
+        with contextlib.closing(open_link(connection_options(self._source.fresh()))) as link:
+            if _ask(link, _WHICH_SERVER) != self._server:
+                raise SetupError("the second connection reached another server")
+            yield link
+
+    def _kill(self) -> None:
+        if self._killed is None:
+            reason = "the statement was stopped at the time limit"
+            self._killed = pymysql.OperationalError(errors.INTERRUPTED, reason)
+        try:
+            with self._beside() as link:
+                _ask(link, f"KILL QUERY {self._id}")
+        except (pymysql.Error, SetupError):
+            self._link.cut()
+
+    def _kill_if_blocked(self) -> None:
+        """Without the PROCESS privilege, a wait for a row shows only in the server's total."""
+        rows = "SHOW GLOBAL STATUS LIKE 'Innodb_row_lock_current_waits'"
+        tables = (
+            "SELECT 1 FROM information_schema.processlist "
+            f"WHERE id = {self._id} AND state LIKE 'Waiting for%lock'"
+        )
+        with contextlib.suppress(pymysql.Error, SetupError), self._beside() as link:
+            if any(int(waits) > 0 for _, waits in _ask(link, rows)) or _ask(link, tables):
+                reason = "the statement waited too long for another transaction's lock"
+                self._killed = pymysql.OperationalError(errors.LOCK_WAIT_TIMEOUT, reason)
+                _ask(link, f"KILL QUERY {self._id}")
+
+
+def _set(settings: dict[str, float]) -> str:
+    return "SET " + ", ".join(f"{name} = {value}" for name, value in settings.items())

@@ -1,0 +1,120 @@
+"""MySQL or MariaDB as a store."""
+
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import pymysql
+
+from carpool.migrations._model.errors import RefusedError, SetupError
+from carpool.migrations._model.state import Record, StateTable
+from carpool.migrations.stores._mysql import catalog, errors
+from carpool.migrations.stores._mysql.connection import MysqlConnection
+from carpool.migrations.stores._mysql.lag import lag_of
+from carpool.migrations.stores._mysql.table import MysqlTable
+from carpool.migrations.stores._mysql.text import quote
+from carpool.migrations.stores._protocol import Found, Room
+from carpool.migrations.stores._sql.connection import threaded
+from carpool.migrations.stores._sql.pages import Pager, Pages, as_dicts
+from carpool.migrations.stores._sql.store import SqlStore
+from carpool.migrations.stores._urls import UrlSource
+
+
+class MysqlStore(SqlStore):
+    connection: MysqlConnection
+
+    def __init__(self, source: UrlSource, state_schema: str | None) -> None:
+        super().__init__(MysqlConnection(source), state_schema)
+        self._state_schema = state_schema
+        # The tables, as statements name them, that were found to have transactions.
+        self._safe_to_write: set[tuple[str | None, str]] = set()
+
+    @property
+    def _home(self) -> str:
+        """The database that holds the state."""
+        return self._state_schema or self.connection.session.database
+
+    @threaded
+    def now(self) -> int:
+        # Not UNIX_TIMESTAMP(NOW()), which goes back an hour when the clocks do.
+        sql = "SELECT TIMESTAMPDIFF(MICROSECOND, '1970-01-01', UTC_TIMESTAMP(6)) DIV 1000"
+        return int(self.connection.session.rows(sql)[0][0])
+
+    def _existing(self, names: Sequence[str]) -> Collection[str]:
+        return catalog.existing(self.connection.session, self._home, names)
+
+    def _create(self, statements: Sequence[str]) -> None:
+        session = self.connection.session
+        try:
+            if not catalog.has_database(session, self._home):
+                session.run(f"CREATE DATABASE IF NOT EXISTS {quote(self._home)}")
+            for statement in statements:
+                session.run(statement)
+        except pymysql.Error as error:
+            if errors.number_of(error) not in errors.DENIED:
+                raise
+            raise SetupError(
+                f"cannot create carpool's tables in database {self._home!r}: "
+                f"{errors.message_of(error)}. Grant CREATE on it, or name another state_schema."
+            ) from error
+
+    def _record(self, table: StateTable, row: Sequence[Any]) -> Record:
+        return super()._record(table, [v.decode() if type(v) is bytes else v for v in row])
+
+    def _name_of(self, place: catalog.Place) -> str:
+        """Bare beside the state, so that it holds in a copy of the database under another name."""
+        return place.name if place.database == self._home else f"{place.database}.{place.name}"
+
+    def _describe(self, name: str) -> MysqlTable:
+        place = catalog.resolve_place(self.connection.session, name)
+        return MysqlTable(self.connection, place, self._name_of(place))
+
+    def _has_table(self, name: str) -> bool:
+        place = catalog.named_place(self.connection.session, name, self._home)
+        return place is not None and self._name_of(place) == name
+
+    def _raw(self, statement: Any, params: Any, room: Room | None) -> Found:
+        if not isinstance(statement, str):
+            raise TypeError(f"sql must be text, not {type(statement).__name__}")
+        session = self.connection.session
+        verb = session.syntax.checked_verb(statement)
+        if not (reads := session.syntax.only_reads(statement, verb)):
+            self._check_targets(statement)
+        names: list[str] = []
+        pager, count = Pager(), 0
+
+        def pages() -> Pages:
+            nonlocal count
+            with session.stream(session.bind(statement, params), abandon=reads) as cursor:
+                names.extend(column[0] for column in cursor.description or ())
+                count = 0 if names else cursor.rowcount
+                while names and (page := cursor.fetchmany(pager.rows)):
+                    count += len(page)
+                    yield list(page)
+            if not reads:
+                session.refuse_truncation(cursor)
+
+        if room is None:
+            for _ in pages():
+                pass
+            return Found([], 0, 0 if reads else count)
+        rows, nbytes = pager.gather(pages(), room)
+        return Found([as_dicts(names, rows)], nbytes, None if reads else count)
+
+    def _check_targets(self, statement: str) -> None:
+        session, connection = self.connection.session, self.connection
+        if not (named := set(session.syntax.written_tables(statement))) <= self._safe_to_write:
+            for place in catalog.written_places(session, statement, session.database):
+                if not place.transactional:
+                    raise RefusedError(f"carpool cannot write to {place.lacks_transactions()}")
+                connection.written.add(place.sql)
+            self._safe_to_write |= named
+
+    async def replica_lag(self) -> float:
+        raise SetupError(
+            "a MySQL or MariaDB primary does not know how far behind its replicas are. "
+            "Give max_lag their URLs, as replicas=[url, ...] or with --replica."
+        )
+
+    @threaded
+    def own_lag(self) -> float:
+        return lag_of(self.connection.session, self.connection.source)

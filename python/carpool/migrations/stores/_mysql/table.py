@@ -1,0 +1,234 @@
+"""The statements that read and write many rows of a table.
+
+Rows are locked through their key. A statement that locks through another index takes its entry
+first and the row second, the reverse of an application's UPDATE, and the two can deadlock.
+"""
+
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import pymysql
+
+from carpool.migrations._model.errors import RefusedError
+from carpool.migrations.stores._mysql import catalog, errors, keys
+from carpool.migrations.stores._mysql.bulk import ALIAS, PLACE, Items
+from carpool.migrations.stores._mysql.columns import MysqlColumn
+from carpool.migrations.stores._mysql.connection import MysqlConnection
+from carpool.migrations.stores._mysql.described import DescribedTable
+from carpool.migrations.stores._mysql.inserts import insert_rows
+from carpool.migrations.stores._mysql.patches import patch_statements
+from carpool.migrations.stores._protocol import Key
+from carpool.migrations.stores._sql.connection import KeyTaken
+from carpool.migrations.stores._sql.pages import Pages, Tuples, by_column
+from carpool.migrations.stores._sql.schema import Column, Ordered
+from carpool.migrations.stores._sql.table import Intent, Rows
+from carpool.migrations.stores._sql.text import where
+
+# From a thousand on, MariaDB turns a list into a subquery.
+_KEYS_AT_ONCE = 500
+# Up to this many rows by the planner's guess, counting them is quick enough.
+_WORTH_COUNTING = 100_000
+_NO_LIMIT = 2**63 - 1
+_WRITE_COUNTS = """
+SHOW SESSION STATUS WHERE Variable_name IN ('Handler_delete', 'Com_update', 'Com_update_multi')"""
+
+
+def _equals(column: MysqlColumn, items: Items, at: int) -> str:
+    value = items.sql(at, functools.partial(keys.typed, column))
+    if column.charset in ("", "utf8mb4"):
+        return f"{column.sql} = {value}"
+    # A character that the column cannot hold is converted to "?", and must not find that.
+    whole = f"CAST(CONVERT({value} USING utf8mb4) AS BINARY) = CAST({items.sql(at, str)} AS BINARY)"
+    return f"{column.sql} = {value} AND {whole}"
+
+
+class MysqlTable(DescribedTable):
+    def __init__(self, connection: MysqlConnection, place: catalog.Place, name: str) -> None:
+        super().__init__(connection, place, name)
+        self._first_looked_up_in: int | None = None
+        self._is_writable = False
+        # What `strays` adds to the server's counts, or takes from them.
+        self._cascaded = self._deleted = self._updates = 0
+
+    # Reading.
+
+    def read(self, select: str, rows: Rows, order: Sequence[Ordered], limit: int) -> Pages:
+        locking = self.connection.locking
+        if locking and not self._is_by_key(rows):
+            return self._read_through_key(select, rows, order, limit)
+        sql = f"{rows.select(select)} LIMIT {limit}{' FOR UPDATE' * locking}"
+        return self.connection.pages(sql, self.pager)
+
+    def _is_by_key(self, rows: Rows) -> bool:
+        return rows.source in (self.sql, self.by_key)
+
+    def _among(self, rows: Rows, identities: Sequence[Sequence[Any]]) -> Rows:
+        """Those of `rows` that have these identities, given as a list for each column."""
+        listed = keys.matching(self.connection.session, self.key_columns, identities)
+        return rows._replace(source=self.by_key, conditions=[listed, *rows.conditions], order_by="")
+
+    def _read_through_key(
+        self, select: str, rows: Rows, order: Sequence[Ordered], limit: int
+    ) -> Pages:
+        """List the index's entries with no lock, and then lock the rows that still have them."""
+        columns = [*self.identity, *(each.column for each in order)]
+        entry, width = ", ".join(map(self.exact, columns)), len(columns)
+        tried: set[tuple[Any, ...]] = set()
+        last, listed = None, limit
+        while True:
+            entries = self.seek(f"{rows._replace(filters=()).select(entry)} LIMIT {listed}", {})
+            # The last row given is locked, so it has not moved. What precedes it comes too late.
+            start = 0 if last is None else entries.index(last) + 1 if last in entries else listed
+            waiting = [each for each in entries[start:] if each not in tried]
+            while waiting and limit:
+                count = min(self.pager.rows, _KEYS_AT_ONCE)
+                some, waiting = waiting[:count], waiting[count:]
+                tried.update(some)
+                among = self._among(rows, [*by_column(some)][: len(self.identity)])
+                locked = self.seek(f"{among.select(f'{select}, {entry}')} FOR UPDATE", {})
+                found = {row[-width:]: row[:-width] for row in locked}
+                if kept := [each for each in some if each in found][:limit]:
+                    last, limit = kept[-1], limit - len(kept)
+                    yield [found[each] for each in kept]
+            if not limit or len(entries) < listed:
+                return
+            listed *= 2
+
+    def join(
+        self,
+        select: str,
+        columns: Sequence[Column],
+        wanted: Sequence[Key],
+        conditions: list[str],
+        intent: Intent,
+    ) -> Pages:
+        # IS NULL is also true of the zero dates in a NOT NULL column.
+        if any(each.not_null and f"{each.sql} IS NULL" in conditions for each in self.visible):
+            return
+        own = list(map(self._own, columns))
+        lists = [self.encoder.sought(*pair) for pair in zip(own, by_column(wanted), strict=True)]
+        items = Items(self.connection.session, lists or [[0]])
+        matches = [_equals(column, items, at) for at, column in enumerate(own)]
+        matching, lock = where(matches + conditions), self._lock_for(intent)
+        by_key = bool(self.key) and {column.name for column in columns} >= set(self.key)
+        order = "".join(f", {self.connection.dialect.sorted(each)}" for each in self.key_order)
+        # A TIMESTAMP does not always find itself.
+        in_two_steps = lock and all(column.kind != "timestamp" for column in self.identity)
+
+        def statement(source: str, start: int) -> str:
+            head = f"SELECT {select}, {PLACE} - 1 + {start} FROM"
+            if by_key:
+                return f"{head} {source} STRAIGHT_JOIN {self.by_key}{matching}{lock}"
+            found = f"{source} STRAIGHT_JOIN {self.sql}{matching} ORDER BY {PLACE}{order}"
+            if not in_two_steps:
+                return f"{head} {found}{lock}"
+            # A subquery takes no locks, and one with a LIMIT is not merged into its query.
+            named = {f"carpool_key_{at}": each.sql for at, each in enumerate(self.identity)}
+            listed = ", ".join(f"{sql} AS {name}" for name, sql in named.items())
+            same = " AND ".join(f"{sql} = {ALIAS}.{name}" for name, sql in named.items())
+            return (
+                f"{head} (SELECT {ALIAS}.*, {listed} FROM {found} LIMIT {_NO_LIMIT}) AS {ALIAS} "
+                f"STRAIGHT_JOIN {self.by_key} ON {same}{matching}{lock}"
+            )
+
+        for sql in items.statements(statement):
+            yield from self.connection.pages(sql, self.pager)
+
+    def _lock_for(self, intent: Intent) -> str:
+        """Raising a shared lock to write deadlocks with an application that waits for the row.
+
+        But an exclusive one holds up other shards, and the application's foreign keys. So it is
+        given up once a batch has gone by in which the table was only read.
+        """
+        if not (self.connection.locking and self.key and self.place.transactional):
+            return ""
+        transaction = self.connection.transactions
+        self._first_looked_up_in = self._first_looked_up_in or transaction
+        may_write = self.sql in self.connection.written or self._first_looked_up_in == transaction
+        exclusive = intent is Intent.WRITE or (may_write and self._may_update)
+        return " FOR UPDATE" if exclusive else " LOCK IN SHARE MODE"
+
+    def estimate(self, rows: Rows) -> int:
+        plan = self.connection.session.records(f"EXPLAIN FORMAT=TRADITIONAL {rows.select('1')}")
+        if (guess := int(plan[0]["rows"] or 0)) > _WORTH_COUNTING:
+            return guess
+        some = f"{rows.select('1')} LIMIT {10 * _WORTH_COUNTING}"
+        return int(self.seek(f"SELECT count(*) FROM ({some}) AS counted", {})[0][0])
+
+    # Writing.
+
+    def _begin_writing(self) -> None:
+        if not self._is_writable and (flaw := self._why_not_writable()):
+            raise RefusedError(flaw)
+        self._is_writable = True
+        self.connection.written.add(self.sql)
+
+    def insert(
+        self, columns: Sequence[Column], rows: Sequence[Sequence[Any]], unique: Sequence[str]
+    ) -> list[Key]:
+        self._begin_writing()
+        named = [dict(zip((column.name for column in columns), row, strict=True)) for row in rows]
+        try:
+            return list(insert_rows(self, named))
+        except pymysql.IntegrityError as error:
+            if unique and errors.number_of(error) == errors.DUPLICATE_KEY:
+                wanted = [tuple(row[name] for name in unique) for row in named]
+                if [*self.join("1", list(map(self.column, unique)), wanted, [], Intent.WRITE)]:
+                    raise KeyTaken("another transaction inserted the same row first") from error
+            raise
+
+    def update_rows(
+        self, columns: Sequence[Column], identities: Sequence[Any], values: Sequence[Any]
+    ) -> None:
+        self._begin_writing()
+        self._cascaded += self._cascades.updates_return
+        new = dict(zip(map(self._own, columns), values, strict=True))
+        for sql in patch_statements(self, identities, new):
+            self._update(sql)
+
+    def _update(self, sql: str | bytes) -> int:
+        self._updates += 1
+        return self.connection.write(sql)
+
+    def delete_rows(self, identities: Sequence[Any]) -> None:
+        self._cascaded += self._cascades.deletes_return
+        for rows in self._in_lists(Rows(self.sql, [], {}), list(zip(*identities, strict=True))):
+            self._deleted += self.delete_where(rows)
+
+    def _in_lists(self, rows: Rows, identities: Tuples) -> Iterator[Rows]:
+        for start in range(0, len(identities), _KEYS_AT_ONCE):
+            yield self._among(rows, [*by_column(identities[start : start + _KEYS_AT_ONCE])])
+
+    def _through_key(self, rows: Rows) -> Iterator[Rows]:
+        self._begin_writing()
+        if self._is_by_key(rows):
+            return iter([rows])
+        identity = ", ".join(map(self.exact, self.identity))
+        return self._in_lists(rows, self.seek(rows._replace(order_by="").select(identity), {}))
+
+    def update_where(self, rows: Rows, assignments: str) -> int:
+        return sum(
+            self._update(f"UPDATE {some.source} SET {assignments}{some.where}")
+            for some in self._through_key(rows)
+        )
+
+    def delete_where(self, rows: Rows) -> int:
+        # Only this form of DELETE takes an index hint.
+        return sum(
+            self.connection.write(f"DELETE {self.sql} FROM {some.source}{some.where}")
+            for some in self._through_key(rows)
+        )
+
+    def strays(self) -> int:
+        """A trigger may not write to its own table, so only a cascade can change other rows.
+
+        The server does not count what cascades do, but it counts the writes that may start one.
+        """
+        cascades = self._cascades
+        if not (self._may_trigger and cascades.inward):
+            return self._cascaded
+        counts = {name: int(count) for name, count in self.seek(_WRITE_COUNTS, {})}
+        deleted = counts["Handler_delete"] - self._deleted
+        updates = counts["Com_update"] + counts["Com_update_multi"] - self._updates
+        return self._cascaded + deleted + updates * cascades.inward_updates
