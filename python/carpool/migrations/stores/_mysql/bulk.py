@@ -30,15 +30,18 @@ class Items:
         item = f"{ALIAS}.carpool_{at}"
         return item if self._integers[at] else convert(item)
 
-    def statements(self, around: Callable[[str, int], str]) -> Iterator[bytes]:
-        """What `around` makes of the table, and of how many rows came before, to fit in packets."""
+    def statements(self, around: Callable[[str, int], str]) -> Iterator[tuple[bytes, int]]:
+        """Statements that each fit in a packet, and how many rows each holds.
+
+        `around` makes one from the table and the number of rows in earlier ones.
+        """
 
         def statement(places: Sequence[int]) -> str:
             lists = [items[places[0] : places[-1] + 1] for items in self._lists]
             return around(self._table(lists), places[0])
 
         everything = range(len(self._lists[0]))
-        return (sql for sql, _ in in_packets(self._session, everything, statement))
+        return ((sql, len(some)) for sql, some in in_packets(self._session, everything, statement))
 
     def _table(self, lists: Sequence[Sequence[Any]]) -> str:
         is_flat = len(lists) == 1

@@ -93,6 +93,10 @@ def joinable(session: Session, column: MysqlColumn, values: Sequence[Any]) -> Se
     if column.kind in ("date", "datetime", "timestamp"):
         literals = _literals(session, column, values)
         return [each[1:-1] if isinstance(each, str) and each != "0" else None for each in literals]
+    if column.kind == "set":
+        return [
+            each if isinstance(each, str) else None for each in _literals(session, column, values)
+        ]
     if column.kind == "text" or (column.kind == "int" and max(values) < 2**63):
         return values
     return [str(value) for value in values]
@@ -153,9 +157,16 @@ def _literals(
         return [typed(column, string(value)) for value in values]
     if kind in ("date", "datetime"):
         return [_date(column, value, string) for value in values]
+    if kind == "set":
+        return [_set(column, int(_number(value))) for value in values]
     if kind == "timestamp":
         return _moments(session, column, [_number(value) for value in values])
     return list(map(str if set(map(type, values)) == {int} else _number, values))
+
+
+def _set(column: MysqlColumn, number: int) -> str | _Near:
+    """It is compared with a number as a double."""
+    return str(number) if number < 2**53 else _Near(None, None, exact(column), str(number))
 
 
 def _date(column: MysqlColumn, text: str, string: Callable[[str], str]) -> str | _Near:

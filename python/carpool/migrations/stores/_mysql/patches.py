@@ -17,7 +17,8 @@ Values: TypeAlias = Mapping[MysqlColumn, Sequence[Any]]
 
 def patch_statements(
     table: DescribedTable, identities: Lists, values: Values
-) -> Iterator[str | bytes]:
+) -> Iterator[tuple[str | bytes, int]]:
+    """Each with the number of rows that it should find."""
     session = table.connection.session
     pairs = zip(table.key_columns, identities, strict=True)
     ids = [keys.joinable(session, *pair) for pair in pairs]
@@ -41,10 +42,12 @@ def patch_statements(
         else:
             new = [f"{c.sql} = {table.user_literal({}, c, v)}" for c, (v,) in changed.items()]
             row = keys.matching(session, table.key_columns, [[each[alone]] for each in identities])
-            yield f"UPDATE {table.by_key} SET {', '.join(new + kept)} WHERE {row}"
+            yield f"UPDATE {table.by_key} SET {', '.join(new + kept)} WHERE {row}", 1
 
 
-def _joined(table: DescribedTable, ids: Lists, values: Values, kept: list[str]) -> Iterator[bytes]:
+def _joined(
+    table: DescribedTable, ids: Lists, values: Values, kept: list[str]
+) -> Iterator[tuple[bytes, int]]:
     encoded = [table.encoder.items(column, each) for column, each in values.items()]
     items = Items(table.connection.session, [*ids, *encoded])
     matching = where(
@@ -60,5 +63,8 @@ def _joined(table: DescribedTable, ids: Lists, values: Values, kept: list[str]) 
 
 
 def _assigned(column: MysqlColumn, text: str) -> str:
-    """Text is assigned as it is wherever it can be: a cast would cut what an assignment refuses."""
-    return keys.typed(column, text) if column.kind in ("binary", "vector", "bit") else text
+    """Not by a cast, which would cut short what an assignment refuses."""
+    if column.kind in ("binary", "vector", "bit"):
+        return keys.typed(column, text)
+    # Copied from a bare column, MariaDB cuts text for a TEXT to its length modulo 65,536.
+    return f"CONCAT({text})"

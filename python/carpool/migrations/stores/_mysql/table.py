@@ -132,7 +132,7 @@ class MysqlTable(DescribedTable):
                 f"STRAIGHT_JOIN {self.by_key} ON {same}{matching}{lock}"
             )
 
-        for sql in items.statements(statement):
+        for sql, _ in items.statements(statement):
             yield from self.connection.pages(sql, self.pager)
 
     def _lock_for(self, intent: Intent) -> str:
@@ -147,7 +147,9 @@ class MysqlTable(DescribedTable):
         self._first_looked_up_in = self._first_looked_up_in or transaction
         may_write = self.sql in self.connection.written or self._first_looked_up_in == transaction
         exclusive = intent is Intent.WRITE or (may_write and self._may_update)
-        return " FOR UPDATE" if exclusive else " LOCK IN SHARE MODE"
+        if self.connection.session.is_mariadb:
+            return " FOR UPDATE" if exclusive else " LOCK IN SHARE MODE"
+        return f" FOR {'UPDATE' if exclusive else 'SHARE'} OF {self.sql}"
 
     def estimate(self, rows: Rows) -> int:
         plan = self.connection.session.records(f"EXPLAIN FORMAT=TRADITIONAL {rows.select('1')}")
@@ -184,8 +186,15 @@ class MysqlTable(DescribedTable):
         self._begin_writing()
         self._cascaded += self._cascades.updates_return
         new = dict(zip(map(self._own, columns), values, strict=True))
-        for sql in patch_statements(self, identities, new):
-            self._update(sql)
+        for sql, expected in patch_statements(self, identities, new):
+            self._check_found(self._update(sql), expected)
+
+    def _check_found(self, found: int, expected: int) -> None:
+        """These rows are locked, so only a cascade could have taken one away."""
+        if found < expected and not self._cascades.inward:
+            raise RefusedError(
+                f"the server did not find a row of {self.name!r} by the key that it was read with"
+            )
 
     def _update(self, sql: str | bytes) -> int:
         self._updates += 1
@@ -193,8 +202,9 @@ class MysqlTable(DescribedTable):
 
     def delete_rows(self, identities: Sequence[Any]) -> None:
         self._cascaded += self._cascades.deletes_return
-        for rows in self._in_lists(Rows(self.sql, [], {}), list(zip(*identities, strict=True))):
-            self._deleted += self.delete_where(rows)
+        listed = self._in_lists(Rows(self.sql, [], {}), list(zip(*identities, strict=True)))
+        self._deleted += (count := sum(map(self.delete_where, listed)))
+        self._check_found(count, len(identities[0]))
 
     def _in_lists(self, rows: Rows, identities: Tuples) -> Iterator[Rows]:
         for start in range(0, len(identities), _KEYS_AT_ONCE):
