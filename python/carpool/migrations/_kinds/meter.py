@@ -4,9 +4,9 @@ import math
 from collections.abc import Mapping
 from time import perf_counter
 
-from carpool.migrations._model.errors import LimitExceededError
-from carpool.migrations._model.specs import METRICS
-from carpool.migrations.stores._protocol import Room
+from carpool.migrations._model.errors import OverLimit
+from carpool.migrations._model.specs import METRICS, Limits
+from carpool.migrations.stores._protocol import Found, Room
 
 _AMOUNTS = {
     "bytes_read": "reads {}",
@@ -20,30 +20,24 @@ _AMOUNTS = {
 _TIME_RESERVE = 0.1
 
 
-def amount(metric: str, value: float) -> str:
-    if metric == "time":
-        return f"{value:.3g} s"
-    if not metric.startswith("bytes"):
-        return f"{value:,.0f}"
-    for unit, size in ("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10):
-        if value >= size:
-            return f"{value / size:.1f}".removesuffix(".0") + f" {unit}"
-    return f"{value:,.0f} bytes"
-
-
 class Meter:
     """`stop_share` is how much of any limit ends the batch early; None never does."""
 
     def __init__(self, limits: Mapping[str, float], stop_share: float | None) -> None:
-        self.limits = dict.fromkeys(METRICS, math.inf) | dict(limits)
+        self.limits = {metric: limits.get(metric, math.inf) for metric in METRICS}
         self.used: dict[str, float] = dict.fromkeys(METRICS, 0)
-        self.started = perf_counter()
+        self.clock = perf_counter
+        self.started = self.clock()
         self._stops = dict.fromkeys(METRICS, math.inf)
         if stop_share is not None:
             self._stops = {metric: limit * stop_share for metric, limit in self.limits.items()}
             self._stops["time"] *= 1 - _TIME_RESERVE
         self._marks = self.limits if stop_share is None else self._stops
         self._before = self.used.copy()
+
+    def start(self) -> None:
+        """Count the time from now: waiting for the transaction to begin was not the batch's."""
+        self.started = self.clock()
 
     def add(self, **amounts: float) -> None:
         """Count these and the time so far. Raises if any limit has been crossed."""
@@ -52,13 +46,15 @@ class Meter:
             used[metric] += more
         for metric, limit in self.limits.items():
             if used[metric] > limit:
-                did = _AMOUNTS[metric].format(amount(metric, used[metric]))
-                raise LimitExceededError(
-                    metric, f"{did}, over the {metric} limit of {amount(metric, limit)}"
-                )
+                did = _AMOUNTS[metric].format(Limits.format(metric, used[metric]))
+                most = Limits.format(metric, limit)
+                raise OverLimit(metric, f"{did}, over the {metric} limit of {most}")
+
+    def add_found(self, found: Found) -> None:
+        self.add(queries=1, rows_read=sum(map(len, found.groups)), bytes_read=found.nbytes)
 
     def usage(self) -> dict[str, float]:
-        self.used["time"] = perf_counter() - self.started
+        self.used["time"] = self.clock() - self.started
         return self.used
 
     def room(self) -> Room:
@@ -71,25 +67,13 @@ class Meter:
         return self._stops[metric] - self.used[metric]
 
     def halfway(self, metric: str) -> float:
-        """The usage at which to look again: half of the way to a stop or to the limit."""
-        return (self.used[metric] + self._marks[metric]) / 2
+        """How much more to use before looking again: half of the way to a stop or the limit."""
+        return (self._marks[metric] - self.used[metric]) / 2
 
     def read_ahead(self, rows: int, nbytes: int) -> None:
         """Count rows that are yet to be handled, and so say nothing about the next step's cost."""
         self.add(queries=1, rows_read=rows, bytes_read=nbytes)
         self._before = self.used.copy()
-
-    def is_past_stop(self) -> bool:
-        """A quick look at what single rows add to, for rows that run at once."""
-        used, marks = self.used, self._marks
-        if (
-            perf_counter() - self.started <= marks["time"]
-            and used["bytes_written"] <= marks["bytes_written"]
-            and used["rows_written"] <= marks["rows_written"]
-        ):
-            return False
-        self.add()
-        return True
 
     def is_full(self) -> bool:
         """Whether to stop early: near a limit, or where another step like the last crosses one."""
@@ -99,3 +83,6 @@ class Meter:
             for metric, stop in self._stops.items()
             if stop < math.inf
         )
+
+
+amount = Limits.format

@@ -7,59 +7,76 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from carpool.migrations._engine.state import Part
-from carpool.migrations._kinds.protocol import Attempt, Work
+from carpool.migrations._kinds.meter import Meter
+from carpool.migrations._kinds.protocol import Batch, Kind, Request, Result
 from carpool.migrations._model.errors import (
-    Failure,
+    FatalError,
     LimitExceededError,
     RefusedError,
     raise_if_ours,
     shown,
 )
+from carpool.migrations._model.plan import Plan
 from carpool.migrations._model.specs import Progress
 from carpool.migrations.stores._protocol import Store
 
 
-class StepWork(Work):
+class StepKind(Kind):
     """A position here is the step's cursor as JSON text, out of reach of later edits to it."""
 
     transactional = False
+    can_dry_run = False
 
     def __init__(self, fn: Callable[..., Any]) -> None:
         self._fn = fn
+        self._last: _Step | None = None
+
+    async def open(self, store: Store) -> None:
+        pass
+
+    def plan(self) -> Plan:
+        return Plan("step")
+
+    def batch(self, request: Request) -> Batch:
+        # Losing our own connection before the checkpoint must not repeat a call that succeeded.
+        if self._last is None or not self._last.answers(request):
+            self._last = _Step(self._fn, request)
+        return self._last
+
+    async def locate(self, request: Request) -> tuple[object, str]:
+        return _place(request)
+
+
+class _Step(Batch):
+    def __init__(self, fn: Callable[..., Any], request: Request) -> None:
+        self._fn, self._request = fn, request
+        self._meter = Meter({}, None)
         self._usage: dict[str, float] = {}
-        # Kept so that losing our own connection before the checkpoint does not repeat the call.
-        self._last: tuple[int, Progress, str] | None = None
+        self._result: Result | None = None
 
-    async def open(self, store: Store) -> str:
-        return json.dumps({"step": True})
+    def answers(self, request: Request) -> bool:
+        return self._result is not None and self._request.number == request.number
 
-    async def fresh_parts(self) -> list[Part]:
-        return [Part(part=0, range_index=0, upper=None)]
+    def usage(self) -> dict[str, float]:
+        return self._usage or {"time": self._meter.usage()["time"]}
 
-    def usage(self, attempt: Attempt) -> dict[str, float]:
-        return self._usage or {"time": attempt.meter.usage()["time"]}
+    async def prepare(self) -> None:
+        try:
+            self._result = self._result or await self._call()
+        except LimitExceededError:
+            raise
+        except (Exception, asyncio.CancelledError) as error:
+            raise_if_ours(error)
+            raise FatalError.of(error, *_place(self._request)) from error
 
-    async def blame_next(self, part: Part) -> tuple[object, str]:
-        return _place(part)
+    async def apply(self) -> Result:
+        assert self._result is not None
+        return self._result
 
-    async def run(self, attempt: Attempt) -> None:
-        part = attempt.part
-        if self._last is None or self._last[0] != part.batches:
-            self._usage = {}
-            try:
-                self._last = part.batches, *await self._call(attempt)
-            except LimitExceededError:
-                raise
-            except (Exception, asyncio.CancelledError) as error:
-                raise_if_ours(error)
-                raise Failure.of(error, *_place(part)) from error
-        _, progress, attempt.position = self._last
-        attempt.scanned, attempt.done = progress.processed, bool(progress.done)
-
-    async def _call(self, attempt: Attempt) -> tuple[Progress, str]:
-        before = attempt.position or "null"
-        progress = self._fn(json.loads(before), attempt.size)
+    async def _call(self) -> Result:
+        before = self._request.after or "null"
+        self._meter.start()
+        progress = self._fn(json.loads(before), self._request.size)
         if inspect.isawaitable(progress):
             progress = await progress
         if not isinstance(progress, Progress):
@@ -73,11 +90,11 @@ class StepWork(Work):
                 "the step processed nothing, kept its cursor and is not done, so it would never end"
             )
         reported = {str(metric): float(used) for metric, used in progress.usage.items()}
-        usage = {"time": attempt.meter.usage()["time"]} | reported
+        usage = self.usage() | reported
         self._usage = {metric: used for metric, used in usage.items() if math.isfinite(used)}
-        return progress, position
+        return Result(position=position, done=bool(progress.done), scanned=progress.processed)
 
 
-def _place(part: Part) -> tuple[object, str]:
-    cursor = json.loads(part.position or "null")
+def _place(request: Request) -> tuple[object, str]:
+    cursor = json.loads(request.after or "null")
     return cursor, f"cursor {shown(cursor)}"

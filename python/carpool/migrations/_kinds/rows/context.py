@@ -1,91 +1,127 @@
 """`MigrationContext`: how a migration's function reaches the rest of the database."""
 
-from __future__ import annotations
+from collections.abc import Iterable, Mapping
+from typing import Any
 
-import inspect
-from collections.abc import Callable, Coroutine, Mapping
-from typing import TYPE_CHECKING, Any, TypeVar
-
-from carpool.migrations._model.errors import RefusedError
 from carpool.migrations._model.values import Row
-
-if TYPE_CHECKING:
-    from carpool.migrations._kinds.rows.access import Access
-
-_T = TypeVar("_T")
 
 
 class MigrationContext:
     """The `ctx` of `fn(ctx, row)`. It lasts for that one call, and each method must be awaited.
 
     Everything runs in the batch's transaction and counts toward its limits. An error from any
-    method rolls the batch back, even if it is caught. A composite key is a tuple.
+    method fails the row and rolls the batch back, even if the function catches it. With
+    `parallelize`, the calls of rows that run at once share their queries, except for `query` and
+    `execute`. With `external=True` only `get`, `find` and `query` work, each in a short
+    transaction of its own.
+
+    carpool supplies the object. In a unit test, `unittest.mock.create_autospec(MigrationContext)`
+    stands in for it.
     """
 
-    # The runner fills these in. Users never make one.
-    __slots__ = ("_access", "_calls", "_ended", "_ref")
-    _access: Access
-    _calls: list[Any]
-    _ended: bool
-    _ref: Any
+    __slots__ = ()
 
-    def get(self, table: str, key: Any) -> Coroutine[Any, Any, Row | None]:
-        """The row with this primary key, or None."""
-        if self._ended:
-            raise self._too_late("get")
-        self._calls.append(call := self._access.get(self, table, key))
-        return call
+    async def get(self, table: str, key: Any) -> Row | None:
+        """Read one row by its primary key.
 
-    def find(self, table: str, /, **equal: Any) -> Coroutine[Any, Any, list[Row]]:
-        """The rows whose columns have these values, in key order. None matches NULL."""
-        return self._call(self._access.find, table, equal)
+        Args:
+            table: The table's name, with or without its schema.
+            key: The row's key. A composite key is a tuple.
 
-    def query(self, sql: Any, params: Any = None) -> Coroutine[Any, Any, list[Row]]:
-        """The rows of a query. Parameters are in the driver's style."""
-        return self._call(self._access.query, sql, params)
+        Returns:
+            The row, which is the caller's to change, or None if there is none.
+        """
+        raise NotImplementedError
 
-    def insert(self, table: str, row: Mapping[str, Any]) -> Coroutine[Any, Any, Any]:
-        """Insert a row, and return its key."""
-        return self._call(self._access.insert, table, row)
+    async def find(self, table: str, /, **equal: Any) -> list[Row]:
+        """Read the rows whose columns have these values. Give them an index.
 
-    def patch(self, table: str, key: Any, patch: Mapping[str, Any]) -> Coroutine[Any, Any, bool]:
-        """Write these columns of a row, and return whether there was one."""
-        return self._call(self._access.patch, table, key, patch)
+        Args:
+            table: The table's name.
+            **equal: A value for each column. None matches NULL. On MongoDB a name may be a dotted
+                path, None also matches a missing field, and a value matches an array that holds it.
 
-    def delete(self, table: str, key: Any) -> Coroutine[Any, Any, bool]:
-        """Delete a row, and return whether there was one."""
-        return self._call(self._access.delete, table, key)
+        Returns:
+            The rows, in key order.
+        """
+        raise NotImplementedError
 
-    def execute(self, sql: Any, params: Any = None) -> Coroutine[Any, Any, int]:
-        """Run one statement, and return how many rows it wrote."""
-        return self._call(self._access.execute, sql, params)
+    async def query(self, sql: Any, params: Any = None) -> list[Row]:
+        """Read the rows of any query. Unlike `get` and `find`, it does not guard against a
+        lost update: a row that it read may change before the batch writes it.
 
-    def _call(
-        self, method: Callable[..., Coroutine[Any, Any, _T]], *args: object
-    ) -> Coroutine[Any, Any, _T]:
-        if self._ended:
-            raise self._too_late(method.__name__)
-        self._calls.append(call := self._access.guarded(self, method, args))
-        call.__name__ = method.__name__  # type: ignore[attr-defined]
-        return call
+        Args:
+            sql: One statement. On MongoDB, a collection's name.
+            params: Its parameters, in the driver's style. On MongoDB, a filter or a pipeline.
 
-    def _too_late(self, name: str) -> RefusedError:
-        error = RefusedError(
-            f"ctx.{name}() was called after its row had ended. "
-            "Use each ctx only until the function that was given it returns."
-        )
-        self._access.doom(error, self._ref)
-        return error
+        Returns:
+            A dict for each row.
+        """
+        raise NotImplementedError
 
-    def _end(self, ref: Any) -> None:
-        """The row has ended. Doom the batch if a call has not."""
-        self._ended, self._ref = True, ref
-        for call in self._calls:
-            if call.cr_frame is not None:
-                error = RefusedError(
-                    f"ctx.{call.__name__}() was never awaited. "
-                    "Make the function `async def`, and await every call before it returns."
-                )
-                self._access.doom(error, self._ref)
-                if inspect.getcoroutinestate(call) == inspect.CORO_CREATED:
-                    call.close()
+    async def insert(self, table: str, row: Mapping[str, Any]) -> Any:
+        """Insert a row.
+
+        Args:
+            table: The table's name. A MongoDB collection must exist.
+            row: Its values. The columns that are left out get their defaults, and a document with
+                no `_id` gets an `ObjectId`.
+
+        Returns:
+            The new row's key, or None if the table has none.
+        """
+        raise NotImplementedError
+
+    async def upsert(
+        self, table: str, row: Mapping[str, Any], *, on: str | Iterable[str] | None = None
+    ) -> Any:
+        """Insert a row, or write these values to the one that is already there.
+
+        Args:
+            table: The table's name.
+            row: Its values. A row that exists keeps its key and the columns that are left out.
+            on: The column, or columns, of the unique index that tells whether the row exists.
+                By default the primary key. `row` needs a value other than None for each.
+
+        Returns:
+            The key of the row that was inserted or changed.
+        """
+        raise NotImplementedError
+
+    async def patch(self, table: str, key: Any, patch: Mapping[str, Any]) -> bool:
+        """Write some columns of a row.
+
+        Args:
+            table: The table's name.
+            key: The row's key. A composite key is a tuple.
+            patch: The new values. They may not change the key.
+
+        Returns:
+            Whether there was such a row.
+        """
+        raise NotImplementedError
+
+    async def delete(self, table: str, key: Any) -> bool:
+        """Delete a row.
+
+        Args:
+            table: The table's name.
+            key: The row's key. A composite key is a tuple.
+
+        Returns:
+            Whether there was such a row.
+        """
+        raise NotImplementedError
+
+    async def execute(self, sql: Any, params: Any = None) -> int:
+        """Run one statement that writes. Use it for a database function that writes, too, so that
+        later rows see the result. A statement that would end the transaction is refused.
+
+        Args:
+            sql: The statement. On MongoDB, an `insert`, `update` or `delete` command.
+            params: Its parameters, in the driver's style.
+
+        Returns:
+            How many rows it wrote.
+        """
+        raise NotImplementedError

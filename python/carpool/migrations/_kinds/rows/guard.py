@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
+from carpool.migrations._kinds.meter import Meter
 from carpool.migrations._model.errors import RefusedError
 from carpool.migrations._model.values import DELETE, Row
 from carpool.migrations.stores._protocol import Key, Position, Ref, Scan, Table, Write
@@ -75,6 +76,16 @@ class Guard:
                 f"the row inserted into {self.table.name!r} lies within what is being scanned, "
                 f"so it could be migrated too. {_ADVICE}"
             )
+
+
+async def read_back(table: Table, keys: Sequence[Key], names: set[str], meter: Meter) -> list[Row]:
+    """These columns of rows that were just patched. One that is gone has a new key."""
+    if not (keys and names):
+        return [{}] * len(keys)
+    found = await table.find(table.key, keys, meter.room())
+    meter.add_found(found)
+    gone = dict.fromkeys(names.intersection(table.key))
+    return [{name: rows[0][name] for name in names} if rows else gone for rows in found.groups]
 
 
 async def _any_holds(ranges: Sequence[tuple[Scan, Position | None]], key: Key) -> bool:

@@ -1,0 +1,38 @@
+"""A migration that calls a function for each row."""
+
+from collections.abc import Callable
+from typing import Any
+
+from carpool.migrations._kinds.protocol import Batch, Request
+from carpool.migrations._kinds.rows.batch import RowBatch
+from carpool.migrations._kinds.rows.guard import Guard
+from carpool.migrations._kinds.rows.loop import width_of
+from carpool.migrations._kinds.scan.batch import Job
+from carpool.migrations._kinds.scan.faults import SkipOn
+from carpool.migrations._kinds.scan.kind import ScanKind
+from carpool.migrations.stores._protocol import Selection
+
+
+class RowKind(ScanKind):
+    action = "define"
+    reads_first = True
+
+    def __init__(
+        self,
+        selection: Selection,
+        fn: Callable[..., Any],
+        *,
+        parallelize: bool | int,
+        idempotent: bool,
+        skip_on: SkipOn | None,
+    ) -> None:
+        super().__init__(selection, idempotent=idempotent, skip_on=skip_on)
+        self._fn, self._width = fn, width_of(parallelize)
+
+    def _handling(self, job: Job) -> Batch:
+        return RowBatch(job, self._fn, self._width, self._guard(job.request))
+
+    def _guard(self, request: Request) -> Guard:
+        if self._idempotent:
+            return Guard(self._scans[0].table)
+        return Guard.of(self._scans, request.uppers, request.range_index)

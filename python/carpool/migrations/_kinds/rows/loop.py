@@ -1,0 +1,161 @@
+"""The one loop that calls a migration's function for each row."""
+
+import asyncio
+import inspect
+import math
+import operator
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from types import CoroutineType
+from typing import Any, NamedTuple
+
+from carpool.migrations._kinds.rows.calls import RowContext, Services
+from carpool.migrations._model.errors import FatalError
+from carpool.migrations.stores._protocol import Ref
+
+# How many rows run at once under `parallelize=True`.
+_DEFAULT_WIDTH = 500
+# How long a function that was cancelled has to end, before it is left behind.
+_CLEANUP_SECONDS = 1
+
+
+def width_of(parallelize: bool | int) -> int:
+    return _DEFAULT_WIDTH if parallelize is True else parallelize or 1
+
+
+class Hooks(NamedTuple):
+    """What a batch does with its rows' outcomes."""
+
+    services: Services
+    # Takes what the function returned. True asks for a `pace`.
+    keep: Callable[[Ref, Any], bool]
+    # Takes what it raised, and whether the row left nothing to undo.
+    failed: Callable[[BaseException, Ref, bool], None]
+    # Runs between rows, when asked for or once `deadline` has passed. It may `halt` the loop.
+    pace: Callable[[Ref], Awaitable[None]]
+    deadline: Callable[[], float]
+
+
+class RowLoop:
+    """Up to `width` workers, each of which takes the next row as soon as its last has ended.
+
+    One worker makes the rows run in order. With many, those that one lookup wakes make the next
+    wave. A row stays in one task, which it shares with no row that runs at the same time.
+    """
+
+    def __init__(self, fn: Callable[..., Any], width: int, clock: Callable[[], float]) -> None:
+        self._fn, self._width, self._clock = fn, width, clock
+        self._deadline = -math.inf
+        self._halted = self._pacing = False
+        self._over = asyncio.Event()
+
+    @property
+    def unstarted(self) -> int:
+        return operator.length_hint(self._rows)
+
+    def interrupt(self) -> None:
+        """Ask for a `pace` when the next row ends."""
+        self._deadline = -math.inf
+
+    def halt(self) -> None:
+        """Start no more rows."""
+        self._halted = True
+        self.interrupt()
+
+    def abandon(self) -> None:
+        """Cancel the rows that are running, too."""
+        self.halt()
+        self._over.set()
+
+    async def run(self, rows: Sequence[Any], refs: Sequence[Ref], hooks: Hooks) -> int:
+        """Returns how many rows were started, which are the first ones. There must be a row."""
+        self._hooks, self._rows = hooks, iter(rows)
+        self._queue: Iterator[tuple[Any, Ref]] = zip(self._rows, refs, strict=False)
+        self._halted, self._deadline = False, hooks.deadline()
+        self._over, self._escaped = asyncio.Event(), list[BaseException]()
+        self._workers, self._running = list[asyncio.Task[None]](), 0
+        self._recruit()
+        try:
+            await self._over.wait()
+        finally:
+            self.abandon()
+            if self._running:
+                for worker in self._workers:
+                    worker.cancel()
+                await asyncio.wait(self._workers, timeout=_CLEANUP_SECONDS)
+        if self._escaped:
+            raise self._escaped.pop()
+        return len(rows) - self.unstarted
+
+    def _recruit(self) -> None:
+        if not (self._halted or self._pacing):
+            count = min(self._width - self._running, self.unstarted)
+            self._running += count
+            self._workers += [asyncio.create_task(self._worker()) for _ in range(count)]
+
+    async def _worker(self) -> None:
+        try:
+            if self.unstarted and not (self._halted or self._pacing):
+                await self._work()
+        except BaseException as error:
+            # Leaving a task, even KeyboardInterrupt would not reach the batch.
+            if not self._over.is_set():
+                cancelled = isinstance(error, asyncio.CancelledError)
+                self._escaped.append(FatalError.of(error) if cancelled else error)
+                self.abandon()
+        self._running -= 1
+        if not self._running:
+            self._over.set()
+
+    async def _work(self) -> None:
+        """This is most of what a row costs."""
+        fn, clock, over = self._fn, self._clock, self._over
+        services, keep, failed, _, _ = self._hooks
+        # A plain function can only use its ctx to fail, so one serves until a row is awaited.
+        ctx = RowContext(services)
+        for row, ref in self._queue:
+            awaited = False
+            try:
+                result = fn(ctx, row)
+                if (kind := type(result)) is CoroutineType or (
+                    kind is not dict and result is not None and inspect.isawaitable(result)
+                ):
+                    ctx.ref, awaited = ref, True
+                    result = await result
+                    if over.is_set():
+                        return
+                due = keep(ref, result)
+            except (Exception, asyncio.CancelledError) as error:
+                # Once it is over, that is the batch cancelling its rows, whatever became of it.
+                if over.is_set():
+                    return
+                failed(error, ref, ctx.left_no_trace())
+                due = True
+            if awaited or ctx.calls:
+                ctx.ref = ref
+                ctx.end()
+                ctx = RowContext(services)
+            if (due or clock() > self._deadline) and not await self._pace(ref):
+                break
+        ctx.ref = ref
+        ctx.end()
+
+    async def _pace(self, ref: Ref) -> bool:
+        """Whether this worker is to go on.
+
+        While one worker waits in `pace`, the others end with their rows. They are replaced only
+        once it waits in a row, so rows that never wait do not pay for idle workers.
+        """
+        if self._pacing:
+            return False
+        self._pacing = True
+        self.interrupt()
+        try:
+            await self._hooks.pace(ref)
+        finally:
+            self._pacing = False
+        if self._halted:
+            return False
+        self._deadline = self._hooks.deadline()
+        if self._running < self._width:
+            asyncio.get_running_loop().call_soon(self._recruit)
+        return True

@@ -1,0 +1,92 @@
+"""A kind that walks a `Selection`: its first pass, its verify pass, and its skipped rows."""
+
+import itertools
+from abc import abstractmethod
+from typing import ClassVar
+
+from carpool.migrations._kinds.protocol import Batch, Request, TableKind
+from carpool.migrations._kinds.scan.batch import ChunkBatch, Job, Verification
+from carpool.migrations._kinds.scan.faults import Findings, SkipOn, place_of, public_key
+from carpool.migrations._kinds.scan.readers import ListReader, RangeReader, Reader
+from carpool.migrations._model.errors import shown
+from carpool.migrations._model.plan import Action, Plan
+from carpool.migrations.stores._protocol import Position, Selection, Store, Window
+
+
+class ScanKind(TableKind):
+    action: ClassVar[Action]
+
+    def __init__(
+        self, selection: Selection, *, idempotent: bool = False, skip_on: SkipOn | None = None
+    ) -> None:
+        self._selection, self._idempotent, self._skip_on = selection, idempotent, skip_on
+        self._findings: Findings | None = None
+
+    @abstractmethod
+    def _handling(self, job: Job) -> Batch:
+        """A batch that does this kind's work on the job's rows."""
+
+    async def open(self, store: Store) -> None:
+        self._store = store
+        self._scans = await store.scans(self._selection)
+        verified = self._selection.verify is not None
+        self._misses = [scan.misses() for scan in self._scans] if verified else []
+
+    def plan(self) -> Plan:
+        selection = self._selection
+        return Plan.of_table(
+            self.action,
+            self._scans[0].table.name,
+            ranges=selection.ranges,
+            order=[scan.ordered_by for scan in self._scans],
+            sorting=[scan.sortings for scan in self._scans],
+            where=selection.where,
+            set=selection.set,
+            verify=selection.verify,
+        )
+
+    async def uppers(self) -> list[Position | None]:
+        return [await scan.last() for scan in self._scans]
+
+    async def window(
+        self, range_index: int, after: Position | None, upto: Position, count: int
+    ) -> Window:
+        return await self._scans[range_index].window(after, upto, count)
+
+    async def estimate(self) -> int:
+        return sum([await scan.estimate() for scan in self._scans])
+
+    async def locate(self, request: Request) -> tuple[object, str]:
+        if request.revisit:
+            return request.revisit[0].key, request.revisit[0].place
+        scan = self._scans[request.range_index]
+        key = await scan.key_after(request.after, request.upto)
+        return (None, "") if key is None else (public_key(key), place_of(scan.table, key))
+
+    def batch(self, request: Request) -> Batch:
+        index, revisit = request.range_index, request.revisit
+        if self._findings is None or self._findings.number != request.number:
+            self._findings = Findings(request.number, self._skip_on, skip_any=request.skip_any)
+        # Whether the rows may have been handled before, and are only suspected of missing `verify`.
+        again = revisit[0].unverified if revisit else request.verifying
+        scan = (self._misses if again and self._misses else self._scans)[index]
+        reader: Reader = RangeReader(self._store, scan, request.after, request.upto)
+        if revisit:
+            alike = itertools.takewhile(lambda skip: skip.unverified == again, revisit)
+            reader = ListReader(self._store, scan, [skip.row_id for skip in alike])
+        verification = None
+        if self._misses and (again or revisit):
+            complaint = f"does not meet verify={shown(self._selection.verify)}"
+            verification = Verification(self._misses[index], complaint)
+        job = Job(
+            store=self._store,
+            request=request,
+            reader=reader,
+            findings=self._findings,
+            verification=verification,
+            passed_over=request.skipped if again and not revisit else frozenset(),
+        )
+        # Once `verify` is taken off the definition, the rows that missed it need nothing more.
+        if again and not (self._idempotent and verification):
+            return ChunkBatch(job)
+        return self._handling(job)
