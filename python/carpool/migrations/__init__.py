@@ -1,7 +1,9 @@
 """Online data migrations that size their own batches, survive crashes and batch their lookups."""
 
 from carpool._core.exports import publish as _publish
-from carpool.migrations._api.migrations import Migrations
+from carpool.migrations._api.convex import ConvexDeployment
+from carpool.migrations._api.migrations import Migrations, defining_only
+from carpool.migrations._engine.progress import observe_progress
 from carpool.migrations._kinds.rows.context import MigrationContext
 from carpool.migrations._model.definition import Definition
 from carpool.migrations._model.errors import (
@@ -10,16 +12,20 @@ from carpool.migrations._model.errors import (
     MigrationIncompleteError,
     RefusedError,
     SetupError,
+    UnreachableError,
 )
 from carpool.migrations._model.specs import Limits, Progress, Range
 from carpool.migrations._model.status import Change, SkippedRow, Status
 from carpool.migrations._model.values import DELETE, JSON_NULL, UNSET
+from carpool.migrations.stores._registry import DatabaseUrl
 
 __all__ = [
     "DELETE",
     "JSON_NULL",
     "UNSET",
     "Change",
+    "ConvexDeployment",
+    "DatabaseUrl",
     "Definition",
     "LimitExceededError",
     "Limits",
@@ -33,6 +39,9 @@ __all__ = [
     "SetupError",
     "SkippedRow",
     "Status",
+    "UnreachableError",
+    "defining_only",
+    "observe_progress",
 ]
 
 _publish(globals())

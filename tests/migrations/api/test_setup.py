@@ -10,7 +10,6 @@ import pytest
 
 from carpool import CarpoolError
 from carpool.migrations import Limits, Migrations, Progress, Range
-from carpool.migrations.stores._urls import hide_password
 from tests.migrations import backends
 from tests.migrations.helpers import failure, increment
 
@@ -150,12 +149,6 @@ def test_an_unreachable_server_is_named_without_its_password(form):
     assert caught.value.__cause__ is None
 
 
-def test_hiding_passwords():
-    assert hide_password("postgresql://me:p@ss/w:rd@db:1/x") == "postgresql://me:***@db:1/x"
-    assert hide_password("host=db password='a b' user=me") == "host=db password=*** user=me"
-    assert hide_password("postgresql://me@db:1/x") == "postgresql://me@db:1/x"
-
-
 def test_a_missing_extra(postgres, monkeypatch):
     monkeypatch.setitem(sys.modules, "psycopg", None)
     monkeypatch.delitem(sys.modules, "carpool.migrations.stores._postgres.store", raising=False)
@@ -166,7 +159,7 @@ def test_a_missing_extra(postgres, monkeypatch):
 @pytest.mark.parametrize(
     ("make", "argument"),
     [
-        (lambda m: Migrations("mysql://db/x"), "url"),
+        (lambda m: Migrations("oracle://db/x"), "url"),
         (lambda m: Migrations(5), "url"),
         (lambda m: Migrations(initial_batch_size=0), "initial_batch_size"),
         (lambda m: Migrations(limits={"time": 1}), "limits"),
@@ -187,7 +180,22 @@ def test_a_missing_extra(postgres, monkeypatch):
         (lambda m: m.define("m", "t", ranges="by_rank"), "ranges"),
         (lambda m: m.define("m", "t", where=" "), "where"),
         (lambda m: m.define("m", "t", columns=[1]), "columns"),
-        (lambda m: m.define("m", "t", parallelize=4), "parallelize"),
+        (lambda m: m.define("m", "t", parallelize=0), "parallelize"),
+        (lambda m: m.define("m", "t", parallelize="many"), "parallelize"),
+        (lambda m: m.define("m", object()), "table"),
+        (lambda m: m.define("m", "t", external="yes"), "external"),
+        (lambda m: m.define("m", "t", skip_on="ValueError"), "skip_on"),
+        (lambda m: m.define("m", "t", max_skipped=-1), "max_skipped"),
+        (lambda m: m.define("m", "t", verify=""), "verify"),
+        (lambda m: m.define("m", "t", verify=lambda row: True), "verify"),
+        (lambda m: m.define("m", "t", allow_row_security=1), "allow_row_security"),
+        (lambda m: m.delete("m", "t", where=None), "where"),
+        (lambda m: m.using(state_schema=""), "state_schema"),
+        (lambda m: m.run_sync(dry_run="every"), "dry_run"),
+        (lambda m: m.run_sync(max_time="tonight"), "max_time"),
+        (lambda m: m.run_sync(max_lag=-1), "max_lag"),
+        (lambda m: m.run_sync(replicas="postgresql://127.0.0.1/x"), "max_lag"),
+        (lambda m: m.run_sync(accept_skipped="yes"), "accept_skipped"),
         (lambda m: m.define("m", "t")(lambda row: None), r"\(ctx, row\)"),
         (lambda m: m.update("m", "t", set=""), "set"),
         (lambda m: m.update("m", "t", set="n = 1", ranges=Range("i")), "idempotent"),

@@ -237,19 +237,20 @@ def test_status_needs_no_definitions(db, counted, monkeypatch):
             ask("secnod")
 
 
-async def test_what_the_command_line_asks(counted):
+async def test_the_status_has_the_total_and_the_limits(counted):
     counted.define("r", "items", ranges=[Range("by_rank", lt=2), Range("by_rank", gt=3)])(increment)
-    assert [await counted._estimate(name) for name in ("m", "r")] == [50, 30]
-    await counted.run("m")
-    assert (await counted._stored_limits("m"))["rows_read"] == 32_000
+    await counted.run()
+    statuses = await counted.status()
+    assert [status.total for status in statuses] == [50, 30]
+    assert statuses[0].limits["rows_read"] == 32_000
 
 
 async def test_a_newer_format_is_refused(db, counted):
     await counted.run()
     async with connected(counted._address(None)) as store:
-        await store.change("migrations", {"format_version": 2}, name="m")
+        await store.change("migrations", {"format_version": 3}, name="m")
     counted.define("other", "items")(increment)
     for call in counted.run("other"), counted.status():
-        with pytest.raises(CarpoolError, match=r"format version 2.*Upgrade"):
+        with pytest.raises(CarpoolError, match=r"format version 3.*Upgrade"):
             await call
     assert db.column() == [1] * 50

@@ -12,7 +12,7 @@ import pytest
 from carpool.migrations import Migrations, Range
 from carpool.migrations._engine import shards as _shards
 from carpool.migrations._engine.session import connected
-from carpool.migrations._engine.state import load_parts
+from carpool.migrations._engine.state import load_checkpoints
 from tests.migrations.helpers import failure, increment, runner_process, stop_after
 from tests.servers import wait_until
 
@@ -51,7 +51,7 @@ def dask():
 def shares(migrations):
     async def load():
         async with connected(migrations._address(None)) as store:
-            return [part.processed for part in await load_parts(store, "m")]
+            return [part.processed for part in await load_checkpoints(store, "m")]
 
     return asyncio.run(load())
 

@@ -11,8 +11,8 @@ from carpool.migrations import (
     Limits,
     Migrations,
 )
-from carpool.migrations._engine import loop as _runner
-from carpool.migrations._engine import state as _state
+from carpool.migrations._engine import history as _history
+from carpool.migrations._engine import loop as _loop
 from carpool.migrations._kinds import meter as _meter
 from carpool.migrations._kinds.rows import batch as _rows
 from tests.migrations.helpers import failure, increment, stop_after
@@ -172,8 +172,7 @@ def test_the_function_may_report_a_limit_itself(db, migrations):
 
 
 def test_history_is_bounded(db, migrations, monkeypatch):
-    for module in _runner, _state:
-        monkeypatch.setattr(module, "HISTORY_LENGTH", 5)
+    monkeypatch.setattr(_history, "HISTORY_LENGTH", 5)
     db.items(23)
     migrations.define("m", "items")(increment)
     migrations.run_sync(fixed_batch_size=2)
@@ -234,7 +233,7 @@ async def test_a_locked_row_halves_the_batch_until_it_is_free(server_db):
 
 
 def test_a_row_that_stays_locked_fails_after_a_few_tries(server_db, monkeypatch):
-    monkeypatch.setattr(_runner, "CONFLICT_BACKOFF", (0.01, 0.02))
+    monkeypatch.setattr(_loop, "CONFLICT_BACKOFF", (0.01, 0.02))
     server_db.items(2)
     migrations = Migrations(server_db.url, limits=Limits(time="300ms"))
     migrations.define("m", "items")(increment)

@@ -4,16 +4,14 @@ import copy
 import inspect
 import math
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
-from carpool._core.options import function, wrong_type
+from carpool._core.options import function, whole_number, wrong_type
 from carpool.batching import BatchSizer
-from carpool.migrations._model.definition import Definition
 from carpool.migrations._model.specs import Limits, Range, checked_name, limits_in_force
-from carpool.migrations.stores._protocol import Selection
+from carpool.migrations.stores._registry import Address, checked_url
 
 _T = TypeVar("_T")
-AnyDefinition = TypeVar("AnyDefinition", bound=Definition)
 
 _MOST_RANGES = 500
 
@@ -39,30 +37,62 @@ def takes(fn: Callable[..., object], *arguments: str) -> None:
         raise TypeError(f"fn must take ({', '.join(arguments)}), not {signature}") from None
 
 
-def _several(value: object, kind: type, argument: str, wanted: str) -> tuple[Any, ...]:
+def several(value: object, kind: type, argument: str, wanted: str) -> tuple[Any, ...]:
     items = (value,) if isinstance(value, kind) or not isinstance(value, Iterable) else tuple(value)
     if not all(isinstance(item, kind) for item in items):
         raise wrong_type(argument, wanted, value)
     return items
 
 
-def selection(
-    table: str, ranges: object, where: object, columns: object, set_: object = None
-) -> Selection:
-    walked: tuple[Range, ...] = ()
-    if ranges is not None:
-        walked = _several(ranges, Range, "ranges", "a Range or a list of them")
-        if not 0 < len(walked) <= _MOST_RANGES:
-            raise ValueError(
-                f"ranges must hold 1 to {_MOST_RANGES} ranges, not {len(walked)}. "
-                "None walks the whole table."
-            )
-    if not isinstance(where, str | Mapping | None):
-        raise wrong_type("where", "SQL text or a MongoDB filter", where)
-    if isinstance(where, str) and not where.strip():
-        raise ValueError("where is blank. None selects every row.")
-    names = None if columns is None else _several(columns, str, "columns", "a list of names")
-    return Selection(checked_name(table, "table"), walked, copy.deepcopy(where), names, set_)
+def ranges(value: object) -> tuple[Range, ...]:
+    if value is None:
+        return ()
+    walked = several(value, Range, "ranges", "a Range or a list of them")
+    if not 0 < len(walked) <= _MOST_RANGES:
+        raise ValueError(
+            f"ranges must hold 1 to {_MOST_RANGES} ranges, not {len(walked)}. "
+            "None walks the whole table."
+        )
+    return walked
+
+
+def condition(value: object, argument: str) -> object:
+    if not isinstance(value, str | Mapping):
+        raise wrong_type(argument, "SQL text or a MongoDB filter", value)
+    if isinstance(value, str) and not value.strip():
+        raise ValueError(f"{argument} is blank. Give a condition, or leave it out.")
+    return copy.deepcopy(value)
+
+
+def columns(value: object, argument: str) -> tuple[str, ...]:
+    return several(value, str, argument, "a list of names")
+
+
+def parallelize(value: object) -> bool | int:
+    return value if isinstance(value, bool) else whole_number(value, "parallelize")
+
+
+def dry_run(value: object) -> bool | Literal["all"]:
+    if isinstance(value, bool):
+        return value
+    if value != "all":
+        raise wrong_type("dry_run", 'True, False or "all"', value)
+    return "all"
+
+
+def replicas(value: object) -> tuple[Address, ...]:
+    listed = isinstance(value, Iterable) and not isinstance(value, str | tuple)
+    # SQLAlchemy's URL is a named tuple.
+    urls: Any = value if listed or type(value) is tuple else [value]
+    return tuple(Address.of(checked_url(url)) for url in urls)
+
+
+def table_name(table: object) -> str:
+    """The name of a table that is given as text, or as SQLAlchemy's `Table` or mapped class."""
+    name = getattr(getattr(table, "__table__", table), "fullname", table)
+    if not isinstance(name, str):
+        raise wrong_type("table", "a name, or SQLAlchemy's Table or mapped class", table)
+    return checked_name(str(name), "table")
 
 
 def set_(value: object) -> object:

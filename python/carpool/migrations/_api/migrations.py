@@ -1,193 +1,141 @@
-"""`Migrations`: defining migrations, running them, and asking after them."""
+"""`Migrations`: running migrations, steering them, and asking after them."""
 
 import contextlib
-import functools
-import os
-from collections.abc import AsyncIterator, Callable, Iterable, Mapping
+import copy
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Executor
 from contextvars import ContextVar
-from typing import Any, ParamSpec, TypeAlias, TypeVar
+from typing import Any, Literal, Self
 
 import numpy as np
 import numpy.typing as npt
 
 from carpool._core.durations import Duration, to_seconds
-from carpool._core.options import flag, function, whole_number, wrong_type
+from carpool._core.options import flag, function, plain_function, whole_number, wrong_type
 from carpool._core.signal import Signal
-from carpool.batching import BatchSizer
-from carpool.migrations._api import checks as _checks
+from carpool.migrations._api import checks
+from carpool.migrations._api.definitions import Definitions
+from carpool.migrations._engine import control
 from carpool.migrations._engine.blocking import blocking, stopping_gently
-from carpool.migrations._engine.run import Options, Run
-from carpool.migrations._engine.session import Session, connected, explained
-from carpool.migrations._engine.sizing import Target
-from carpool.migrations._engine.state import Stored, load_history
-from carpool.migrations._kinds.protocol import Work
-from carpool.migrations._kinds.rows.batch import RowWork
-from carpool.migrations._kinds.step import StepWork
-from carpool.migrations._kinds.update import UpdateWork
-from carpool.migrations._model.definition import Definition, FunctionDefinition, Recipe
+from carpool.migrations._engine.history import load_history
+from carpool.migrations._engine.options import RunOptions
+from carpool.migrations._engine.recipe import Recipe, Wrapper
+from carpool.migrations._engine.series import run_series
+from carpool.migrations._engine.session import Session, connected
+from carpool.migrations._engine.skipped import load_skipped
+from carpool.migrations._engine.state import load_names
+from carpool.migrations._model.definition import Definition, Target
 from carpool.migrations._model.errors import (
     MigrationFailedError,
     MigrationIncompleteError,
     SetupError,
-    Stopped,
     unknown,
 )
-from carpool.migrations._model.specs import Limits, Range, checked_name, limits_in_force
-from carpool.migrations._model.status import Status
-from carpool.migrations.stores._protocol import Selection
-from carpool.migrations.stores._urls import Address, checked_url
+from carpool.migrations._model.specs import Limits, checked_name
+from carpool.migrations._model.status import SkippedRow, Status
+from carpool.migrations.stores._registry import Address, DatabaseUrl, checked_url, mask_url
 from carpool.resilience import Retry
-
-_P = ParamSpec("_P")
-_R = TypeVar("_R")
-_Url: TypeAlias = str | os.PathLike[str]
 
 _DEFAULT_LIMITS = Limits()
 _DEFAULT_RECONNECT = Retry(max_retries=1000, delay="50ms", max_delay="2s", max_elapsed="1m")
 _MOST_SHARDS = 1024
 
-# Set while `carpool run` imports a file. A run started then would ignore --dry-run and --db.
-IMPORTING = ContextVar("carpool_importing", default=False)
+_DEFINING_ONLY = ContextVar("carpool_defining_only", default=False)
 
 
-class Migrations:
+@contextlib.contextmanager
+def defining_only() -> Iterator[None]:
+    """Within the block, `Migrations.run` raises `SetupError`.
+
+    It is for a tool that imports a user's file to find the migrations in it. A run that started
+    during the import would ignore the tool's options, such as a dry run or another database.
+    """
+    token = _DEFINING_ONLY.set(True)
+    try:
+        yield
+    finally:
+        _DEFINING_ONLY.reset(token)
+
+
+class Migrations(Definitions):
     """The migrations of one database, in the order that they were defined.
 
-    `url` is `sqlite:///path` or a path, `postgresql://...` or `mongodb://...`; without one,
-    `CARPOOL_DATABASE_URL` is read at each call. Batches start at `initial_batch_size` rows and
-    are then sized to use `target` of the tightest of `limits`. `reconnect` retries a lost
-    connection. In PostgreSQL, progress is stored in `state_schema`, by default `public`.
+    Every async method has a twin for code that is not async, such as `run_sync`. Each takes a
+    migration as its definition or its name, and a `url` in place of the one given here.
+
+    Args:
+        url: A database URL, the path of a SQLite file, or SQLAlchemy's `Engine`, `AsyncEngine`
+            or `URL`. It may be a function that returns one, which is then called for each new
+            connection, for a password that expires. By default, `CARPOOL_DATABASE_URL` is read
+            at each call.
+        initial_batch_size: The rows in a migration's first batch.
+        limits: What one transaction may use.
+        target: The share of the tightest limit that each batch aims to use. `"auto"` makes
+            fewer, fuller batches.
+        reconnect: How to retry a lost connection. By default, for about a minute.
+        state_schema: The schema for carpool's own tables. On PostgreSQL it is `public` by default.
+        resolve_table: For a framework: turns a definition's `table`, which may then be any
+            object, into a name. It is called at each run. It may raise `LookupError` for a table
+            that is gone, which a finished migration does not mind.
+        wrap: For a framework: is given each migration's function at each run, and returns the
+            function to call in its place.
     """
 
     def __init__(
         self,
-        url: _Url | None = None,
+        url: DatabaseUrl | None = None,
         *,
         initial_batch_size: int = 100,
         limits: Limits = _DEFAULT_LIMITS,
         target: Target = 0.5,
         reconnect: Retry = _DEFAULT_RECONNECT,
         state_schema: str | None = None,
+        resolve_table: Callable[[Any], str] | None = None,
+        wrap: Wrapper | None = None,
     ) -> None:
+        super().__init__(initial_batch_size, limits, target, any_table=resolve_table is not None)
         self._url = None if url is None else checked_url(url)
-        self._initial_batch_size = whole_number(initial_batch_size, "initial_batch_size")
-        self._limits = _checks.instance(limits, Limits, "limits")
-        BatchSizer({}, target=target)  # checks the target
-        self._target = target
-        self._reconnect = _checks.instance(reconnect, Retry, "reconnect")
-        self._state_schema = _checks.optional(checked_name, state_schema, "state_schema")
-        self._definitions: dict[str, Definition] = {}
+        self._reconnect = checks.instance(reconnect, Retry, "reconnect")
+        self._state_schema = checks.optional(checked_name, state_schema, "state_schema")
+        self._resolve_table = plain_function(resolve_table, "resolve_table") or checks.table_name
+        self._wrap = plain_function(wrap, "wrap")
 
-    def define(
+    def using(
         self,
-        name: str,
-        table: str,
+        url: DatabaseUrl | None = None,
         *,
-        ranges: Range | Iterable[Range] | None = None,
-        where: str | Mapping[str, Any] | None = None,
-        columns: Iterable[str] | None = None,
-        initial_batch_size: int | None = None,
-        limits: Limits | None = None,
-        parallelize: bool = False,
-        idempotent: bool = False,
-    ) -> Callable[[Callable[_P, _R]], FunctionDefinition[_P, _R]]:
-        """Decorate `fn(ctx, row)`, which returns a patch, None for no change, or `DELETE`.
+        state_schema: str | None = None,
+        resolve_table: Callable[[Any], str] | None = None,
+    ) -> Self:
+        """A copy with the same definitions, and these settings in place of its own."""
+        changes = {
+            "_definitions": dict(self._definitions),
+            "_url": None if url is None else checked_url(url),
+            "_state_schema": checks.optional(checked_name, state_schema, "state_schema"),
+            "_resolve_table": plain_function(resolve_table, "resolve_table"),
+        }
+        other = copy.copy(self)
+        vars(other).update({name: value for name, value in changes.items() if value is not None})
+        return other
 
-        It is called for each row of `table`, or of `ranges`, that `where` selects. A batch that
-        is rolled back calls it again. With `parallelize` the calls run at once and their lookups
-        are batched. Only with `idempotent` may a write put a row in front of the scan.
-        """
-        recipe = self._recipe(name, initial_batch_size, self._table_limits(limits))
-        selection = _checks.selection(table, ranges, where, columns)
-        flag(parallelize, "parallelize")
-        flag(idempotent, "idempotent")
-
-        def decorate(fn: Callable[_P, _R]) -> FunctionDefinition[_P, _R]:
-            _checks.takes(fn, "ctx", "row")
-            work = functools.partial(
-                RowWork, selection, fn=fn, parallelize=parallelize, idempotent=idempotent
-            )
-            return self._add(FunctionDefinition(recipe(work), fn))
-
-        return decorate
-
-    def update(
-        self,
-        name: str,
-        table: str,
-        *,
-        set: str | Mapping[str, Any] | list[Any],
-        where: str | Mapping[str, Any] | None = None,
-        ranges: Range | Iterable[Range] | None = None,
-        initial_batch_size: int | None = None,
-        limits: Limits | None = None,
-        idempotent: bool = False,
-    ) -> Definition:
-        """Define a migration in which the database applies `set`, with no Python per row."""
-        in_force = self._table_limits(limits)
-        in_force = {metric: in_force[metric] for metric in UpdateWork.metrics if metric in in_force}
-        recipe = self._recipe(name, initial_batch_size, in_force)
-        selection: Selection = _checks.selection(table, ranges, where, None, _checks.set_(set))
-        if not flag(idempotent, "idempotent") and selection.ranges:
-            raise ValueError(
-                "update with ranges needs idempotent=True: "
-                "carpool cannot tell whether set moves a row in front of the scan"
-            )
-        return self._add(Definition(recipe(functools.partial(UpdateWork, selection))))
-
-    def step(
-        self,
-        name: str,
-        *,
-        limits: Mapping[str, Duration | None] | Limits | None = None,
-        initial_batch_size: int | None = None,
-    ) -> Callable[[Callable[_P, _R]], FunctionDefinition[_P, _R]]:
-        """Decorate `async fn(cursor, size)`, which does one batch elsewhere and returns `Progress`.
-
-        Raising `LimitExceededError` halves the size. A step can be repeated after a crash.
-        """
-        in_force = _checks.step_limits({"time": self._limits.time} if limits is None else limits)
-        recipe = self._recipe(name, initial_batch_size, in_force)
-
-        def decorate(fn: Callable[_P, _R]) -> FunctionDefinition[_P, _R]:
-            _checks.takes(fn, "cursor", "size")
-            return self._add(FunctionDefinition(recipe(functools.partial(StepWork, fn)), fn))
-
-        return decorate
-
-    def _table_limits(self, limits: Limits | None) -> dict[str, float]:
-        chosen = self._limits if limits is None else _checks.instance(limits, Limits, "limits")
-        return limits_in_force(chosen)
-
-    def _recipe(
-        self, name: str, initial_batch_size: int | None, limits: Mapping[str, float]
-    ) -> Callable[[Callable[[], Work]], Recipe]:
-        self._refuse_duplicate(checked_name(name, "name"))
-        size = _checks.optional(whole_number, initial_batch_size, "initial_batch_size")
-        return lambda work: Recipe(
-            name, work, limits, size or self._initial_batch_size, self._target
-        )
-
-    def _refuse_duplicate(self, name: str) -> None:
-        if name in self._definitions:
-            raise ValueError(f"a migration with the name {name!r} is already defined")
-
-    def _add(self, definition: _checks.AnyDefinition) -> _checks.AnyDefinition:
-        self._refuse_duplicate(definition.name)
-        self._definitions[definition.name] = definition
-        return definition
+    def mask(self, text: str) -> str:
+        """`text` without the passwords of this database's URL, or of any URL that it quotes."""
+        return mask_url(self._url, text)
 
     async def run(
         self,
         *migrations: Definition | str,
-        url: _Url | None = None,
+        url: DatabaseUrl | None = None,
         fixed_batch_size: int | None = None,
-        dry_run: bool = False,
+        dry_run: bool | Literal["all"] = False,
         reset: bool = False,
         cursor: str | None = None,
+        accept_skipped: bool = False,
         pause: Duration | None = None,
         throttle: Callable[[], object] | None = None,
+        max_time: Duration | None = None,
+        max_lag: Duration | None = None,
+        replicas: Iterable[DatabaseUrl] | None = None,
         signal: Signal | None = None,
         check: bool = True,
         shards: int = 1,
@@ -196,148 +144,244 @@ class Migrations:
     ) -> list[Status]:
         """Run these migrations in order, or all of them, and return a status for each.
 
-        What is done is skipped, and what is partly done resumes. The series ends at a failure
-        with `MigrationFailedError`, and at a migration that is cancelled or running elsewhere
-        with `MigrationIncompleteError`. With `check=False` it ends there without raising.
+        What is done is skipped, and what was stopped resumes. The series ends at the first one
+        that does not become `done`.
+
+        Args:
+            migrations: Definitions, or their names.
+            url: Another database.
+            fixed_batch_size: Neither adapt the size nor end a batch early. A failure still halves it.
+            dry_run: True runs one batch of each migration and rolls it back, and `Status.preview`
+                lists its changes. `"all"` does so with every batch, and `Status.failures` lists
+                the rows that would fail. Sequences still advance, and outside calls are made.
+            reset: Start the named migrations over. It does not affect a live runner.
+            cursor: Start one migration from a `Status.cursor`, even though its `where` or `set`
+                has been edited. The counts start from zero, and skipped rows stay listed.
+            accept_skipped: Become `done` without the skipped rows, and do not try them again.
+            pause: Rest this long between batches.
+            throttle: Wait between batches while this returns true, or raises. It may be async.
+            max_time: Stop the series after this long, as `signal` would.
+            max_lag: Wait between batches while a replica is further behind than this.
+            replicas: The URLs of the replicas to ask for `max_lag`, which MySQL needs. By default
+                the database itself is asked. A replica that goes down counts as behind.
+            signal: Stops the run as `cancelled`, as Ctrl-C and `cancel` do. The batch under way has
+                3 seconds to commit, and is then rolled back.
+            check: False returns the statuses in place of raising the two errors below.
+            shards: Cut each range into this many intervals of equally many rows, and run them at
+                once in local processes. The rows must be independent. Not on SQLite.
+            executor: Runs the shards in place of local processes, as on a Dask cluster.
+            on_batch: Is called with the status after each commit. It may be async.
+
+        Raises:
+            MigrationFailedError: A migration stopped on an error.
+            MigrationIncompleteError: One was cancelled, is running elsewhere, or is `partial`.
+            SetupError: One cannot start as it is set up. It has changed nothing.
         """
-        if IMPORTING.get():
+        chosen = [self._definition(each) for each in migrations] or self._definitions.values()
+        definitions = list({each.name: each for each in chosen}.values())
+        options = RunOptions(
+            fixed_batch_size=checks.optional(whole_number, fixed_batch_size, "fixed_batch_size"),
+            dry_run=checks.dry_run(dry_run),
+            reset=flag(reset, "reset"),
+            cursor=None if cursor is None else checks.instance(cursor, str, "cursor"),
+            accept_skipped=flag(accept_skipped, "accept_skipped"),
+            pause=checks.optional(to_seconds, pause, "pause") or 0,
+            throttle=checks.optional(function, throttle, "throttle"),
+            max_time=checks.optional(to_seconds, max_time, "max_time"),
+            max_lag=checks.optional(to_seconds, max_lag, "max_lag"),
+            replicas=() if replicas is None else checks.replicas(replicas),
+            shards=whole_number(shards, "shards"),
+            executor=None if executor is None else checks.instance(executor, Executor, "executor"),
+            on_batch=checks.optional(function, on_batch, "on_batch"),
+        )
+        if reset and not migrations:
+            raise SetupError("reset needs the names of the migrations to start over")
+        if cursor is not None and len(definitions) != 1:
+            raise SetupError("cursor belongs to one migration, so name exactly one")
+        if shards > _MOST_SHARDS:
+            raise SetupError(f"shards must be at most {_MOST_SHARDS}, not {shards}")
+        if options.replicas and max_lag is None:
+            raise SetupError("replicas are asked only for max_lag, so give that too")
+        outer = None if signal is None else checks.instance(signal, Signal, "signal")
+        return await self._run(definitions, url, options, outer, check=flag(check, "check"))
+
+    async def mark_done_if_empty(
+        self, name: Definition | str, *, url: DatabaseUrl | None = None
+    ) -> Status:
+        """Record a migration as done if it has no row to scan, as in a database that is new.
+
+        Otherwise nothing happens. Returns its status.
+        """
+        options = RunOptions(only_if_empty=True)
+        return (await self._run([self._definition(name)], url, options, None, check=True))[0]
+
+    async def _run(
+        self,
+        definitions: Sequence[Definition],
+        url: DatabaseUrl | None,
+        options: RunOptions,
+        signal: Signal | None,
+        *,
+        check: bool,
+    ) -> list[Status]:
+        if _DEFINING_ONLY.get():
             raise SetupError(
                 "importing the file runs its migrations. "
                 'Put that call under `if __name__ == "__main__":`.'
             )
-        chosen = [self._definition(each) for each in migrations] or self._definitions.values()
-        recipes = list({each.name: each._recipe for each in chosen}.values())
-        options = Options(
-            fixed_batch_size=_checks.optional(whole_number, fixed_batch_size, "fixed_batch_size"),
-            dry_run=flag(dry_run, "dry_run"),
-            reset=flag(reset, "reset"),
-            cursor=None if cursor is None else _checks.instance(cursor, str, "cursor"),
-            pause=0 if pause is None else to_seconds(pause, "pause"),
-            throttle=_checks.optional(function, throttle, "throttle"),
-            shards=whole_number(shards, "shards"),
-            executor=None if executor is None else _checks.instance(executor, Executor, "executor"),
-            on_batch=_checks.optional(function, on_batch, "on_batch"),
-        )
-        if reset and not migrations:
-            raise SetupError("reset needs the names of the migrations to start over")
-        if cursor is not None and len(recipes) != 1:
-            raise SetupError("cursor belongs to one migration, so name exactly one")
-        if shards > _MOST_SHARDS:
-            raise SetupError(f"shards must be at most {_MOST_SHARDS}, not {shards}")
-        stop = Signal()
-        series = functools.partial(
-            self._series, recipes, self._address(url), options, stop, check=flag(check, "check")
-        )
+        address, stop = self._address(url), Signal()
+
+        async def series() -> list[Status]:
+            async with connected(address) as store:
+                session = Session(store, address, self._reconnect, stop)
+                return await run_series(session, list(map(self._recipe, definitions)), options)
+
         with contextlib.ExitStack() as cleanup:
             if signal is not None:
-                outer = _checks.instance(signal, Signal, "signal")
-                cleanup.callback(outer.add_callback(lambda: stop.abort()))
-            return await stopping_gently(series(), stop)
-
-    async def _series(
-        self, recipes: list[Recipe], address: Address, options: Options, stop: Signal, check: bool
-    ) -> list[Status]:
-        statuses: list[Status] = []
-        incomplete = None
-        async with connected(address) as store:
-            if options.shards > 1 and store.single_writer:
-                raise SetupError("shards do not work on SQLite, which has one writer at a time")
-            session = Session(store, self._reconnect, stop)
-            # A stop only ends the wait for a connection, and is then seen by the first run.
-            with explained(store, address), contextlib.suppress(Stopped):
-                await session.stored_names()
-            for recipe in recipes:
-                run = Run(session, address, recipe, options)
-                try:
-                    statuses.append(await run.run())
-                except MigrationFailedError as error:
-                    if check:
-                        raise
-                    statuses.append(error.status)
-                    break
-                if run.incomplete:
-                    incomplete = f"{recipe.name} is not finished: it {run.incomplete}"
-                    break
-            for recipe in recipes[len(statuses) :]:
-                statuses.append(Status(name=recipe.name))
-                with contextlib.suppress(Exception):
-                    statuses[-1] = (await Stored.load(store, recipe.name)).status()
-        if incomplete and check:
-            raise MigrationIncompleteError(f"{incomplete}. Run again to go on.", statuses)
-        return statuses
+                cleanup.callback(signal.add_callback(lambda: stop.abort()))
+            try:
+                return await stopping_gently(series(), stop)
+            except (MigrationFailedError, MigrationIncompleteError) as error:
+                if check:
+                    raise
+                return error.statuses
 
     async def status(
-        self, *names: Definition | str, limit: int | None = None, url: _Url | None = None
+        self, *names: Definition | str, limit: int | None = None, url: DatabaseUrl | None = None
     ) -> list[Status]:
         """The status of each of these, or of every migration that is stored or defined.
 
         Those come oldest first, then the ones not started. `limit` keeps the latest to start.
         """
-        wanted = list(map(_name_of, names))
-        most = _checks.optional(whole_number, limit, "limit")
-        async with self._session(url, *wanted) as (session, started):
-            if not wanted:
-                recent = started[-most:] if most else started
-                wanted = recent + [name for name in self._definitions if name not in started]
-            return [(await _load(session, name)).status() for name in wanted[:most]]
+        most = checks.optional(whole_number, limit, "limit")
+        async with self._session(url, *names) as (session, started):
+            wanted = names or self._with_unstarted(started[-most:] if most else started, started)
+            return [await control.status_of(session, *self._named(n)) for n in wanted[:most]]
 
-    async def cancel(self, name: Definition | str, *, url: _Url | None = None) -> Status:
+    async def require_done(
+        self, *names: Definition | str, url: DatabaseUrl | None = None
+    ) -> list[Status]:
+        """Raise unless these migrations are done, or every one that is stored or defined.
+
+        It runs and writes nothing. Call it before a step that relies on the data, such as dropping
+        the old column. Returns the statuses.
+
+        Raises:
+            MigrationIncompleteError: One is not `done`, or there is none at all.
+            SetupError: One is done, but not for the table that its definition now means.
+        """
+        async with self._session(url) as (session, started):
+            wanted = names or self._with_unstarted(started, started)
+            statuses = [await control.trusted_status(session, *self._named(n)) for n in wanted]
+        if not statuses:
+            raise MigrationIncompleteError(f"{session.address} knows of no migration", [])
+        if left := [status for status in statuses if status.state != "done"]:
+            states = "; ".join(f"{each.name} is {each.state.replace('_', ' ')}" for each in left)
+            raise MigrationIncompleteError(f"not every migration is done: {states}.", statuses)
+        return statuses
+
+    async def cancel(self, name: Definition | str, *, url: DatabaseUrl | None = None) -> Status:
         """Ask the run of this moment, wherever it is, to stop after its batch.
 
         Returns the status at the time of asking. If nothing is running, nothing happens.
         """
-        name = _name_of(name)
         async with self._session(url, name) as (session, _):
-            stored = await _load(session, name)
-            if stored.record is not None and (token := stored.record["token"]):
-                change = session.store.change
-                await session.write(
-                    lambda: change("migrations", {"cancelled": 1}, name=name, token=token)
-                )
-            return stored.status()
+            status = await control.status_of(session, _name_of(name), None)
+            await control.cancel(session, status.name)
+            return status
+
+    async def pause(self, name: Definition | str, *, url: DatabaseUrl | None = None) -> Status:
+        """Have the run of this moment, wherever it is, wait after its batch until `resume`.
+
+        It keeps its lease and holds no lock. Returns the new status. If nothing is running, nothing
+        happens, and a later run is not paused.
+        """
+        return await self._set_paused(name, url, True)
+
+    async def resume(self, name: Definition | str, *, url: DatabaseUrl | None = None) -> Status:
+        """Let a paused run go on, and return the new status. It starts no run."""
+        return await self._set_paused(name, url, False)
+
+    async def _set_paused(
+        self, name: Definition | str, url: DatabaseUrl | None, paused: bool
+    ) -> Status:
+        async with self._session(url, name) as (session, _):
+            await control.set_paused(session, _name_of(name), paused)
+            return await control.status_of(session, _name_of(name), None)
+
+    async def forget(self, name: Definition | str, *, url: DatabaseUrl | None = None) -> Status:
+        """Remove all that the database remembers of a migration, so that it is not started.
+
+        No row of yours is touched. Returns the status that it had.
+
+        Raises:
+            SetupError: It is running.
+        """
+        async with self._session(url, name) as (session, _):
+            status = await control.status_of(session, _name_of(name), None)
+            await control.forget(session, status.name)
+            return status
+
+    async def skipped(
+        self, name: Definition | str, *, url: DatabaseUrl | None = None
+    ) -> list[SkippedRow]:
+        """The rows that a migration left out or that failed `verify`, in the order it met them."""
+        async with self._session(url, name) as (session, _):
+            skips = await session.retrying(lambda: load_skipped(session.store, _name_of(name)))
+        return [SkippedRow(skip.key, skip.error) for skip in skips]
 
     async def history(
-        self, name: Definition | str, *, url: _Url | None = None
+        self, name: Definition | str, *, url: DatabaseUrl | None = None
     ) -> npt.NDArray[np.void]:
-        """The last 1,000 attempts, oldest first: `size`, `rows`, each metric, and `outcome`."""
-        name = _name_of(name)
+        """The last 1,000 attempts at a batch, oldest first, as a structured array.
+
+        Its fields are `size`, `rows`, each metric, and `outcome`: `committed`, `limit`, `timeout`,
+        `conflict`, `reconnect`, `replayed` or `error`. A step's metric that has one of the other
+        three names is given as `usage_size` and so on.
+        """
         async with self._session(url, name) as (session, _):
-            stored = await _load(session, name)
+            stored = await session.load(_name_of(name))
             return await session.retrying(lambda: load_history(session.store, stored))
 
     run_sync = blocking(run)
+    mark_done_if_empty_sync = blocking(mark_done_if_empty)
     status_sync = blocking(status)
+    require_done_sync = blocking(require_done)
     cancel_sync = blocking(cancel)
+    pause_sync = blocking(pause)
+    resume_sync = blocking(resume)
+    forget_sync = blocking(forget)
+    skipped_sync = blocking(skipped)
     history_sync = blocking(history)
 
-    async def _stored_limits(self, name: str) -> dict[str, float]:
-        """The limits that a migration last ran under. Those that were lifted are left out."""
-        async with self._session(None, name) as (session, _):
-            return (await _load(session, name)).limits
-
-    async def _estimate(self, name: Definition | str) -> int | None:
-        """About how many rows are in a migration's ranges now, over all shards. None for a step."""
-        work = self._definition(name)._recipe.work()
-        async with self._session(None) as (session, _):
-            await session.read(lambda: work.open(session.store))
-            return await session.read(work.estimate)
-
-    def _address(self, url: _Url | None) -> Address:
+    def _address(self, url: DatabaseUrl | None) -> Address:
         return Address.of(self._url if url is None else url, self._state_schema)
 
     @contextlib.asynccontextmanager
     async def _session(
-        self, url: _Url | None, *names: str
+        self, url: DatabaseUrl | None, *known: Definition | str
     ) -> AsyncIterator[tuple[Session, list[str]]]:
-        """A session and the stored migrations' names, once `names` are known to exist."""
+        """A session and the stored migrations' names, once those in `known` are seen to exist."""
+        named = [_name_of(each) for each in known if not isinstance(each, Definition)]
         async with connected(address := self._address(url)) as store:
-            session = Session(store, self._reconnect, Signal())
-            with explained(store, address):
-                started = await session.stored_names()
-                for name in names:
+            session = Session(store, address, self._reconnect)
+            with session.explained():
+                started = await session.retrying(lambda: load_names(store))
+                for name in named:
                     if name not in started and name not in self._definitions:
                         raise unknown("migration", name, [*started, *self._definitions])
                 yield session, started
+
+    def _with_unstarted(self, names: list[str], started: list[str]) -> list[str]:
+        return names + [name for name in self._definitions if name not in started]
+
+    def _named(self, which: Definition | str) -> tuple[str, Recipe | None]:
+        name = _name_of(which)
+        definition = which if isinstance(which, Definition) else self._definitions.get(name)
+        return name, definition and self._recipe(definition)
+
+    def _recipe(self, definition: Definition) -> Recipe:
+        return Recipe(definition, self._resolve_table, self._wrap)
 
     def _definition(self, which: Definition | str) -> Definition:
         if isinstance(which, Definition):
@@ -353,7 +397,3 @@ def _name_of(which: object) -> str:
     if not isinstance(which, str):
         raise wrong_type("each migration", "a definition or its name", which)
     return which
-
-
-async def _load(session: Session, name: str) -> Stored:
-    return await session.retrying(lambda: Stored.load(session.store, name))

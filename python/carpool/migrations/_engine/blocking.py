@@ -9,13 +9,14 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from carpool._core.signal import Signal
+from carpool.migrations._engine.stopping import GRACE_SECONDS
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
 _S = TypeVar("_S")
 
-# How long a cancelled run has to finish its batch, before that is rolled back.
-_GRACE_SECONDS = 3
+# How long a cancelled run has to end its batch, and then to give its lease back.
+_PATIENCE_SECONDS = GRACE_SECONDS + 2
 
 
 def block_on(coroutine: Coroutine[Any, Any, _R]) -> _R:
@@ -82,7 +83,7 @@ async def stopping_gently(coroutine: Coroutine[Any, Any, _R], stop: Signal) -> _
     except asyncio.CancelledError:
         stop.abort()
         try:
-            await asyncio.wait([task], timeout=_GRACE_SECONDS)
+            await asyncio.wait([task], timeout=_PATIENCE_SECONDS)
         finally:
             task.cancel()
             with contextlib.suppress(Exception, asyncio.CancelledError):

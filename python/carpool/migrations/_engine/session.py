@@ -1,24 +1,31 @@
-"""A store in the hands of one run: reconnecting, waiting, and being told to stop."""
+"""A store in the hands of one run: transactions, reconnecting, and waits that a stop ends."""
 
 import asyncio
 import contextlib
 import contextvars
 import logging
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
-from typing import Any, TypeAlias, TypeVar
+from dataclasses import dataclass, field, replace
+from typing import Any, Self, TypeAlias, TypeVar
 
 from carpool._core.signal import Signal
-from carpool.migrations._engine.state import load_records
-from carpool.migrations._model.errors import SetupError, Stopped, UnreachableError
-from carpool.migrations.stores._protocol import Mode, Store, Verdict
-from carpool.migrations.stores._urls import Address, hide_password, scrub
+from carpool.migrations._engine import stopping
+from carpool.migrations._engine.state import load_stored
+from carpool.migrations._kinds.protocol import Kind
+from carpool.migrations._model.errors import SetupError, UnreachableError
+from carpool.migrations._model.stored import Stored
+from carpool.migrations.stores._protocol import Connection, Mode, Store, Verdict
+from carpool.migrations.stores._registry import Address
 from carpool.resilience import Failure, Outcome, Pipeline, Retry, Success
 
 _T = TypeVar("_T")
 Operation: TypeAlias = Callable[[], Coroutine[Any, Any, _T]]
 
+POLL_SECONDS = 0.1
+
 _STATE_TIME_LIMIT = 10
 _STATE_TRIES = 20
+_FEW_RETRIES = Retry(max_retries=4, delay="50ms", jitter=False)
 
 _log = logging.getLogger("carpool")
 
@@ -33,24 +40,9 @@ async def connected(address: Address) -> AsyncIterator[Store]:
         await store.close()
 
 
-@contextlib.contextmanager
-def explained(store: Store, address: Address) -> Iterator[None]:
-    """For reading the state outside a run, where a driver's error would say too little."""
-    try:
-        yield
-    except SetupError:
-        raise
-    except Exception as error:
-        kind = UnreachableError if store.verdict(error) is Verdict.RECONNECT else SetupError
-        reason = scrub(str(error), address.url).partition("\n")[0]
-        raise kind(
-            f"cannot use carpool's tables in {hide_password(address.url)}: {reason}"
-        ) from error
-
-
 @contextlib.asynccontextmanager
 async def transaction(
-    store: Store, mode: Mode, time_limit: float | None = None, *, commit: bool = True
+    store: Connection, mode: Mode, time_limit: float | None = None, *, commit: bool = True
 ) -> AsyncIterator[None]:
     try:
         await store.begin(mode, time_limit)
@@ -61,65 +53,73 @@ async def transaction(
         raise
 
 
+@dataclass(frozen=True)
 class Session:
-    def __init__(self, store: Store, reconnect: Retry, stop: Signal) -> None:
-        self.store, self.reconnect, self.stop = store, reconnect, stop
+    store: Store
+    address: Address
+    reconnect: Retry
+    stop: Signal = field(default_factory=Signal)
+    kind: Kind | None = None  # which has the first word on an error
+
+    def hurried(self) -> Self:
+        """For the last steps of a run: it outlasts a stop, but gives up on a server soon."""
+        return replace(self, reconnect=_FEW_RETRIES, stop=Signal())
+
+    def verdict(self, error: BaseException) -> Verdict:
+        return (self.kind and self.kind.verdict(error)) or self.store.verdict(error)
 
     def check_stop(self) -> None:
         if self.stop.aborted:
-            raise Stopped
+            raise stopping.cancellation(self.stop)
 
     async def wait(self, seconds: float) -> None:
         """Sleep, unless told to stop."""
-        loop, woken = asyncio.get_running_loop(), asyncio.Event()
-        remove = self.stop.add_callback(lambda: loop.call_soon_threadsafe(woken.set))
-        try:
-            await asyncio.wait_for(woken.wait(), seconds)
-        except TimeoutError:
-            return
-        finally:
-            remove()
-        raise Stopped
+        await stopping.sleep(seconds, self.stop)
+
+    async def load(self, name: str) -> Stored:
+        return await self.retrying(lambda: load_stored(self.store, name))
 
     async def retrying(self, operation: Operation[_T]) -> _T:
         """Run `operation`, and again on a new connection for as long as `reconnect` allows."""
         try:
             return await operation()
         except Exception as error:
-            if self.store.verdict(error) is not Verdict.RECONNECT:
+            if self.verdict(error) is not Verdict.RECONNECT:
                 raise
             first = [error]
-        _log.info("The database is busy or out of reach. Trying again.")
+        ours = self.store.verdict(first[0]) is Verdict.RECONNECT
+        _log.info("The %s is busy or out of reach. Trying again.", "database" if ours else "server")
         context = contextvars.copy_context()
 
         async def again() -> Outcome[_T]:
-            if first:
-                raise first.pop()
-            await self.store.close()
             try:
+                if first:
+                    raise first.pop()
                 # In the outer context, so that the user's function is not inside this pipeline.
                 return Success(await asyncio.create_task(operation(), context=context))
             except Exception as error:
+                if self.verdict(error) is not Verdict.RECONNECT:
+                    return Failure(error)
                 if self.store.verdict(error) is Verdict.RECONNECT:
-                    raise
-                return Failure(error)
+                    await self.store.close()
+                raise
 
         try:
             with self.stop.scope():
                 outcome = await Pipeline(self.reconnect).execute(again)
         except BaseException as error:
             if error is self.stop.reason:
-                raise Stopped from None
+                raise stopping.cancellation(self.stop) from None
             raise
         if isinstance(outcome, Failure):
             raise outcome.error
         return outcome.value
 
-    async def read(self, operation: Operation[_T]) -> _T:
+    async def read(self, operation: Operation[_T], time_limit: float | None = None) -> _T:
         """Run `operation` in a transaction that only reads."""
 
         async def once() -> _T:
-            async with transaction(self.store, Mode.READ, commit=False):
+            async with transaction(self.store, Mode.READ, time_limit, commit=False):
                 return await operation()
 
         return await self.retrying(once)
@@ -140,7 +140,14 @@ class Session:
             await asyncio.sleep(0.01 * tries)
         return await self.retrying(once)
 
-    async def stored_names(self) -> list[str]:
-        """The migrations that the database knows, oldest first. Refuses a newer format."""
-        records = await self.retrying(lambda: load_records(self.store))
-        return [each["name"] for each in sorted(records, key=lambda each: each["started_at"])]
+    @contextlib.contextmanager
+    def explained(self) -> Iterator[None]:
+        """For using the state outside a run, where a driver's error would say too little."""
+        try:
+            yield
+        except SetupError:
+            raise
+        except Exception as error:
+            kind = SetupError if self.store.verdict(error) is Verdict.FATAL else UnreachableError
+            reason = self.address.mask(str(error)).partition("\n")[0]
+            raise kind(f"cannot use carpool's tables in {self.address}: {reason}") from error

@@ -1,11 +1,9 @@
 """The size of the next batch."""
 
 from collections.abc import Mapping
-from typing import Literal, TypeAlias
 
 from carpool.batching import BatchSizer
-
-Target: TypeAlias = float | Literal["auto"]
+from carpool.migrations._model.definition import Target
 
 _LARGEST = 1_000_000
 
@@ -16,13 +14,17 @@ class Sizing:
     def __init__(
         self, limits: Mapping[str, float], initial: int, target: Target, fixed: int | None
     ) -> None:
-        self._sizer = BatchSizer(
-            limits, initial=fixed or initial, target=target, max_size=fixed or _LARGEST
-        )
-        self._fixed = fixed
+        self._target, self._fixed = target, fixed
+        self._start(limits, fixed or initial)
         # Above whatever the sizer aims at, so that only a surprise stops a batch early.
         aim = 0.9 if target == "auto" else target
         self.stop_share = None if fixed else max(0.9, (1 + aim) / 2)
+
+    def _start(self, limits: Mapping[str, float], size: int) -> None:
+        self.limits = dict(limits)
+        self._sizer = BatchSizer(
+            limits, initial=size, target=self._target, max_size=self._fixed or _LARGEST
+        )
 
     @property
     def size(self) -> int:
@@ -32,11 +34,16 @@ class Sizing:
     def limiting(self) -> str | None:
         return self._sizer.limiting
 
+    def follow(self, limits: Mapping[str, float]) -> None:
+        """Size by these limits from now on."""
+        if limits != self.limits:
+            self._start(limits, self.size)
+
     def succeeded(self, count: int, usage: Mapping[str, float]) -> None:
         # Told of no usage, the sizer returns to its maximum once a failure's rows are passed.
-        heeded = () if self._fixed else self._sizer.limits
+        heeded = () if self._fixed else self.limits
         self._sizer.record(count, {metric: usage[metric] for metric in heeded if metric in usage})
 
     def failed(self, count: int, metric: str | None) -> None:
         """Halve `count`, which is at least 2."""
-        self._sizer.record_failure(count, metric if metric in self._sizer.limits else None)
+        self._sizer.record_failure(count, metric if metric in self.limits else None)

@@ -1,51 +1,58 @@
-"""What `define`, `update` and `step` return."""
+"""What `define`, `update`, `delete`, `step` and `convex` return."""
 
 import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Generic, ParamSpec, TypeVar
-
-from carpool.migrations._engine.sizing import Target
-from carpool.migrations._kinds.protocol import Work
+from typing import Any, Generic, Literal, ParamSpec, TypeAlias, TypeVar
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
 
+Target: TypeAlias = float | Literal["auto"]
 
-@dataclass(frozen=True)
-class Recipe:
-    """All that a runner, in this process or another, needs to know of a migration."""
 
-    name: str
-    work: Callable[[], Work]
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """What only the engine needs of a definition."""
+
+    # Makes the `Kind` for one run, from `table` and `fn` if the definition has them.
+    make_kind: Callable[..., Any]
     limits: Mapping[str, float]
     initial_batch_size: int
     target: Target
+    max_skipped: int = 0
+    remote: bool = False  # another system says how far it has come
 
 
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class Definition:
-    """A migration, to pass to `Migrations.run` or `Migrations.status`."""
+    """A migration, to pass to `Migrations.run` or `Migrations.status`.
 
-    def __init__(self, recipe: Recipe) -> None:
-        self._recipe = recipe
+    One that has a function can still be called like that function, in a unit test for instance.
 
-    @property
-    def name(self) -> str:
-        """What the database remembers it by."""
-        return self._recipe.name
+    Attributes:
+        name: What the database remembers it by.
+        table: The table as it was given, or None if it walks none.
+        idempotent: Whether handling a row twice does no harm.
+        function: The function that was decorated, or None.
+    """
+
+    name: str
+    table: object = None
+    idempotent: bool = False
+    function: Callable[..., Any] | None = None
+    settings: Settings
 
     def __repr__(self) -> str:
         return f"<migration {self.name!r}>"
 
 
 class FunctionDefinition(Definition, Generic[_P, _R]):
-    """A migration that can still be called like its function, in a unit test for instance."""
-
     __wrapped__: Callable[_P, _R]
 
-    def __init__(self, recipe: Recipe, fn: Callable[_P, _R]) -> None:
-        functools.update_wrapper(self, fn, updated=())
-        super().__init__(recipe)
+    def __init__(self, *, function: Callable[_P, _R], **fields: Any) -> None:
+        functools.update_wrapper(self, function, updated=())
+        super().__init__(function=function, **fields)
 
     def __call__(self, *args: _P.args, **kwargs: _P.kwargs) -> _R:
         return self.__wrapped__(*args, **kwargs)

@@ -8,6 +8,8 @@ from collections.abc import Iterable
 from carpool._core.errors import CarpoolError
 from carpool.migrations._model.status import Status
 
+_LONGEST_MESSAGE = 4000
+
 _short = reprlib.Repr()
 _short.maxstring = _short.maxother = _short.maxlong = 200
 
@@ -22,16 +24,29 @@ class LimitExceededError(CarpoolError, RuntimeError):
 
 
 class MigrationFailedError(CarpoolError, RuntimeError):
-    """A migration stopped on an error. `key` is the row's, where one row is to blame."""
+    """A migration stopped on an error, which is its `__cause__`. Earlier batches stay.
+
+    Attributes:
+        status: The migration's status.
+        key: The key of the row that is to blame, or None if there is no such row.
+        statuses: The status of each migration of the series.
+    """
 
     def __init__(self, message: str, status: Status, key: object = None) -> None:
         super().__init__(message)
         self.status = status
         self.key = key
+        self.statuses = [status]
 
 
 class MigrationIncompleteError(CarpoolError, RuntimeError):
-    """A series stopped at a migration that was cancelled or is running elsewhere."""
+    """A migration is not done, though it has not failed in this call.
+
+    It was cancelled, is running elsewhere, is `partial`, or did not pass `require_done`.
+
+    Attributes:
+        statuses: The status of each migration that was asked for.
+    """
 
     def __init__(self, message: str, statuses: list[Status]) -> None:
         super().__init__(message)
@@ -47,7 +62,7 @@ class UnknownNameError(SetupError, LookupError):
 
 
 class UnreachableError(ConnectionError, SetupError):
-    """The first connection to the database failed."""
+    """The database cannot be reached or used, though the settings may be right."""
 
 
 class MissingFileError(FileNotFoundError, SetupError):
@@ -63,7 +78,7 @@ class RefusedError(CarpoolError, ValueError):
 
 
 class RunCancelled(Exception):
-    """The run was told to stop, or no longer holds the lease."""
+    """The run is to end unfinished. The message, if any, reads on from "it"."""
 
 
 class RunningElsewhere(RunCancelled):
@@ -117,6 +132,13 @@ def raise_if_ours(error: BaseException) -> None:
 def shown(value: object) -> str:
     """A repr of bounded length, for messages."""
     return _short.repr(value)
+
+
+def storable(message: str) -> str:
+    """A message of bounded length, without the characters that some database rejects."""
+    if len(message) > _LONGEST_MESSAGE:
+        message = f"{message[: _LONGEST_MESSAGE - 500]} [...] {message[-500:]}"
+    return message.encode(errors="backslashreplace").decode().replace("\0", "\\x00")
 
 
 def unknown(what: str, name: object, known: Iterable[str], within: str = "") -> UnknownNameError:

@@ -71,7 +71,8 @@ class Status:
         rate: The rows scanned in a second, over the last minute or so. None unless it is running.
         eta: About how long the scan will take from now, at that rate.
         runner: The host and process id of its runner, as `host:pid`. None if it has none.
-        waiting_for: Why nothing moves, such as `replica lag`. None while batches go through.
+        waiting_for: Why nothing moves: `resume`, `the throttle`, `replica lag`, `the pause between
+            batches`, or text that starts with `a batch that is stuck`. Otherwise None.
         preview: After a dry run, the first of its changes.
         failures: After `dry_run="all"`, the first 1,000 of the rows that would fail.
         note: After a dry run, what it did or left out.

@@ -1,0 +1,301 @@
+"""The half of `Migrations` that defines migrations. Nothing here touches a database."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
+from functools import partial
+from types import MappingProxyType
+from typing import Any, ParamSpec, TypeAlias, TypeVar
+
+from carpool._core.durations import Duration
+from carpool._core.options import ErrorFilter, error_filter, flag, whole_number
+from carpool.batching import BatchSizer
+from carpool.migrations._api import checks, convex
+from carpool.migrations._kinds.delete import DeleteKind
+from carpool.migrations._kinds.protocol import Kind
+from carpool.migrations._kinds.rows.external import ExternalKind
+from carpool.migrations._kinds.rows.kind import RowKind
+from carpool.migrations._kinds.step import StepKind
+from carpool.migrations._kinds.update import UpdateKind
+from carpool.migrations._model.definition import Definition, FunctionDefinition, Settings, Target
+from carpool.migrations._model.specs import Limits, Range, checked_name, limits_in_force
+from carpool.migrations.stores._protocol import Selection
+
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
+_D = TypeVar("_D", bound=Definition)
+_Condition: TypeAlias = str | Mapping[str, Any]
+_Ranges: TypeAlias = Range | Iterable[Range]
+
+_MAX_SKIPPED = 1000
+# Batches aim at half of this many seconds of outside calls, which is what a crash repeats.
+_CALL_SECONDS = 6.0
+
+
+class Definitions:
+    def __init__(
+        self, initial_batch_size: int, limits: Limits, target: Target, *, any_table: bool
+    ) -> None:
+        self._initial_batch_size = whole_number(initial_batch_size, "initial_batch_size")
+        self._limits = checks.instance(limits, Limits, "limits")
+        BatchSizer({}, target=target)  # checks the target
+        self._target, self._any_table = target, any_table
+        self._definitions: dict[str, Definition] = {}
+
+    @property
+    def definitions(self) -> Mapping[str, Definition]:
+        """The migrations by name, in the order that they were defined. It is read-only."""
+        return MappingProxyType(self._definitions)
+
+    def define(
+        self,
+        name: str,
+        table: object,
+        *,
+        ranges: _Ranges | None = None,
+        where: _Condition | None = None,
+        columns: Iterable[str] | None = None,
+        initial_batch_size: int | None = None,
+        limits: Limits | None = None,
+        parallelize: bool | int = False,
+        idempotent: bool = False,
+        external: bool = False,
+        skip_on: ErrorFilter | None = None,
+        max_skipped: int = _MAX_SKIPPED,
+        verify: _Condition | None = None,
+        allow_row_security: bool = False,
+    ) -> Callable[[Callable[_P, _R]], FunctionDefinition[_P, _R]]:
+        """Decorate `fn(ctx, row)`, which returns a patch, None for no change, or `DELETE`.
+
+        A patch is a dict of the columns to write, and may not change the key. `fn` may be async,
+        and must be if it uses `ctx`, a `MigrationContext`. A batch that is rolled back calls it
+        again, so keep other side effects out of it.
+
+        Args:
+            name: What the database remembers the migration by.
+            table: A name, which may be `schema.table`, or SQLAlchemy's `Table` or mapped class.
+                It needs a primary key or a unique NOT NULL index.
+            ranges: Parts of an index to walk in place of the whole table, at most 500. They are
+                finished in order, and a row that is in two of them is handled once.
+            where: Which rows `fn` is called for, as SQL or a MongoDB filter. Every row is still
+                scanned, so a rare match never makes one batch long.
+            columns: Read only these and the key.
+            initial_batch_size: In place of that of `Migrations`.
+            limits: In place of those of `Migrations`.
+            parallelize: The most calls of `fn` that run at once. True is 500. Their lookups and
+                writes through `ctx` then share queries, so the rows must be independent. Without
+                it, each row sees the writes of those before it.
+            idempotent: Says that handling a row twice does no harm. Without it, carpool refuses a
+                write that could make the scan meet a row again, such as one to a column that the
+                scan is sorted by, and it does not handle the rows that fail `verify`.
+            external: Says that `fn` calls an outside service. No transaction or lock is then open
+                while it runs, and `Limits.time` does not bound it. Its result is written only if
+                the columns that it was given, and those that it patches, are unchanged, so name
+                `columns` to ignore a busy counter. A row that has changed is called for again.
+                `ctx` can only read. With `parallelize`, a plain function runs on threads.
+            skip_on: Exception types, or a predicate on the exception. If `fn` raises such an error,
+                or the database refuses the row's write with one, the row and its `ctx` writes are
+                left out and the run goes on. It then ends as `partial`.
+            max_skipped: How many rows may be skipped or fail `verify`. One more fails the run.
+            verify: What every selected row must meet at the end, as SQL or a MongoDB filter. NULL
+                does not meet it. A second pass checks this, up to the row that is last by then.
+                Rows that still fail are stored as skipped, and the run ends as `partial`.
+            allow_row_security: Says that only the rows that row-level security shows are meant.
+                Without it, a table that may hide rows from this role is refused.
+        """
+        selection = _selection(ranges, where, verify, allow_row_security)
+        selection = replace(selection, columns=checks.optional(checks.columns, columns, "columns"))
+        in_force = self._table_limits(limits)
+        if flag(external, "external"):
+            in_force["calls"] = _CALL_SECONDS
+        options: dict[str, Any] = {
+            "parallelize": checks.parallelize(parallelize),
+            "idempotent": flag(idempotent, "idempotent"),
+            "skip_on": checks.optional(error_filter, skip_on, "skip_on"),
+        }
+        make_kind = partial(_on_table, ExternalKind if external else RowKind, selection, **options)
+        settings = self._settings(name, make_kind, in_force, initial_batch_size, max_skipped)
+        fields = {"name": name, "table": self._table(table), "idempotent": idempotent}
+
+        def decorate(fn: Callable[_P, _R]) -> FunctionDefinition[_P, _R]:
+            checks.takes(fn, "ctx", "row")
+            return self._add(FunctionDefinition(function=fn, settings=settings, **fields))
+
+        return decorate
+
+    def update(
+        self,
+        name: str,
+        table: object,
+        *,
+        set: str | Mapping[str, Any] | list[Any],
+        where: _Condition | None = None,
+        ranges: _Ranges | None = None,
+        initial_batch_size: int | None = None,
+        limits: Limits | None = None,
+        idempotent: bool = False,
+        verify: _Condition | None = None,
+        max_skipped: int = _MAX_SKIPPED,
+        allow_row_security: bool = False,
+    ) -> Definition:
+        """Define a migration in which the database applies `set`, with no Python per row.
+
+        The other arguments are those of `define`. With `ranges` it needs `idempotent=True`. No
+        value passes through carpool, so only the limits on rows and time apply.
+
+        Args:
+            set: What follows SET in SQL, or a MongoDB update document or pipeline.
+        """
+        selection = _selection(ranges, where, verify, allow_row_security)
+        selection = replace(selection, set=checks.set_(set))
+        if not flag(idempotent, "idempotent") and selection.ranges:
+            raise ValueError(
+                "update with ranges needs idempotent=True: "
+                "carpool cannot tell whether set moves a row in front of the scan"
+            )
+        make_kind = partial(_on_table, UpdateKind, selection, idempotent=idempotent)
+        in_force = self._table_limits(limits, UpdateKind.metrics)
+        settings = self._settings(name, make_kind, in_force, initial_batch_size, max_skipped)
+        return self._add(
+            Definition(
+                name=name, table=self._table(table), idempotent=idempotent, settings=settings
+            )
+        )
+
+    def delete(
+        self,
+        name: str,
+        table: object,
+        *,
+        where: _Condition,
+        ranges: _Ranges | None = None,
+        initial_batch_size: int | None = None,
+        limits: Limits | None = None,
+        allow_row_security: bool = False,
+    ) -> Definition:
+        """Define a migration in which the database deletes the rows that `where` selects.
+
+        The arguments are those of `define`, but `where` is required. Only the limits on rows and
+        time apply, and the rows that a cascade deletes are not counted.
+        """
+        selection = _selection(ranges, checks.condition(where, "where"), None, allow_row_security)
+        make_kind = partial(_on_table, DeleteKind, selection)
+        in_force = self._table_limits(limits, DeleteKind.metrics)
+        settings = self._settings(name, make_kind, in_force, initial_batch_size)
+        return self._add(
+            Definition(name=name, table=self._table(table), idempotent=True, settings=settings)
+        )
+
+    def step(
+        self,
+        name: str,
+        *,
+        limits: Mapping[str, Duration | None] | Limits | None = None,
+        initial_batch_size: int | None = None,
+    ) -> Callable[[Callable[_P, _R]], FunctionDefinition[_P, _R]]:
+        """Decorate `fn(cursor, size)`, which does one batch elsewhere and returns a `Progress`.
+
+        It is for a system that runs its own transactions, such as an HTTP API. `fn` may be async.
+        The cursor is None at first, and then what the last call returned. Raising
+        `LimitExceededError` halves the size. A call can be repeated after a crash or a stop, so
+        make that harmless. A dry run skips a step.
+
+        Args:
+            name: What the database remembers the migration by.
+            limits: What to size batches by, for each metric of `Progress.usage`. `time` is
+                measured for you, and is by default the only one.
+            initial_batch_size: In place of that of `Migrations`.
+        """
+        in_force = checks.step_limits({"time": self._limits.time} if limits is None else limits)
+        settings = self._settings(name, StepKind, in_force, initial_batch_size)
+
+        def decorate(fn: Callable[_P, _R]) -> FunctionDefinition[_P, _R]:
+            checks.takes(fn, "cursor", "size")
+            return self._add(FunctionDefinition(name=name, function=fn, settings=settings))
+
+        return decorate
+
+    def convex(
+        self,
+        name: str,
+        *,
+        url: str | None = None,
+        key: str | None = None,
+        initial_batch_size: int | None = None,
+        limits: Mapping[str, Duration | None] | Limits | None = None,
+    ) -> Definition:
+        """Define a migration that runs a function of Convex's `@convex-dev/migrations` component.
+
+        The deployment keeps its progress, and is asked for every status. This database keeps only
+        the lease, the batch size and the history. It needs the `convex` extra, and the file that
+        `carpool convex init` writes.
+
+        Args:
+            name: The Convex function, such as `"migrations:addPriority"`.
+            url: The deployment's URL. By default `CONVEX_URL` or `CONVEX_SELF_HOSTED_URL`.
+            key: Its deploy key or admin key. By default `CONVEX_DEPLOY_KEY` or
+                `CONVEX_SELF_HOSTED_ADMIN_KEY`.
+            initial_batch_size: The documents in the first batch.
+            limits: What to size batches by, in place of the deployment's own limits and a round
+                trip of 10 seconds. A mapping overrides only the metrics that it names: those of
+                `Limits`, `functions_scheduled` and `scheduled_bytes`. A `Limits` sets all of its
+                own, `time` included. None as a value leaves that metric out.
+        """
+        name, kind = convex.kind(name, url, key, limits)
+        settings = self._settings(name, kind, {}, initial_batch_size)
+        return self._add(Definition(name=name, settings=replace(settings, remote=True)))
+
+    def _table(self, table: object) -> object:
+        if isinstance(table, str) or not self._any_table:
+            checks.table_name(table)
+        return table
+
+    def _table_limits(
+        self, limits: Limits | None, metrics: Iterable[str] | None = None
+    ) -> dict[str, float]:
+        chosen = self._limits if limits is None else checks.instance(limits, Limits, "limits")
+        in_force = limits_in_force(chosen)
+        return {metric: in_force[metric] for metric in metrics or in_force if metric in in_force}
+
+    def _settings(
+        self,
+        name: str,
+        make_kind: Callable[..., Kind],
+        limits: Mapping[str, float],
+        initial_batch_size: int | None,
+        max_skipped: int = 0,
+    ) -> Settings:
+        self._refuse_duplicate(checked_name(name, "name"))
+        size = checks.optional(whole_number, initial_batch_size, "initial_batch_size")
+        return Settings(
+            make_kind=make_kind,
+            limits=limits,
+            initial_batch_size=size or self._initial_batch_size,
+            target=self._target,
+            max_skipped=whole_number(max_skipped, "max_skipped", least=0),
+        )
+
+    def _refuse_duplicate(self, name: str) -> None:
+        if name in self._definitions:
+            raise ValueError(f"a migration with the name {name!r} is already defined")
+
+    def _add(self, definition: _D) -> _D:
+        self._refuse_duplicate(definition.name)
+        self._definitions[definition.name] = definition
+        return definition
+
+
+def _on_table(kind: Callable[..., Kind], selection: Selection, table: str, **options: Any) -> Kind:
+    return kind(replace(selection, table=table), **options)
+
+
+def _selection(
+    ranges: object, where: object, verify: object, allow_row_security: bool
+) -> Selection:
+    """It gets its table when a run has named that."""
+    return Selection(
+        "",
+        checks.ranges(ranges),
+        checks.optional(checks.condition, where, "where"),
+        verify=checks.optional(checks.condition, verify, "verify"),
+        allow_row_security=flag(allow_row_security, "allow_row_security"),
+    )

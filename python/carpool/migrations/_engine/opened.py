@@ -1,0 +1,78 @@
+"""A kind of migration that is open on a store, and stays true to its plan as the schema changes."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Self, TypeVar
+
+from carpool.migrations._engine.recipe import Recipe
+from carpool.migrations._engine.session import Operation, Session
+from carpool.migrations._kinds.protocol import Kind, RemoteKind, TableKind
+from carpool.migrations._model.checkpoint import Position
+from carpool.migrations._model.errors import FatalError, SchemaChanged, SetupError
+from carpool.migrations._model.plan import Plan
+
+_T = TypeVar("_T")
+
+# How often in a row the schema may turn out to have changed.
+MOST_SCHEMA_CHANGES = 20
+
+
+@dataclass(frozen=True)
+class Opened:
+    session: Session
+    recipe: Recipe
+    kind: Kind
+    plan: Plan
+
+    @classmethod
+    async def open(cls, session: Session, recipe: Recipe, kind: Kind) -> Self:
+        session = replace(session, kind=kind)
+        run = session.read if kind.transactional else session.retrying
+        await run(lambda: kind.open(session.store))
+        return cls(session, recipe, kind, kind.plan())
+
+    @property
+    def limits(self) -> Mapping[str, float]:
+        """What to size by."""
+        kind = self.kind
+        return kind.limits if isinstance(kind, RemoteKind) else self.recipe.settings.limits
+
+    @property
+    def time_limit(self) -> float | None:
+        """How long a transaction may take. Another system's calls are only sized by their time."""
+        return self.limits.get("time") if self.kind.transactional else None
+
+    @property
+    def ends_in_time(self) -> bool:
+        """Whether the time limit covers all of a batch, with no calls outside its transaction."""
+        return self.time_limit is not None and "calls" not in self.limits
+
+    async def reopen(self) -> None:
+        """Look the table up again, after `SchemaChanged`."""
+        try:
+            await self.session.read(lambda: self.kind.open(self.session.store))
+        except SetupError as error:
+            raise FatalError(f"the schema changed during the run: {error}") from error
+        self.require(self.plan)
+
+    def require(self, plan: Plan) -> None:
+        """Raise unless positions in `plan` still mean what they did."""
+        if self.kind.plan().scan_digest != plan.scan_digest:
+            raise FatalError(
+                f"the key or index that the scan of {plan.table!r} follows was changed during the "
+                "run, so its checkpoint no longer applies.",
+                advice="Restore it and run again, or reset the migration to start over.",
+            )
+
+    async def read(self, operation: Operation[_T], time_limit: float | None = None) -> _T:
+        """Ask the kind something between batches."""
+        for _ in range(MOST_SCHEMA_CHANGES):
+            try:
+                return await self.session.read(operation, time_limit)
+            except SchemaChanged:
+                await self.reopen()
+        return await self.session.read(operation, time_limit)
+
+    async def uppers(self) -> list[Position | None]:
+        """Where each range now ends. A kind that walks no table has no ranges."""
+        return await self.read(self.kind.uppers) if isinstance(self.kind, TableKind) else []

@@ -1,0 +1,41 @@
+"""A definition, in the hands of the `Migrations` that runs it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from carpool.migrations._kinds.protocol import Kind
+from carpool.migrations._model.definition import Definition, Settings
+
+Wrapper: TypeAlias = Callable[[Callable[..., Any]], Callable[..., Any]]
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """All that a runner, in this process or another, needs to know of a migration."""
+
+    definition: Definition
+    name_table: Callable[[Any], str] = str
+    wrap: Wrapper | None = None
+
+    @property
+    def name(self) -> str:
+        return self.definition.name
+
+    @property
+    def settings(self) -> Settings:
+        return self.definition.settings
+
+    def table(self) -> str | None:
+        given = self.definition.table
+        return None if given is None else self.name_table(given)
+
+    def kind(self) -> Kind:
+        """A new one, for one run in this process."""
+        arguments: dict[str, object] = {}
+        if (table := self.table()) is not None:
+            arguments["table"] = table
+        if (function := self.definition.function) is not None:
+            arguments["fn"] = function if self.wrap is None else self.wrap(function)
+        kind: Kind = self.settings.make_kind(**arguments)
+        return kind

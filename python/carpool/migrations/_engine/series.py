@@ -1,0 +1,92 @@
+"""Migrations one after another, until one of them does not finish."""
+
+import asyncio
+import contextlib
+from collections.abc import Sequence
+from dataclasses import replace
+
+from carpool.migrations._engine.control import status_of
+from carpool.migrations._engine.options import RunOptions
+from carpool.migrations._engine.recipe import Recipe
+from carpool.migrations._engine.remote import RemoteRunner
+from carpool.migrations._engine.runner import Ending, Runner
+from carpool.migrations._engine.session import Session
+from carpool.migrations._engine.state import load_names
+from carpool.migrations._engine.stopping import within_grace
+from carpool.migrations._model.errors import (
+    MigrationFailedError,
+    MigrationIncompleteError,
+    RunCancelled,
+    SetupError,
+)
+from carpool.migrations._model.status import Status
+
+# The statuses of those that were not reached are not worth a long wait.
+_LAST_LOOK_SECONDS = 2
+
+
+async def run_series(
+    session: Session, recipes: Sequence[Recipe], options: RunOptions
+) -> list[Status]:
+    """Raises `MigrationFailedError` or `MigrationIncompleteError`, with a status for each."""
+    if options.shards > 1 and session.store.single_writer:
+        raise SetupError("shards do not work on SQLite, which has one writer at a time")
+    statuses: list[Status] = []
+    with contextlib.ExitStack() as cleanup:
+        if options.max_time is not None:
+            reason, loop = RunCancelled("reached max_time"), asyncio.get_running_loop()
+            cleanup.callback(loop.call_later(options.max_time, session.stop.abort, reason).cancel)
+        # A stop only ends the wait for a connection, and is then seen by the first run.
+        with session.explained(), contextlib.suppress(RunCancelled):
+            async with within_grace(session.stop):
+                await session.retrying(lambda: load_names(session.store))
+        for place, recipe in enumerate(recipes, 1):
+            try:
+                status, unfinished = await _run_one(session, recipe, options, statuses)
+            except MigrationFailedError as error:
+                error.statuses = [*statuses, error.status, *await _look(session, recipes[place:])]
+                raise
+            statuses.append(status)
+            if unfinished:
+                message = f"{recipe.name} is not finished: it {unfinished}. {_advice(status)}"
+                statuses += await _look(session, recipes[place:])
+                raise MigrationIncompleteError(message, statuses)
+    return statuses
+
+
+async def _run_one(
+    session: Session, recipe: Recipe, options: RunOptions, earlier: Sequence[Status]
+) -> Ending:
+    # Only a dry run leaves a preview.
+    undone = tuple(status.name for status in earlier if status.preview is not None)
+    runner = RemoteRunner if recipe.settings.remote else Runner
+    try:
+        return await runner(session, recipe, replace(options, undone=undone)).run()
+    except (MigrationFailedError, SetupError) as error:
+        if undone:
+            excuse = (
+                f"In this dry run, {recipe.name} ran without the changes of {', '.join(undone)}. "
+                "If it needs them, run those for real first."
+            )
+            error.args = (f"{error}\n{excuse}",)
+            if isinstance(error, MigrationFailedError):
+                error.status = replace(error.status, error=str(error), note=excuse)
+        raise
+
+
+def _advice(status: Status) -> str:
+    if status.state != "partial":
+        return "Run again to go on."
+    return (
+        "List them with skipped() or `carpool skipped`. Mend them and run again, or finish "
+        "without them with accept_skipped=True (--accept-skipped)."
+    )
+
+
+async def _look(session: Session, recipes: Sequence[Recipe]) -> list[Status]:
+    statuses = [Status(name=recipe.name) for recipe in recipes]
+    with contextlib.suppress(Exception):
+        async with asyncio.timeout(_LAST_LOOK_SECONDS):
+            for place, recipe in enumerate(recipes):
+                statuses[place] = await status_of(session.hurried(), recipe.name, recipe)
+    return statuses

@@ -1,0 +1,165 @@
+"""A migration's stored state at one moment, and the status that follows from it."""
+
+import json
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime, timedelta
+from typing import Self
+
+from carpool.migrations._model.checkpoint import Checkpoint, Position
+from carpool.migrations._model.cursor import Cursor
+from carpool.migrations._model.plan import Plan, digest
+from carpool.migrations._model.state import Record
+from carpool.migrations._model.status import State, Status
+
+_LIVE = "running", "paused"
+
+
+@dataclass(frozen=True)
+class Stored:
+    name: str
+    record: Record | None = None  # in `migrations`
+    checkpoints: tuple[Checkpoint, ...] = ()  # in the order of their turns
+    skipped: int = 0
+    run: Record | None = None  # in `runs`
+    now: int = 0  # by the database's clock
+    leased: bool = False
+
+    @property
+    def scanned(self) -> bool:
+        """The last checkpoint is what ends the scan, whatever became of its runner."""
+        return bool(self.checkpoints) and all(each.done for each in self.checkpoints)
+
+    @property
+    def done(self) -> bool:
+        accepted = self.record is not None and self.record["state"] == "done"
+        return self.scanned and (accepted or not self.skipped)
+
+    @property
+    def moved(self) -> bool:
+        return any(each.position is not None for each in self.checkpoints)
+
+    @property
+    def processed(self) -> int:
+        return sum(each.processed for each in self.checkpoints)
+
+    @property
+    def batches(self) -> int:
+        return sum(each.batches for each in self.checkpoints)
+
+    @property
+    def limits(self) -> dict[str, float]:
+        return dict(json.loads(self.record["limits"])) if self.record else {}
+
+    @property
+    def table(self) -> str | None:
+        """The table that it ran on, which every format keeps in the same place."""
+        return json.loads(self.record["plan"]).get("table") if self.record else None
+
+    @property
+    def is_remote(self) -> bool:
+        return self.record is not None and json.loads(self.record["plan"]).get("action") == "remote"
+
+    @property
+    def batch_size(self) -> int | None:
+        latest = self._latest()
+        return None if latest is None else latest.batch_size
+
+    def current(self) -> list[Checkpoint]:
+        """The unfinished checkpoints whose turn it is."""
+        left = [each for each in self.checkpoints if not each.done]
+        return [each for each in left if each.turn == left[0].turn]
+
+    def to_scan(self) -> list[Checkpoint]:
+        """The same, but none once only the verification is left."""
+        return [each for each in self.current() if not each.verifying]
+
+    def is_cut(self, checkpoint: Checkpoint) -> bool:
+        """Whether this checkpoint's range is cut into shards."""
+        return sum(each.turn == checkpoint.turn for each in self.checkpoints) > 1
+
+    def uppers(self) -> list[Position | None]:
+        """Each range's upper end, which is that of its last shard."""
+        return list({each.range_index: each.upper for each in self._first_pass()}.values())
+
+    def after(self, new: Checkpoint) -> Self:
+        """The state once `new` is saved."""
+        checkpoints = tuple(new if each.part == new.part else each for each in self.checkpoints)
+        return replace(self, checkpoints=checkpoints, now=new.updated_at)
+
+    def status(self) -> Status:
+        record, checkpoints = self.record, self.checkpoints
+        if record is None or not checkpoints:
+            return Status(name=self.name)
+        state, latest = self._state(record["state"]), self._latest()
+        # Skipped rows are accepted some time after the last checkpoint.
+        ended = record["ended_at"] if self.skipped else self._updated_at()
+        status = Status(
+            name=self.name,
+            state=state,
+            processed=self.processed,
+            changed=sum(each.changed for each in checkpoints),
+            skipped=self.skipped,
+            batches=self.batches,
+            retries=sum(each.retries for each in checkpoints),
+            batch_size=self.batch_size,
+            limiting=None if latest is None else latest.limiting,
+            limits=self.limits,
+            range_index=self._left_to_scan()[0].range_index,
+            cursor=self._cursor(record) if self.moved else None,
+            error=record["error"],
+            started_at=_moment(record["started_at"]),
+            finished_at=_moment(ended) if state == "done" else None,
+            total=self.run and self.run["total"],
+        )
+        return self._with_runner(status, self.run) if self.run and state in _LIVE else status
+
+    def _state(self, written: State) -> State:
+        if self.done:
+            return "done"
+        if written in _LIVE and not self.leased:
+            return "partial" if self.scanned else "interrupted"
+        return written
+
+    def _with_runner(self, status: Status, run: Record) -> Status:
+        status = replace(status, runner=run["runner"], waiting_for=run["waiting_for"])
+        if status.waiting_for or status.state == "paused":
+            return status
+        # A function that blocks keeps its runner from saying so, and the reader has to tell.
+        silence = self.now - max(self._updated_at(), run["mark_at"])
+        if silence > run["stuck_after"]:
+            stuck = f"a batch that is stuck: none has ended for {silence / 1000:,.0f} s"
+            return replace(status, waiting_for=stuck)
+        rows, elapsed = status.processed - run["mark_processed"], self.now - run["mark_at"]
+        if rows <= 0:
+            return status
+        rate = 1000 * rows / max(elapsed, 1)
+        if status.total is None:
+            return replace(status, rate=rate)
+        eta = timedelta(seconds=max(status.total - status.processed, 0) / rate)
+        return replace(status, rate=rate, eta=eta)
+
+    def _updated_at(self) -> int:
+        return max(each.updated_at for each in self.checkpoints)
+
+    def _latest(self) -> Checkpoint | None:
+        """The checkpoint whose batch size is the most recent."""
+        sized = (each for each in self.checkpoints if each.batch_size is not None)
+        return max(sized, key=lambda each: (each.updated_at, each.part), default=None)
+
+    def _first_pass(self) -> list[Checkpoint]:
+        return [each for each in self.checkpoints if not each.verifying]
+
+    def _left_to_scan(self) -> list[Checkpoint]:
+        return self.to_scan() or self._first_pass()[-1:]
+
+    def _cursor(self, record: Record) -> str:
+        left, version, plan = self._left_to_scan(), record["format_version"], record["plan"]
+        # Where a range is cut into shards, the rows between these intervals are done.
+        cut = self.is_cut(left[0])
+        intervals = [[each.position, each.upper if cut else None] for each in left]
+        scan_digest = digest(plan) if version == 1 else Plan.loads(plan).scan_digest
+        return Cursor(version, scan_digest, left[0].range_index, intervals).dumps()
+
+
+def _moment(milliseconds: int | None) -> datetime | None:
+    return None if milliseconds is None else datetime.fromtimestamp(milliseconds / 1000, UTC)
