@@ -1,6 +1,7 @@
 """Migrations and hooks that many tests share."""
 
 import contextlib
+import itertools
 import os
 import subprocess
 import sys
@@ -9,12 +10,19 @@ from pathlib import Path
 import pytest
 
 from carpool import Signal
-from carpool.migrations import MigrationFailedError
+from carpool.migrations import MigrationFailedError, Migrations
 
 
 def increment(ctx, row):
     """Not idempotent, so a row that is handled twice or never shows it."""
     return {"n": row["n"] + 1}
+
+
+def counting(url, **options):
+    """One migration, "m", that increments every row of "items"."""
+    migrations = Migrations(url, **options)
+    migrations.define("m", "items")(increment)
+    return migrations
 
 
 def stop_after(batches):
@@ -32,6 +40,23 @@ def failure(migrations, *names, match=None, **options):
     with pytest.raises(MigrationFailedError, match=match) as caught:
         migrations.run_sync(*names, **options)
     return caught.value
+
+
+def losing_commits(db, monkeypatch, *, landed):
+    """Cut the connection at every third commit, just before it or just after it has `landed`."""
+    store = type(Migrations(db.url)._address(None).store())
+    commit, calls = store.commit, itertools.count()
+
+    async def unlucky(self):
+        if next(calls) % 3:
+            return await commit(self)
+        if landed:
+            await commit(self)
+        db.kill_connections()
+        # The error that the store really gives, as if it had come instead of the commit's reply.
+        await (self.load("migrations") if landed else commit(self))
+
+    monkeypatch.setattr(store, "commit", unlucky)
 
 
 @contextlib.contextmanager

@@ -12,6 +12,7 @@ from carpool.migrations._model.errors import (
     MigrationIncompleteError,
     RefusedError,
     SetupError,
+    UnknownNameError,
     UnreachableError,
 )
 from carpool.migrations._model.specs import Limits, Progress, Range
@@ -39,6 +40,7 @@ __all__ = [
     "SetupError",
     "SkippedRow",
     "Status",
+    "UnknownNameError",
     "UnreachableError",
     "defining_only",
     "observe_progress",

@@ -14,17 +14,11 @@ from carpool import Signal, current_context
 from carpool.migrations import Limits, MigrationIncompleteError, Migrations, Range
 from carpool.migrations._engine import lease as _lease
 from carpool.migrations._engine.session import connected
-from carpool.migrations.stores._sqlite import store as _sqlite
+from carpool.migrations.stores._sqlite import connection as _sqlite
 from carpool.resilience import Retry
-from tests.migrations.helpers import failure, increment, runner_process
+from tests.migrations.helpers import counting, failure, increment, losing_commits, runner_process
 from tests.servers import wait_until
 from tests.servers.postgres import pgbouncer
-
-
-def counting(url, **options):
-    migrations = Migrations(url, **options)
-    migrations.define("m", "items")(increment)
-    return migrations
 
 
 def state(migrations):
@@ -53,7 +47,7 @@ def test_a_new_run_waits_out_a_dead_runners_lease(db):
     assert db.column() == [1] * 3000
 
 
-@pytest.mark.skipif(not hasattr(signal, "SIGSTOP"), reason="needs SIGSTOP")
+@pytest.mark.posix
 def test_a_frozen_runner_that_wakes_changes_nothing(server_db):
     server_db.items(3000)
     with runner_process(server_db.url, 2) as frozen:
@@ -300,19 +294,7 @@ def test_a_connection_killed_in_a_batch(server_db):
 def test_a_connection_killed_around_every_commit(server_db, monkeypatch, landed):
     server_db.items(30)
     migrations, seen = counting(server_db.url), []
-    store = type(migrations._address(None).store())
-    commit, calls = store.commit, iter(range(10**6))
-
-    async def unlucky(self):
-        if next(calls) % 3:
-            return await commit(self)
-        if landed:
-            await commit(self)
-        server_db.kill_connections()
-        # The error that the store really gives, as if it had come instead of the commit's reply.
-        await (self.load("migrations") if landed else commit(self))
-
-    monkeypatch.setattr(store, "commit", unlucky)
+    losing_commits(server_db, monkeypatch, landed=landed)
     (status,) = migrations.run_sync(fixed_batch_size=5, on_batch=lambda s: seen.append(s.processed))
     assert server_db.column() == [1] * 30
     assert (status.state, seen) == ("done", [5, 10, 15, 20, 25, 30])

@@ -14,7 +14,6 @@ from carpool.migrations import (
 from carpool.migrations._engine import history as _history
 from carpool.migrations._engine import loop as _loop
 from carpool.migrations._kinds import meter as _meter
-from carpool.migrations._kinds.rows import batch as _rows
 from tests.migrations.helpers import failure, increment, stop_after
 from tests.servers import wait_until
 
@@ -23,8 +22,7 @@ from tests.servers import wait_until
 def spend(monkeypatch):
     """Makes the meter's time pass only when the test says so."""
     now = [0.0]
-    for module in _meter, _rows:
-        monkeypatch.setattr(module, "perf_counter", lambda: now[0])
+    monkeypatch.setattr(_meter, "perf_counter", lambda: now[0])
 
     def spend(seconds):
         now[0] += seconds

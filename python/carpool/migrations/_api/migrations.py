@@ -150,7 +150,7 @@ class Migrations(Definitions):
         Args:
             migrations: Definitions, or their names.
             url: Another database.
-            fixed_batch_size: Neither adapt the size nor end a batch early. A failure still halves it.
+            fixed_batch_size: Do not adapt the size or end a batch early. A failure still halves it.
             dry_run: True runs one batch of each migration and rolls it back, and `Status.preview`
                 lists its changes. `"all"` does so with every batch, and `Status.failures` lists
                 the rows that would fail. Sequences still advance, and outside calls are made.

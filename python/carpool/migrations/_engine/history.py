@@ -1,5 +1,6 @@
 """The attempts of a migration, as `Migrations.history` gives them."""
 
+import itertools
 import json
 import time
 from collections.abc import Mapping, Sequence
@@ -46,7 +47,7 @@ async def load_history(store: StateStore, stored: Stored) -> npt.NDArray[np.void
     records = await store.load("history", name=stored.name)
     records.sort(key=lambda each: (each["part"], each["attempt"]))
     # Times are only as exact as a round trip, so within a part the numbers decide.
-    for before, record in zip(records, records[1:], strict=False):
+    for before, record in itertools.pairwise(records):
         if before["part"] == record["part"]:
             record["started_at"] = max(record["started_at"], before["started_at"])
     records = sorted(records, key=lambda each: each["started_at"])[-HISTORY_LENGTH:]

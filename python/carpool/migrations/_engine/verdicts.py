@@ -72,7 +72,8 @@ async def last_word(opened: Opened, setback: Setback, request: Request) -> Fatal
             return FirstRowFails.of(error.__cause__ or error, key, place)
         reason, advice = _too_much(opened, setback)
         failure = FirstRowFails(reason, key, place, advice)
-    failure.__cause__ = error
+    private = isinstance(error, OverLimit)
+    failure.__cause__ = LimitExceededError(setback.metric, str(error)) if private else error
     return failure
 
 

@@ -43,7 +43,7 @@ class Job:
     pause: float
 
     def pack(self) -> bytes:
-        """Pickle it with the code of the function's module, which a worker may be unable to import."""
+        """Pickle it with the code of the function's module, which a worker may not have."""
         original, table = self.recipe.definition, self.recipe.table()
         module = sys.modules.get(getattr(original.function, "__module__", ""))
         name = getattr(original.function, "__qualname__", "")

@@ -1,0 +1,65 @@
+"""Dry runs of every batch, and of a series."""
+
+from carpool.migrations import Limits, Migrations, Status
+from carpool.migrations._engine import dry_run as _dry_run
+from tests.migrations.helpers import counting, failure, increment
+
+
+def test_a_dry_run_of_every_batch(db, migrations, monkeypatch):
+    monkeypatch.setattr(_dry_run, "_MOST_CHANGES", 12)
+    monkeypatch.setattr(_dry_run, "_MOST_FAILURES", 2)
+    db.items(50)
+
+    @migrations.define("m", "items")
+    def fragile(ctx, row):
+        return {"n": 1 // (row[db.key] % 15 != 0)}
+
+    (status,) = migrations.run_sync(dry_run="all", fixed_batch_size=10)
+    assert (status.processed, status.changed, status.skipped) == (50, 47, 3)
+    assert [(row.key, row.error.partition(":")[0]) for row in status.failures] == [
+        (15, "ZeroDivisionError"),
+        (30, "ZeroDivisionError"),
+    ]
+    assert [(change.key, change.before["n"]) for change in status.preview] == [
+        (key, 0) for key in range(1, 13)
+    ]
+    assert (db.column(), db.tables()) == ([0] * 50, {"items"})
+    assert migrations.status_sync() == [Status(name="m")]
+
+
+def test_a_dry_run_of_every_batch_lists_rows_that_cannot_fit(db):
+    db.items(9, body=lambda key: "x" * (5000 if key in (4, 9) else 1))
+    (status,) = counting(db.url, limits=Limits(bytes_read=2000)).run_sync(dry_run="all")
+    assert (status.processed, status.changed) == (9, 7)
+    assert [row.key for row in status.failures] == [4, 9]
+    assert "bytes_read" in status.failures[0].error
+
+
+def test_a_dry_run_of_a_partial_migration_tries_its_skipped_rows(db, migrations):
+    db.items(9)
+    bad = {2, 7}
+    migrations.define("m", "items", skip_on=ZeroDivisionError)(
+        lambda ctx, row: {"n": 1 // (row[db.key] not in bad)}
+    )
+    before = migrations.run_sync(check=False)
+    bad.remove(7)
+    (status,) = migrations.run_sync(dry_run="all")
+    assert ([c.key for c in status.preview], [row.key for row in status.failures]) == ([7], [2])
+    assert migrations.status_sync() == before
+
+
+def test_a_dry_run_says_that_a_migration_lacked_the_changes_before_it(sqlite):
+    sqlite.items(3)
+    migrations = Migrations(sqlite.url)
+    migrations.define("first", "items")(increment)
+    migrations.define("second", "items")(increment)
+    migrations.define("third", "items")(lambda ctx, row: {"n": 10 // row["n"]})
+    error = failure(
+        migrations, dry_run=True, match="third ran without the changes of first, second"
+    )
+    first, second, third = error.statuses
+    assert "without" not in first.note
+    assert second.note.endswith("without the changes of first")
+    assert third.error == str(error)
+    migrations.run_sync("first", "second")
+    assert "without" not in migrations.run_sync(dry_run=True)[2].note
