@@ -1,5 +1,6 @@
-"""The `carpool` command. Its flags are public; nothing in this package is."""
+"""The `carpool` command, and `execute`, which offers its commands under another program."""
 
-from carpool.cli._commands import main as main
+from carpool.cli._app import execute
+from carpool.cli._app import main as main
 
-__all__: list[str] = []
+__all__ = ["execute"]

@@ -1,226 +1,207 @@
-"""The commands, their flags, and the exit status."""
+"""The commands. A context's `obj` holds the `Migrations` objects, if the caller found them."""
 
-import asyncio
 import contextlib
-import io
-import math
 import os
-import signal
-import sys
-from collections.abc import Iterator
-from importlib.metadata import version
+from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, NoReturn, TypeAlias
+from typing import Annotated
 
 import typer
 
-from carpool._core.durations import to_seconds
-from carpool.cli import _demo, _loading, _plot, _report, _series, _watch
-from carpool.cli._terminal import Exit, console, printable, say, stdout_to_stderr
-from carpool.migrations import Migrations
-from carpool.migrations._model.errors import SetupError
-from carpool.migrations._model.specs import checked_name
-from carpool.migrations.stores._urls import ENVIRONMENT_VARIABLE, checked_url
+from carpool.cli import _demo, _loading, _plot, _report
+from carpool.cli import _flags as flags
+from carpool.cli._choosing import knowing
+from carpool.cli._cluster import cluster
+from carpool.cli._series import run_command
+from carpool.cli._status import status_command
+from carpool.cli._terminal import Exit, Terminal, printable, stdout_to_stderr
+from carpool.migrations import Migrations, SetupError, Status
 
-# What typer returns for a KeyboardInterrupt.
-_TYPER_INTERRUPTED = 130
-
-app = typer.Typer(
-    help="Run and inspect online data migrations.",
-    epilog="Exit status: 0 done, 1 failed, 2 wrong usage, 3 not finished.",
-    add_completion=False,
-    rich_markup_mode=None,
-    pretty_exceptions_enable=False,
-    context_settings={"help_option_names": ["-h", "--help"]},
-)
-
-Name: TypeAlias = Annotated[str, typer.Argument(metavar="NAME", help="The migration.")]
-Names: TypeAlias = Annotated[
-    list[str] | None, typer.Argument(metavar="NAME", help="Migrations; by default all.")
-]
-Database: TypeAlias = Annotated[
-    str | None,
-    typer.Option(
-        "--db",
-        metavar="URL",
-        help="sqlite:///path or a path, postgresql://... or mongodb://... By default the URL in "
-        f"the file that is run, or else ${ENVIRONMENT_VARIABLE}.",
-    ),
-]
-StateSchema: TypeAlias = Annotated[
-    str | None, typer.Option(metavar="SCHEMA", help="Where PostgreSQL keeps carpool's tables.")
-]
-Json: TypeAlias = Annotated[
-    bool, typer.Option("--json", help="Print a list of statuses, and nothing else, on stdout.")
-]
+_ACTIVE = "running", "paused"
 
 
-def _show_version(asked: bool) -> None:
-    if asked:
-        print(f"carpool {version('carpool')}")
-        raise typer.Exit
-
-
-@app.callback()
-def _carpool(
-    _: Annotated[
-        bool, typer.Option("--version", callback=_show_version, help="Show the version and exit.")
-    ] = False,
-) -> None:
-    pass
-
-
-@app.command()
 def run(
-    target: Annotated[
+    context: typer.Context,
+    file: Annotated[
         str, typer.Argument(metavar="FILE_OR_MODULE", help="Where the migrations are defined.")
     ],
-    names: Names = None,
-    db: Database = None,
-    state_schema: StateSchema = None,
-    dry_run: Annotated[
-        bool, typer.Option("--dry-run", help="Show one batch of each, and roll it back.")
-    ] = False,
-    reset: Annotated[
-        bool, typer.Option("--reset", help="Start the named migrations over.")
-    ] = False,
-    fixed_batch_size: Annotated[
-        int | None, typer.Option(metavar="N", min=1, help="Use this size instead of adapting.")
-    ] = None,
-    cursor: Annotated[
-        str | None, typer.Option(metavar="C", help="Start from a cursor of status --json.")
-    ] = None,
-    pause: Annotated[
-        str | None, typer.Option(metavar="DURATION", help="Rest between batches, such as 50ms.")
-    ] = None,
-    shards: Annotated[
-        int | None, typer.Option(metavar="N", min=1, help="Run this many key intervals at once.")
-    ] = None,
-    scheduler: Annotated[
-        str | None,
-        typer.Option(metavar="ADDRESS", help="Run shards on Dask; by default one for each worker."),
-    ] = None,
-    as_json: Json = False,
+    names: flags.Names = None,
+    db: flags.Database = None,
+    state_schema: flags.StateSchema = None,
+    dry_run: flags.DryRun = False,
+    dry_run_all: flags.DryRunAll = False,
+    reset: flags.Reset = False,
+    cursor: flags.Cursor = None,
+    accept_skipped: flags.AcceptSkipped = False,
+    fixed_batch_size: flags.FixedBatchSize = None,
+    pause: flags.Pause = None,
+    max_time: flags.MaxTime = None,
+    max_lag: flags.MaxLag = None,
+    replicas: flags.Replicas = None,
+    shards: flags.Shards = None,
+    scheduler: flags.Scheduler = None,
+    as_json: flags.Json = False,
 ) -> Exit:
-    """Run migrations in order. Finished ones are skipped, and partial ones resume."""
-    if reset and not names:
-        raise SetupError("--reset needs the names of the migrations to start over")
+    """Run migrations in order. Finished ones are skipped, and unfinished ones resume."""
+    if replicas and max_lag is None:
+        raise SetupError("--replica needs --max-lag, which says how far behind it may be")
+    found = _find(context, file, db, state_schema, as_json)
     with contextlib.ExitStack() as stack:
-        if as_json:
-            stack.enter_context(stdout_to_stderr())
-        migrations = _pointed(_loading.load(target), db, state_schema)
-        chosen = [migrations._definition(name).name for name in names or migrations._definitions]
-        chosen = list(dict.fromkeys(chosen))
-        if cursor is not None and len(chosen) != 1:
-            raise SetupError("--cursor belongs to one migration, so name exactly one")
-        rest = None if pause is None else _seconds(pause, "--pause")
         executor, workers = None, 1
         if scheduler is not None:
-            executor, workers = stack.enter_context(_series.cluster(scheduler))
-        statuses, outcome = asyncio.run(
-            _series.run_series(
-                migrations,
-                chosen,
-                dry_run=dry_run,
-                reset=reset,
-                fixed_batch_size=fixed_batch_size,
-                cursor=cursor,
-                pause=rest,
-                shards=shards or max(workers, 1),
-                executor=executor,
-            )
+            executor, workers = stack.enter_context(cluster(scheduler))
+        return run_command(
+            found,
+            names,
+            as_json=as_json,
+            dry_run="all" if dry_run_all else dry_run,
+            reset=reset,
+            cursor=cursor,
+            accept_skipped=accept_skipped,
+            fixed_batch_size=fixed_batch_size,
+            pause=pause,
+            max_time=max_time,
+            max_lag=max_lag,
+            replicas=replicas or None,
+            shards=shards or max(workers, 1),
+            executor=executor,
         )
-    if as_json:
-        print(_report.as_json(statuses))
-    return outcome
 
 
-@app.command()
 def status(
-    names: Names = None,
-    db: Database = None,
-    state_schema: StateSchema = None,
-    watch: Annotated[
-        bool, typer.Option("--watch", help="Keep it up to date until all are done, or Ctrl-C.")
-    ] = False,
-    as_json: Json = False,
+    context: typer.Context,
+    names: flags.Names = None,
+    file: flags.File = None,
+    db: flags.Database = None,
+    state_schema: flags.StateSchema = None,
+    check: flags.Check = False,
+    watch: flags.Watch = False,
+    as_json: flags.Json = False,
+) -> Exit:
+    """Show where migrations stand. With --file, also those that have not started."""
+    found = _find(context, file, db, state_schema, as_json)
+    return status_command(found, names, watch=watch, check=check, as_json=as_json)
+
+
+def _request(
+    verb: str,
+    help_: str,
+    send: Callable[[Migrations, str], Status],
+    effect: Callable[[Status], str],
+) -> Callable[..., None]:
+    """A command that asks one thing of one migration, and says what that did."""
+
+    def command(
+        context: typer.Context,
+        name: flags.Name,
+        file: flags.File = None,
+        db: flags.Database = None,
+        state_schema: flags.StateSchema = None,
+        as_json: flags.Json = False,
+    ) -> None:
+        found = _find(context, file, db, state_schema, as_json)
+        statuses = [send(migrations, name) for migrations in knowing(found, name)]
+        if as_json:
+            print(_report.as_json(statuses))
+        else:
+            Terminal().say("\n".join(f"{printable(name)} {effect(each)}" for each in statuses))
+
+    command.__name__, command.__doc__ = verb, help_
+    return command
+
+
+def _if_active(effect: str) -> Callable[[Status], str]:
+    return lambda status: effect if status.state in _ACTIVE else f"is not running ({status.state})"
+
+
+cancel = _request(
+    "cancel",
+    "Stop a running migration after its batch. The next run resumes it.",
+    lambda migrations, name: migrations.cancel_sync(name),
+    _if_active("will stop after its batch"),
+)
+pause = _request(
+    "pause",
+    "Have a running migration wait, holding no lock, until it is resumed.",
+    lambda migrations, name: migrations.pause_sync(name),
+    _if_active("will wait after its batch, until it is resumed"),
+)
+resume = _request(
+    "resume",
+    "Let a paused migration go on.",
+    lambda migrations, name: migrations.resume_sync(name),
+    _if_active("goes on"),
+)
+forget = _request(
+    "forget",
+    "Remove a migration's progress, so that the next run starts it over.",
+    lambda migrations, name: migrations.forget_sync(name),
+    lambda _: "is forgotten. The rows that it changed stay as they are.",
+)
+
+
+def skipped(
+    context: typer.Context,
+    name: flags.Name,
+    file: flags.File = None,
+    db: flags.Database = None,
+    state_schema: flags.StateSchema = None,
+    as_json: flags.Json = False,
 ) -> None:
-    """Show where migrations stand."""
-    migrations = _pointed(Migrations(), db, state_schema)
-    _watch.show(lambda: migrations.status_sync(*names or ()), watch=watch, as_json=as_json)
+    """List the rows that a migration skipped, or that do not meet its verify."""
+    found = _find(context, file, db, state_schema, as_json)
+    rows = [row for migrations in knowing(found, name) for row in migrations.skipped_sync(name)]
+    if as_json:
+        print(_report.as_json(rows))
+    else:
+        lines = "\n".join(map(_report.skipped_row, rows))
+        Terminal().say(lines or f"{printable(name)} has no skipped rows")
 
 
-@app.command()
-def cancel(name: Name, db: Database = None, state_schema: StateSchema = None) -> None:
-    """Stop a running migration after its batch. The next run resumes it."""
-    state = _pointed(Migrations(), db, state_schema).cancel_sync(name).state
-    effect = "will stop after its batch" if state == "running" else f"is not running ({state})"
-    say(console(sys.stdout), f"{printable(name)} {effect}")
-
-
-@app.command()
 def plot(
-    name: Name,
+    context: typer.Context,
+    name: flags.Name,
     output: Annotated[
         Path, typer.Option("-o", "--output", metavar="FILE", help="A .png, .svg or .pdf to write.")
     ],
-    db: Database = None,
-    state_schema: StateSchema = None,
+    file: flags.File = None,
+    db: flags.Database = None,
+    state_schema: flags.StateSchema = None,
 ) -> None:
     """Draw the batch size, and each metric's share of its limit."""
-    migrations = _pointed(Migrations(), db, state_schema)
-    limits = asyncio.run(migrations._stored_limits(name))
-    _plot.draw(name, migrations.history_sync(name), limits, output.expanduser())
-    say(console(sys.stdout), f"Wrote {output}")
+    migrations = knowing(_find(context, file, db, state_schema), name)[0]
+    (now,) = migrations.status_sync(name)
+    _plot.draw(name, migrations.history_sync(name), now.limits, Path(os.path.expanduser(output)))
+    Terminal().say(f"Wrote {output}")
 
 
-@app.command()
 def demo() -> None:
     """Show a Batcher and a migration at work on real data."""
-    _demo.run(console(sys.stdout))
+    _demo.run(Terminal())
 
 
-def _pointed(migrations: Migrations, db: str | None, state_schema: str | None) -> Migrations:
-    if db is not None:
-        migrations._url = checked_url(db)
-    if state_schema is not None:
-        with _as_usage():
-            migrations._state_schema = checked_name(state_schema, "--state-schema")
-    if migrations._url is None and not os.environ.get(ENVIRONMENT_VARIABLE):
-        raise SetupError(f"no database is given. Pass --db URL, or set {ENVIRONMENT_VARIABLE}.")
-    return migrations
+ON_MIGRATIONS: list[Callable[..., object]] = [
+    *(run, status, cancel, pause, resume, forget, skipped, plot)
+]
 
 
-def _seconds(text: str, flag: str) -> float:
-    """A command line has only text, so here a bare number is seconds, as a number is in Python."""
-    duration: float | str = text
-    with contextlib.suppress(ValueError):
-        duration = number if math.isfinite(number := float(text)) else text
-    with _as_usage():
-        return to_seconds(duration, flag)
-
-
-@contextlib.contextmanager
-def _as_usage() -> Iterator[None]:
+def _find(
+    context: typer.Context,
+    file: str | None,
+    db: str | None,
+    state_schema: str | None,
+    as_json: bool = False,
+) -> list[Migrations]:
+    """The objects to work on, pointed at the database that the flags name."""
+    # First, so that the pieces of a URL that the shell has split are not taken for names.
+    found: list[Migrations] = [Migrations(db)]
+    if context.obj is not None:
+        if not (found := context.obj):
+            raise SetupError("no Migrations object was found")
+    elif file is not None:
+        with stdout_to_stderr(as_json):
+            found = [_loading.load(file, found[0].mask)]
     try:
-        yield
+        return [each.using(db, state_schema=state_schema) for each in found]
     except ValueError as error:
-        raise SetupError(str(error)) from None
-
-
-def main() -> NoReturn:
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    try:
-        outcome = app(sys.argv[1:] or ["--help"], prog_name="carpool", standalone_mode=False)
-    except typer.TyperException as error:
-        _fail(f"{error.format_message()}\nTry 'carpool --help'.", Exit.WRONG_USAGE)
-    except SetupError as error:
-        _fail(str(error), Exit.of(error))
-    sys.exit(Exit.NOT_FINISHED if outcome == _TYPER_INTERRUPTED else outcome)
-
-
-def _fail(message: str, outcome: Exit) -> NoReturn:
-    say(console(sys.stderr), f"carpool: {message}")
-    sys.exit(outcome)
+        raise SetupError(str(error).replace("state_schema", "--state-schema")) from None

@@ -3,31 +3,30 @@
 import importlib
 import importlib.util
 import os
+import re
 import sys
-import traceback
+from collections.abc import Callable
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import ModuleType
 
-from carpool.migrations import Migrations
-from carpool.migrations._api.migrations import IMPORTING
-from carpool.migrations._model.errors import SetupError, unknown
-
-_OURS = str(Path(__file__).parents[1]) + os.sep, str(Path(importlib.__file__).parent), "<"
+from carpool.cli._choosing import unknown
+from carpool.cli._frames import own_frames
+from carpool.migrations import Migrations, SetupError, defining_only
 
 
-def load(target: str) -> Migrations:
+def load(target: str, mask: Callable[[str], str]) -> Migrations:
     """`target` is a path or a module's name, and may end in `:VARIABLE`."""
     source, _, variable = target.rpartition(":")
     if not (source and variable.isidentifier()) or os.path.exists(target):
         source, variable = target, ""
-    module = _import(source)
+    module = _import(source, mask)
     found = {name: each for name, each in vars(module).items() if isinstance(each, Migrations)}
     if variable:
         if variable not in found:
-            raise unknown("Migrations object", variable, found, source)
+            raise unknown(f"Migrations object in {source} named", variable, found)
         found = {variable: found[variable]}
-    used = {each: name for name, each in found.items() if each._definitions}
+    used = {each: name for name, each in found.items() if each.definitions}
     if not used:
         lack = "defines no migration" if found else "has no Migrations object at its top level"
         raise SetupError(f"{source} {lack}")
@@ -37,13 +36,7 @@ def load(target: str) -> Migrations:
     return next(iter(used))
 
 
-def own_frames(error: BaseException) -> list[traceback.FrameSummary]:
-    """The part of a traceback that is in the user's code."""
-    frames = traceback.extract_tb(error.__traceback__)
-    return [frame for frame in frames if not frame.filename.startswith(_OURS)]
-
-
-def _import(source: str) -> ModuleType:
+def _import(source: str, mask: Callable[[str], str]) -> ModuleType:
     path = Path(os.path.expanduser(source))
     is_module = all(part.isidentifier() for part in source.split(".")) and path.suffix != ".py"
     if os.path.isdir(path) and not is_module:
@@ -51,19 +44,18 @@ def _import(source: str) -> ModuleType:
     if not (is_module or os.path.isfile(path)):
         raise _missing("file", source, path)
     sys.path.insert(0, os.getcwd())
-    importing = IMPORTING.set(True)
     try:
-        if os.path.isfile(path) and (path.suffix or not is_module):
-            return _import_file(path.absolute())
-        return importlib.import_module(source)
+        with defining_only():
+            if os.path.isfile(path) and (path.suffix or not is_module):
+                return _import_file(path.absolute())
+            return importlib.import_module(source)
     except (Exception, SystemExit) as error:
         if isinstance(error, ModuleNotFoundError) and f"{source}.".startswith(f"{error.name}."):
             raise _missing("file or module", source, path) from None
-        where = "".join(f" at {f.filename}, line {f.lineno}" for f in own_frames(error)[-1:])
-        reason = f"{type(error).__name__}: {error}"
+        frames = own_frames(error, [source])
+        where = "".join(f" at {frame.filename}, line {frame.lineno}" for frame in frames[-1:])
+        reason = mask(f"{type(error).__name__}: {error}")
         raise SetupError(f"{source} failed to import{where}: {reason}") from None
-    finally:
-        IMPORTING.reset(importing)
 
 
 def _import_file(path: Path) -> ModuleType:
@@ -87,5 +79,9 @@ def _import_file(path: Path) -> ModuleType:
 
 
 def _missing(what: str, source: str, path: Path) -> SetupError:
+    if re.search(r"[@=]|://", source):
+        return SetupError(
+            f"there is no {what} ***. If that is a database's URL, put --db before it."
+        )
     folder = path.parent
     return unknown(what, source, map(str, folder.glob("*.py")) if os.path.isdir(folder) else ())

@@ -1,26 +1,23 @@
 """`carpool plot`: a migration's batch size, and each metric's share of its limit."""
 
+import errno
 from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
 import numpy.typing as npt
 
-from carpool.cli._terminal import printable
-from carpool.migrations._engine.state import history_field
-from carpool.migrations._kinds.meter import amount
-from carpool.migrations._model.errors import SetupError, missing_extra
+from carpool.cli._terminal import needs_extra, printable
+from carpool.migrations import Limits, SetupError
 
 # A rolled-back attempt can be far over a limit, which would flatten everything else.
 _HIGHEST_SHARE = 1.25
 
 
 def draw(name: str, history: npt.NDArray[np.void], limits: Mapping[str, float], path: Path) -> None:
-    try:
+    with needs_extra("plot", "carpool plot"):
         from matplotlib import rc_context, ticker
         from matplotlib.figure import Figure
-    except ImportError as error:
-        raise missing_extra("plot", "carpool plot") from error
     if not len(history):
         raise SetupError(f"{name} has run no batch, so there is nothing to plot")
     attempts, failed = np.arange(1, len(history) + 1), history["outcome"] != "committed"
@@ -40,8 +37,8 @@ def draw(name: str, history: npt.NDArray[np.void], limits: Mapping[str, float], 
         sizes.yaxis.set_minor_formatter(ticker.NullFormatter())
 
         for metric, limit in limits.items():
-            share = np.minimum(history[history_field(metric)] / limit, _HIGHEST_SHARE)
-            label = f"{printable(metric)} ({amount(metric, limit)})"
+            share = np.minimum(_usage(history, metric) / limit, _HIGHEST_SHARE)
+            label = f"{printable(metric)} ({Limits.format(metric, limit)})"
             shares.plot(attempts, share, label=label, **line)
         shares.axhline(1, color="black", linestyle="--", linewidth=0.8, label="limit")
         shares.set(xlabel="attempt", ylabel="share of limit", ylim=(0, _HIGHEST_SHARE + 0.02))
@@ -54,4 +51,11 @@ def draw(name: str, history: npt.NDArray[np.void], limits: Mapping[str, float], 
         try:
             figure.savefig(path, dpi=110, format=path.suffix.removeprefix(".") or "png")
         except (OSError, ValueError) as error:
-            raise SetupError(f"cannot write {path}: {error}") from None
+            kind = OSError if getattr(error, "errno", None) == errno.ENOSPC else SetupError
+            raise kind(f"cannot write {path}: {error}") from None
+
+
+def _usage(history: npt.NDArray[np.void], metric: str) -> npt.NDArray[np.float64]:
+    """A metric whose name clashes with one of the history's own fields has a prefix."""
+    prefixed = f"usage_{metric}"
+    return history[prefixed if prefixed in (history.dtype.names or ()) else metric]

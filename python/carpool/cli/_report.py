@@ -3,46 +3,83 @@
 import dataclasses
 import json
 import math
+import reprlib
 from collections.abc import Mapping, Sequence
-from datetime import date, time
+from datetime import date, time, timedelta
 from typing import Any
 
 from rich.console import Group
 from rich.table import Table
 from rich.text import Text
 
-from carpool.cli._terminal import count, printable, without_passwords
-from carpool.migrations import Change, Status
-from carpool.migrations._model.errors import shown
+from carpool.cli._terminal import count, printable
+from carpool.migrations import Change, SkippedRow, Status
 
-_STYLES = {
-    "done": "green",
-    "running": "cyan",
-    "failed": "red",
-    "cancelled": "yellow",
-    "interrupted": "yellow",
-}
-_PREVIEWED = 20
+_STYLES = {"not_started": "", "done": "green", "running": "cyan", "failed": "red"}
+_LISTED = 20
+
+_short = reprlib.Repr()
+_short.maxstring = _short.maxother = _short.maxlong = 200
+
+
+def style(status: Status) -> str:
+    return _STYLES.get(status.state, "yellow")
 
 
 def summary(status: Status) -> str:
     retries = f", {count(status.retries, 'retry', 'retries')}" if status.retries else ""
-    return (
-        f"{count(status.processed, 'row')} scanned, {status.changed:,} changed, "
-        f"in {count(status.batches, 'batch', 'batches')}{retries}"
-    )
+    return f"{_counts(status)}, in {count(status.batches, 'batch', 'batches')}{retries}"
 
 
-def preview(changes: Sequence[Change]) -> list[str]:
-    lines = [f"  {_change(change)}" for change in changes[:_PREVIEWED]]
-    if (more := len(changes) - _PREVIEWED) > 0:
-        lines.append(f"  and {more:,} more, which --json lists")
+def _counts(status: Status) -> str:
+    skipped = f", {status.skipped:,} skipped" if status.skipped else ""
+    return f"{count(status.processed, 'row')} scanned, {status.changed:,} changed{skipped}"
+
+
+def rows(status: Status) -> str:
+    if not status.total or status.processed > status.total:
+        return count(status.processed, "row")
+    share = 100 * status.processed // status.total
+    return f"{status.processed:,} of {count(status.total, 'row')} ({share}%)"
+
+
+def speed(status: Status) -> list[str]:
+    parts = [f"{status.rate:,.{0 if status.rate >= 10 else 1}f} rows/s"] if status.rate else []
+    if status.eta:
+        parts.append(f"{timedelta(seconds=round(status.eta.total_seconds()))} left")
+    return parts
+
+
+def dry_run(status: Status) -> list[str]:
+    lines = [f"{printable(status.note or status.name)}: {_counts(status)}"]
+    lines += _some([_change(change) for change in status.preview or ()], "--json")
+    if status.failures:
+        lines.append(f"{count(max(status.skipped, len(status.failures)), 'row')} would fail:")
+        lines += _some([*map(skipped_row, status.failures)], "--json")
     return lines
 
 
+def skipped_row(row: SkippedRow) -> str:
+    return printable(f"{row.key!r}: {row.error}")
+
+
+def skipped_rows(skipped: Sequence[SkippedRow]) -> list[str]:
+    return _some([*map(skipped_row, skipped)], "the skipped command")
+
+
+def _some(lines: Sequence[str], lister: str) -> list[str]:
+    more = [f"and {len(lines) - _LISTED:,} more, which {lister} lists"] * (len(lines) > _LISTED)
+    return [f"  {line}" for line in [*lines[:_LISTED], *more]]
+
+
 def _change(change: Change) -> str:
-    row = [] if change.table is None else [change.table, shown(change.key)]
-    values = ", ".join(f"{name} = {shown(value)}" for name, value in (change.values or {}).items())
+    def assignment(name: str, value: object) -> str:
+        before = change.before or {}
+        was = f" (was {_short.repr(before[name])})" if name in before else ""
+        return f"{name} = {_short.repr(value)}{was}"
+
+    row = [] if change.table is None else [change.table, _short.repr(change.key)]
+    values = ", ".join(assignment(*each) for each in (change.values or {}).items())
     return printable(" ".join([change.action, *row]) + (f": {values}" if values else ""))
 
 
@@ -61,23 +98,40 @@ def table(statuses: Sequence[Status], width: int) -> Group:
         counts = status.processed, status.changed, status.batches, status.retries, status.batch_size
         cells = [
             Text(printable(status.name)),
-            Text(status.state, _STYLES.get(status.state, "")),
+            Text(status.state, style(status)),
             *(Text("" if number is None else f"{number:,}") for number in counts),
             Text(printable(status.limiting or "")),
             Text(f"{status.started_at.astimezone():%Y-%m-%d %H:%M}" if status.started_at else ""),
         ]
         grid.add_row(*cells[: len(grid.columns)])
-    errors = [Text("\n" + printable(each.error, keep="\n")) for each in statuses if each.error]
-    return Group(grid, *errors)
+    notes = [Text("\n" + note) for status in statuses for note in _notes(status)]
+    return Group(grid, *notes)
 
 
-def as_json(statuses: Sequence[Status]) -> str:
-    return json.dumps(_plain(statuses))
+def _notes(status: Status) -> list[str]:
+    """What does not fit in a row: how a run is getting on, and what went wrong."""
+    parts = []
+    if status.state != "done" and (status.total or status.runner):
+        parts += [rows(status), *speed(status)]
+    if status.skipped:
+        parts.append(f"{count(status.skipped, 'row')} skipped")
+    if status.runner:
+        parts.append(f"run by {status.runner}")
+    if status.waiting_for:
+        parts.append(f"waiting for {status.waiting_for}")
+    notes = [printable(f"{status.name}: {', '.join(parts)}")] if parts else []
+    return [*notes, printable(status.error, keep="\n")] if status.error else notes
+
+
+def as_json(items: Sequence[Status | SkippedRow]) -> str:
+    return json.dumps(_plain(items))
 
 
 def _plain(value: Any) -> Any:
     """What strict JSON can hold. A preview may have any of a driver's types."""
-    if isinstance(value, Status | Change):
+    if isinstance(value, Status) and value.eta is not None:
+        return _plain(dataclasses.replace(value, eta=None)) | {"eta": value.eta.total_seconds()}
+    if isinstance(value, Status | Change | SkippedRow):
         value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     if isinstance(value, Mapping):
         return {str(key): _plain(item) for key, item in value.items()}
@@ -89,4 +143,4 @@ def _plain(value: Any) -> Any:
         return value.hex()
     if isinstance(value, int | None) or (isinstance(value, float) and math.isfinite(value)):
         return value
-    return without_passwords(str(value))
+    return str(value)

@@ -2,135 +2,168 @@
 
 import asyncio
 import contextlib
+import itertools
 import logging
 import signal
-import sys
-import traceback
+import threading
+import time
 from collections.abc import Iterator, Sequence
-from concurrent.futures import Executor
+from operator import itemgetter
 from typing import Any
 
-from rich.console import Console
-
-from carpool import MigrationFailedError, MigrationIncompleteError, Signal
+from carpool import Signal
 from carpool.cli import _report
-from carpool.cli._loading import own_frames
+from carpool.cli._choosing import to_run
+from carpool.cli._frames import own_traceback
 from carpool.cli._progress import Display
-from carpool.cli._terminal import Exit, console, count, printable, say
-from carpool.migrations import Migrations, Status
-from carpool.migrations._model.errors import SetupError, UnreachableError, missing_extra
-
-# The bar does without a total rather than keep the migration, or a SQLite writer, waiting.
-_COUNTING_SECONDS = 2
-_CONNECT_SECONDS = 10
-
-
-async def run_shown(migrations: Migrations, name: str, out: Console, **options: Any) -> Status:
-    """Run one migration under a progress display."""
-    counted = False
-
-    async def on_batch(status: Status) -> None:
-        nonlocal counted
-        if not counted and status.state == "running":
-            counted = True
-            with contextlib.suppress(Exception):
-                async with asyncio.timeout(_COUNTING_SECONDS):
-                    display.total = await migrations._estimate(name)
-        display.update(status)
-
-    with Display(out, name) as display:
-        (status,) = await migrations.run(name, on_batch=on_batch, **options)
-    return status
+from carpool.cli._terminal import Exit, Terminal, printable, stdout_to_stderr
+from carpool.migrations import (
+    MigrationFailedError,
+    MigrationIncompleteError,
+    Migrations,
+    SetupError,
+    Status,
+)
 
 
-async def run_series(
-    migrations: Migrations, names: Sequence[str], **options: Any
-) -> tuple[list[Status], Exit]:
-    out, errors = console(sys.stdout), console(sys.stderr)
-    statuses = await migrations.status(*names)
-    again = options["reset"] or options["cursor"] is not None
-    with _stopped_by_signals(out) as stop, _logging_to(out) as logged:
-        for place, name in enumerate(names):
-            label = printable(name)
-            if statuses[place].state == "done" and not again:
-                say(out, f"{label}: already done")
-                continue
-            try:
-                status = await run_shown(migrations, name, out, signal=stop, **options)
-            except MigrationFailedError as error:
-                statuses[place] = error.status
-                say(errors, _traceback(error.__cause__) + str(error))
-                return statuses, Exit.FAILED
-            except MigrationIncompleteError as error:
-                (status,) = statuses[place : place + 1] = error.statuses
-                say(out, f"{label}: {status.state}, {_report.summary(status)}", "yellow")
-                say(errors, str(error))
-                return statuses, Exit.NOT_FINISHED
-            except SetupError as error:
-                say(errors, f"carpool: {error}")
-                return statuses, Exit.of(error)
-            except SystemExit as error:
-                # Passing its status on could tell a deploy script that all is done.
-                statuses[place : place + 1] = await migrations.status(name)
-                say(errors, f"{_traceback(error)}{label} is not finished: it raised {error!r}")
-                return statuses, Exit.FAILED
-            statuses[place] = status
-            if status.preview is None:
-                say(out, f"{label}: done, {_report.summary(status)}", "green")
-            elif status.note not in logged:
-                scanned = count(status.processed, "row")
-                say(out, f"{status.note}: {scanned} scanned, {status.changed:,} changed")
-                for line in _report.preview(status.preview):
-                    say(out, line)
-    return statuses, Exit.DONE
+def run_command(
+    found: Sequence[Migrations], names: Sequence[str] | None, *, as_json: bool, **options: Any
+) -> Exit:
+    """Run the named migrations, or all. `options` are those of `Migrations.run`."""
+    if options.get("reset") and not names:
+        raise SetupError("--reset needs the names of the migrations to start over")
+    chosen = to_run(found, names or ())
+    if options.get("cursor") is not None and len(chosen) != 1:
+        raise SetupError("--cursor belongs to one migration, so name exactly one")
+    with stdout_to_stderr(as_json):
+        series = _Series(Terminal(found), chosen, options)
+        outcome = asyncio.run(series.run())
+    if as_json and series.statuses:
+        print(_report.as_json(list(series.statuses.values())))
+    return outcome
 
 
-def _traceback(cause: BaseException | None) -> str:
-    """Where the user's function raised. The message that follows says what."""
-    frames = [] if cause is None else own_frames(cause)
-    lines = ["Traceback (most recent call last):\n", *traceback.format_list(frames)]
-    notes = [f"{note}\n" for note in getattr(cause, "__notes__", ())]
-    return "".join((lines if frames else []) + notes)
+class _Series:
+    def __init__(
+        self, terminal: Terminal, chosen: list[tuple[Migrations, str]], options: dict[str, Any]
+    ) -> None:
+        self._terminal, self._options = terminal, options
+        self._groups = [
+            (migrations, [name for _, name in group])
+            for migrations, group in itertools.groupby(chosen, itemgetter(0))
+        ]
+        self._modules = {migrations.definitions[name].__module__ for migrations, name in chosen}
+        self._started = time.monotonic()
+        self.statuses: dict[tuple[Migrations, str], Status] = {}
+
+    async def run(self) -> Exit:
+        try:
+            for migrations, names in self._groups:
+                self._keep(migrations, await migrations.status(*names))
+            with _stopped_by_signals(self._terminal) as stop, _logging_to(self._terminal) as logged:
+                for migrations, names in self._calls():
+                    if outcome := await self._call(migrations, names, stop, logged):
+                        return outcome
+        except SetupError as error:
+            return self._terminal.refuse(error)
+        return Exit.DONE
+
+    def _calls(self) -> list[tuple[Migrations, list[str]]]:
+        """One at a time, except that a dry run must know whose changes it is running without."""
+        if self._options.get("dry_run"):
+            return self._groups
+        return [(migrations, [name]) for migrations, names in self._groups for name in names]
+
+    async def _call(
+        self, migrations: Migrations, names: list[str], stop: Signal, logged: set[str]
+    ) -> Exit:
+        outcome, complaint = Exit.DONE, ""
+        try:
+            with Display(self._terminal, names[0]) as display:
+                statuses = await migrations.run(
+                    *names, signal=stop, on_batch=display.update, **self._remaining_options()
+                )
+        except MigrationFailedError as error:
+            statuses, outcome = error.statuses, Exit.FAILED
+            complaint = own_traceback(error.__cause__, self._modules) + str(error)
+        except MigrationIncompleteError as error:
+            statuses, outcome, complaint = error.statuses, Exit.NOT_FINISHED, str(error)
+        except SystemExit as error:
+            # Passing its status on could tell a deploy script that all is done.
+            statuses, outcome = await migrations.status(*names), Exit.FAILED
+            label = " or ".join(map(printable, names))
+            complaint = own_traceback(error, self._modules)
+            complaint += f"{label} is not finished: it raised {error!r}"
+        if not outcome and any(status.failures for status in statuses):
+            outcome = Exit.FAILED
+        for status in statuses:
+            await self._tell(migrations, status, logged)
+        self._keep(migrations, statuses)
+        if complaint:
+            self._terminal.complain(complaint)
+        return outcome
+
+    def _remaining_options(self) -> dict[str, Any]:
+        """`max_time` is for the whole series."""
+        if (max_time := self._options.get("max_time")) is None:
+            return self._options
+        left = max_time - (time.monotonic() - self._started)
+        return self._options | {"max_time": max(left, 0)}
+
+    def _keep(self, migrations: Migrations, statuses: Sequence[Status]) -> None:
+        self.statuses |= {(migrations, status.name): status for status in statuses}
+
+    async def _tell(self, migrations: Migrations, status: Status, logged: set[str]) -> None:
+        say, label = self._terminal.say, printable(status.name)
+        if status.preview is not None:
+            if status.note not in logged:
+                say("\n".join(_report.dry_run(status)))
+        elif status.state == "done" and status == self.statuses[migrations, status.name]:
+            say(f"{label}: already done")
+        elif status.state != "failed" and not self._options.get("dry_run"):
+            say(f"{label}: {status.state}, {_report.summary(status)}", _report.style(status))
+            if status.state == "partial":
+                say("\n".join(_report.skipped_rows(await migrations.skipped(status.name))))
 
 
 @contextlib.contextmanager
-def _stopped_by_signals(out: Console) -> Iterator[Signal]:
+def _stopped_by_signals(terminal: Terminal) -> Iterator[Signal]:
     """The first Ctrl-C or SIGTERM stops at a batch boundary, and a Ctrl-C after that at once."""
     loop, stop = asyncio.get_running_loop(), Signal()
 
     def announce() -> None:
         if not stop.aborted:
+            terminal.say("Stopping after this batch. Press Ctrl-C to roll it back.")
             stop.abort()
-            say(out, "Stopping after this batch. Press Ctrl-C to roll it back.")
 
     def handle(*_: object) -> None:
         signal.signal(signal.SIGINT, signal.default_int_handler)
         loop.call_soon_threadsafe(announce)
 
-    before = {number: signal.signal(number, handle) for number in (signal.SIGINT, signal.SIGTERM)}
-    try:
+    with contextlib.ExitStack() as restore:
+        if threading.current_thread() is threading.main_thread():
+            for number in signal.SIGINT, signal.SIGTERM:
+                restore.callback(signal.signal, number, signal.signal(number, handle))
         yield stop
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
 
 
 class _Notices(logging.Handler):
     """Says what the run is waiting for."""
 
-    def __init__(self, out: Console) -> None:
+    def __init__(self, terminal: Terminal) -> None:
         super().__init__()
-        self._out = out
+        self._terminal = terminal
         self.said: set[str] = set()
 
     def emit(self, record: logging.LogRecord) -> None:
         self.said.add(message := record.getMessage())
-        say(self._out, message, "yellow")
+        self._terminal.say(message, "yellow")
 
 
 @contextlib.contextmanager
-def _logging_to(out: Console) -> Iterator[set[str]]:
-    logger, notices = logging.getLogger("carpool"), _Notices(out)
+def _logging_to(terminal: Terminal) -> Iterator[set[str]]:
+    logger, notices = logging.getLogger("carpool"), _Notices(terminal)
+    level, propagate = logger.level, logger.propagate
     logger.setLevel(logging.INFO)
     logger.propagate = False
     logger.addHandler(notices)
@@ -138,23 +171,5 @@ def _logging_to(out: Console) -> Iterator[set[str]]:
         yield notices.said
     finally:
         logger.removeHandler(notices)
-
-
-@contextlib.contextmanager
-def cluster(address: str) -> Iterator[tuple[Executor, int]]:
-    """The executor of a Dask cluster, and how many workers that has."""
-    try:
-        from distributed import Client
-        from distributed.comm.addressing import resolve_address
-    except ImportError as error:
-        raise missing_extra("dask", "--scheduler") from error
-    connect: Any = Client
-    try:
-        # Given an address that it cannot read, a client takes 20 s to clean up after itself.
-        resolve_address(address := address.strip())
-        client = connect(address, timeout=_CONNECT_SECONDS, set_as_default=False)
-    except (OSError, ValueError) as error:
-        kind = UnreachableError if isinstance(error, OSError) else SetupError
-        raise kind(f"cannot connect to the Dask scheduler at {address}: {error}") from None
-    with client:
-        yield client.get_executor(), len(client.nthreads())
+        logger.setLevel(level)
+        logger.propagate = propagate

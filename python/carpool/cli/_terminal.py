@@ -1,20 +1,16 @@
-"""The way out to the user. Names, values and messages stay data, and passwords stay hidden."""
+"""The way out to the user. Names and values stay data, and errors hold no password."""
 
 import contextlib
 import enum
 import os
-import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import TextIO
 
 from rich.console import Console
 from rich.text import Text
 
-from carpool.migrations._model.errors import SetupError, UnreachableError
-from carpool.migrations.stores._urls import hide_password
-
-_MAY_HOLD_PASSWORD = re.compile(r":/+\S+|password\s*=\s*(?:'[^']*'|\S*)", re.IGNORECASE)
+from carpool.migrations import Migrations, SetupError
 
 
 class Exit(enum.IntEnum):
@@ -23,30 +19,37 @@ class Exit(enum.IntEnum):
     WRONG_USAGE = 2
     NOT_FINISHED = 3
 
-    @classmethod
-    def of(cls, error: SetupError) -> "Exit":
-        return cls.FAILED if isinstance(error, UnreachableError) else cls.WRONG_USAGE
+
+class Terminal:
+    """Lines are left unwrapped, so that they can be searched for and copied."""
+
+    def __init__(self, found: Iterable[Migrations] = ()) -> None:
+        self.out, self._errors = _console(sys.stdout), _console(sys.stderr)
+        self._found = list(found) or [Migrations()]
+
+    def say(self, text: str, style: str = "") -> None:
+        self.out.print(Text(printable(text, keep="\n"), style), soft_wrap=True)
+
+    def complain(self, text: str) -> None:
+        """To standard error, without secrets: `text` may quote the user's code and its errors."""
+        for migrations in self._found:
+            text = migrations.mask(text)
+        self._errors.print(Text(printable(text, keep="\n")), soft_wrap=True)
+
+    def refuse(self, error: Exception) -> Exit:
+        """Report what kept a command from its work: the user's mistake, or a broken system."""
+        self.complain(f"carpool: {error}")
+        is_mistake = isinstance(error, ValueError) and not isinstance(error, ConnectionError)
+        return Exit.WRONG_USAGE if is_mistake else Exit.FAILED
 
 
-def without_passwords(text: str) -> str:
-    return _MAY_HOLD_PASSWORD.sub(lambda match: hide_password(match[0]), text)
+def _console(file: TextIO) -> Console:
+    return Console(file=file, markup=False, emoji=False, highlight=False)
 
 
 def printable(text: str, *, keep: str = "") -> str:
     """`text` with whatever a terminal would obey spelled out, except the characters in `keep`."""
-    return "".join(
-        char if char.isprintable() or char in keep else repr(char)[1:-1]
-        for char in without_passwords(text)
-    )
-
-
-def console(file: TextIO) -> Console:
-    return Console(file=file, markup=False, emoji=False, highlight=False)
-
-
-def say(to: Console, text: str, style: str = "") -> None:
-    """Lines are left unwrapped, so that they can be searched for and copied."""
-    to.print(Text(printable(text, keep="\n"), style), soft_wrap=True)
+    return "".join(c if c.isprintable() or c in keep else repr(c)[1:-1] for c in text)
 
 
 def count(number: int, one: str, many: str = "") -> str:
@@ -54,13 +57,27 @@ def count(number: int, one: str, many: str = "") -> str:
 
 
 @contextlib.contextmanager
-def stdout_to_stderr() -> Iterator[None]:
+def needs_extra(extra: str, what: str) -> Iterator[None]:
+    try:
+        yield
+    except ImportError as error:
+        raise SetupError(
+            f"{what} needs the {extra!r} extra. Install it with: pip install 'carpool[{extra}]'"
+        ) from error
+
+
+@contextlib.contextmanager
+def stdout_to_stderr(wanted: bool) -> Iterator[None]:
     """Keep standard output clear of what a migration prints, here or in a worker process."""
+    if not wanted:
+        yield
+        return
     sys.stdout.flush()
     kept = os.dup(1)
     os.dup2(2, 1)
     try:
-        yield
+        with contextlib.redirect_stdout(sys.stderr):
+            yield
     finally:
         sys.stdout.flush()
         os.dup2(kept, 1)

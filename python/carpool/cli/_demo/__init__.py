@@ -4,15 +4,13 @@ import asyncio
 import tempfile
 from pathlib import Path
 
-from rich.console import Console
-
 from carpool.cli._demo import _library, _lookups, _migration
-from carpool.cli._terminal import say
+from carpool.cli._terminal import Terminal
 
 
-def run(out: Console) -> None:
+def run(terminal: Terminal) -> None:
     with tempfile.TemporaryDirectory(prefix="carpool-demo-") as folder:
         path = Path(folder, "library.db")
-        say(out, _library.build(path))
-        asyncio.run(_lookups.compare(path, out))
-        asyncio.run(_migration.compare(path, out))
+        terminal.say(_library.build(path))
+        asyncio.run(_lookups.compare(path, terminal))
+        asyncio.run(_migration.compare(path, terminal))

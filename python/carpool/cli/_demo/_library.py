@@ -10,8 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from carpool import CarpoolError
-from carpool.migrations._kinds.meter import amount
-from carpool.migrations._model.errors import SetupError
+from carpool.migrations import Limits, SetupError
 
 _SCHEMA = """
 CREATE TABLE modules (id INTEGER PRIMARY KEY, path TEXT NOT NULL, source TEXT NOT NULL);
@@ -54,7 +53,9 @@ def build(path: Path) -> str:
             defined += len(found)
     if not defined:
         raise SetupError(f"the demo reads Python's own .py files, and there are none in {root}")
-    total, median, largest = (amount("bytes", f(sizes)) for f in (sum, statistics.median, max))
+    total, median, largest = (
+        Limits.format("bytes", f(sizes)) for f in (sum, statistics.median, max)
+    )
     return (
         f"A temporary SQLite file holds this Python's standard library:\n"
         f"  modules      {len(sizes):,} files, {total} (median {median}, largest {largest})\n"

@@ -8,12 +8,11 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from rich.console import Console
 from rich.table import Column, Table
 
 from carpool import Batcher, identity
 from carpool.cli._demo._library import WrongResultError, connect
-from carpool.cli._terminal import say
+from carpool.cli._terminal import Terminal
 
 _REQUESTS = 10_000
 _FULL_NAMES = """
@@ -21,8 +20,8 @@ SELECT definitions.id, path || ':' || name
 FROM definitions JOIN modules ON modules.id = module_id"""
 
 
-async def compare(path: Path, out: Console) -> None:
-    say(out, f"\n1. {_REQUESTS:,} concurrent requests each look up one definition", "bold")
+async def compare(path: Path, terminal: Terminal) -> None:
+    terminal.say(f"\n1. {_REQUESTS:,} concurrent requests each look up one definition", "bold")
     results = Table("", *numbers("queries", "time"), box=None)
     with connect(path) as database, ThreadPoolExecutor(1) as thread:
         expected = dict(database.execute(_FULL_NAMES))
@@ -53,8 +52,8 @@ async def compare(path: Path, out: Console) -> None:
         await serve("a query each", query)
         async with Batcher(names_by_id, max_size=500, max_wait=0, key=identity) as batcher:
             await serve("Batcher", batcher.load)
-    out.print(results)
-    say(out, " Checked: every request got the right answer.", "green")
+    terminal.out.print(results)
+    terminal.say(" Checked: every request got the right answer.", "green")
 
 
 def numbers(*headings: str) -> list[Column]:

@@ -5,13 +5,12 @@ import time
 from pathlib import Path
 from typing import Any
 
-from rich.console import Console
 from rich.table import Table
 
 from carpool.cli._demo._library import WrongResultError, connect
 from carpool.cli._demo._lookups import numbers
-from carpool.cli._series import run_shown
-from carpool.cli._terminal import say
+from carpool.cli._progress import Display
+from carpool.cli._terminal import Terminal
 from carpool.migrations import Limits, MigrationContext, Migrations
 
 _MIB = 2
@@ -28,9 +27,9 @@ async def copy_code(ctx: MigrationContext, definition: dict[str, Any]) -> dict[s
     }
 
 
-async def compare(original: Path, out: Console) -> None:
-    say(out, "\n2. A migration copies each definition's code out of its module", "bold")
-    say(out, f" A transaction may read {_MIB} MiB.")
+async def compare(original: Path, terminal: Terminal) -> None:
+    terminal.say("\n2. A migration copies each definition's code out of its module", "bold")
+    terminal.say(f" A transaction may read {_MIB} MiB.")
     results = Table("", *numbers("transactions", "rolled back", "queries", "time"), box=None)
     courses = []
     for label, fixed in _SIZES.items():
@@ -38,7 +37,8 @@ async def compare(original: Path, out: Console) -> None:
         migrations = Migrations(path, limits=Limits(bytes_read=_MIB << 20))
         migrations.define(label, "definitions", parallelize=True)(copy_code)
         started = time.perf_counter()
-        status = await run_shown(migrations, label, out, fixed_batch_size=fixed)
+        with Display(terminal, label) as display:
+            (status,) = await migrations.run(fixed_batch_size=fixed, on_batch=display.update)
         seconds = time.perf_counter() - started
         _check(path, label)
         history = await migrations.history(label)
@@ -50,9 +50,11 @@ async def compare(original: Path, out: Console) -> None:
                 for each in history[:_SIZES_SHOWN]
             ]
             courses.append(f" {label}: {' '.join(sizes)}" + " ..." * (len(history) > len(sizes)))
-    out.print(results)
-    say(out, "\n".join(["\n The first batch sizes (* crossed a limit and was halved):", *courses]))
-    say(out, " Checked: each run changed every row exactly once, and rightly.", "green")
+    terminal.out.print(results)
+    terminal.say(
+        "\n".join(["\n The first batch sizes (* crossed a limit and was halved):", *courses])
+    )
+    terminal.say(" Checked: each run changed every row exactly once, and rightly.", "green")
 
 
 def _check(path: Path, label: str) -> None:

@@ -8,7 +8,7 @@ import os
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import NamedTuple, Protocol, TypeAlias
 
 from carpool._core.options import wrong_type
 from carpool.migrations._model.errors import SetupError, UnreachableError, missing_extra
@@ -135,24 +135,8 @@ class Address:
             extra = entry.extras[0 if isinstance(error, ModuleNotFoundError) else -1]
             raise missing_extra(extra, entry.title) from error
         module = importlib.import_module(f"{__package__}.{entry.folder}.store")
-        kind: Callable[..., Store] = getattr(module, entry.class_name)
-        if (first := next(iter(inspect.signature(kind).parameters))) == "path":
-            url = self.source.last
-            return kind(url.database, foreign_keys=("foreign_keys", "on") in url.query)
-        if first == "url":
-            return kind(self.url, *[self.state_schema or "public"] * (entry.driver == "psycopg"))
+        kind: Callable[[UrlSource, str | None], Store] = getattr(module, entry.class_name)
         return kind(self.source, self.state_schema)
-
-    @property
-    def url(self) -> Any:
-        from urllib.parse import quote, urlencode
-
-        url = self.source.last
-        who = quote(url.user, safe="") + (f":{quote(url.password, safe='')}" * bool(url.password))
-        hosts = ",".join(quote(h, safe="") + (f":{p}" if p else "") for h, p in url.hosts)
-        scheme = url.scheme + "+srv" * (url.driver == "srv")
-        query = "?" * bool(url.query) + urlencode(url.query, quote_via=quote)
-        return f"{scheme}://{who}{'@' * bool(who)}{hosts}/{quote(url.database)}{query}"
 
     def mask(self, text: str) -> str:
         """`text` without the URL's secrets. For errors: names and values are not masked."""
@@ -193,8 +177,9 @@ def _parse_text(text: str) -> Url:
         raise SetupError("url is empty. Give a database URL, or the path of a SQLite file.")
     if len(text) > _LONGEST_URL:
         raise SetupError(f"url is longer than {_LONGEST_URL:,} characters")
-    if (match := _SCHEME.match(text)) is None and os.path.exists(text):
-        return file_url(text)
+    match = _SCHEME.match(text)
+    if match is None and (os.path.exists(text) or os.path.isfile(text.partition("?")[0])):
+        return parse_file_url(text)
     if re.search(r"[\0-\x1f\ud800-\udfff]", text):
         raise SetupError("url has a line break, a control character or bytes that are not UTF-8")
     if match is not None:

@@ -16,7 +16,8 @@ def names_a_secret(parameter: str) -> bool:
 
 def mask(text: str, secrets: Iterable[str]) -> str:
     """`text` without these secrets, and without the password of any URL that it quotes."""
-    for secret in sorted(filter(str.strip, secrets), key=len, reverse=True):
+    spellings = {each for secret in secrets for each in (secret, repr(secret)[1:-1])}
+    for secret in sorted(filter(str.strip, spellings), key=len, reverse=True):
         # A short one, such as "app", would otherwise be cut out of ordinary words.
         alone = re.escape(secret) if len(secret) > 8 else rf"(?<!\w){re.escape(secret)}(?!\w)"
         text = re.sub(alone, MASK, text)

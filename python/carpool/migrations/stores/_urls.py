@@ -125,6 +125,7 @@ def parse_server_url(scheme: str, driver: str, rest: str) -> Url:
         raise refused("parameters follow the database's name as ?name=value&name=value")
     # Either "@" might be the one that ends the password.
     ambiguous = ("@" in query and ":" in rest.rpartition("@")[0]) or re.search(r"\?.*=", password)
+    ambiguous = ambiguous or _STRAY_PASSWORD.search(f"{user}:{password}")
     label = f"{scheme}://{MASK}" if ambiguous else ""
     shown = Url(scheme=scheme, driver=driver, hosts=hosts, label=label)
     try:
@@ -197,21 +198,3 @@ def _decoded(text: str) -> str:
 
 def _if_plain(part: str) -> str:
     return part if _PLAIN.fullmatch(part) else MASK
-
-
-# Until the last importer has moved to the registry.
-def hide_password(url: str) -> str:
-    url = re.sub(r"(:/+[^:/]*:)(.*)(?=@)", r"\1***", url)
-    return re.sub(r"(password\s*=\s*)('[^']*'|[^&\s]*)", r"\1***", url)
-
-
-def scrub(message: str, url: str) -> str:
-    return mask(message, re.findall(r"://[^:/]*:(.*)@", url))
-
-
-def __getattr__(name: str) -> Any:
-    if name not in ("Address", "checked_url", "ENVIRONMENT_VARIABLE"):
-        raise AttributeError(name)
-    import importlib
-
-    return getattr(importlib.import_module("carpool.migrations.stores._registry"), name)
