@@ -154,4 +154,4 @@ def test_a_chain_of_executions_that_each_start_the_next_stays_short():
     context = contextvars.copy_context()
     for _ in range(50):
         context = context.run(PLAIN.execute_sync, contextvars.copy_context)
-    assert context.run(PLAIN.execute_sync, current_context)._parent is None
+    assert context.run(PLAIN.execute_sync, current_context).parent is None

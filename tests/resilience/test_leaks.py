@@ -87,15 +87,15 @@ async def churn(strategies, steps, moves):
         assert task.cancelling() == cancellations.get(task, 0)
         assert task.cancelled() if task in cancellations else task.result() is None
     assert asyncio.all_tasks() == {asyncio.current_task()}
-    assert (len(rig.clock._timers(loop)), complaints) == (0, [])
+    assert (len(rig.clock.timers(loop)), complaints) == (0, [])
     await rig.clock.advance(10)
     for strategy in strategies:
         if isinstance(strategy, ConcurrencyLimit):
-            assert (strategy._running, len(strategy._queue), len(strategy._handed)) == (0, 0, 0)
+            assert (len(strategy._state.holders), len(strategy._state.queue)) == (0, 0)
         if isinstance(strategy, CircuitBreaker | RateLimit):
             assert await rig.pipeline(strategy).settle(int) == Success(0)
         if isinstance(strategy, RateLimit):
-            assert (strategy._permits, len(strategy._queue)) == (strategy._burst - 1, 0)
+            assert (strategy._state.permits, len(strategy._state.queue)) == (strategy.burst - 1, 0)
 
 
 @pytest.fixture

@@ -25,6 +25,7 @@ from carpool.resilience import (
     Success,
     Timeout,
 )
+from carpool.resilience._pipeline import with_each
 from tests.resilience.helpers import Escape, Slow
 
 
@@ -109,7 +110,7 @@ def test_an_own_strategy_cannot_call_again_after_an_abort(rig):
 
 
 def test_with_each_weaves_a_strategy_in(rig):
-    pipeline = rig.pipeline(Trace("a"), Trace("b"))._with_each(Trace("x"))
+    pipeline = with_each(rig.pipeline(Trace("a"), Trace("b")), Trace("x"))
     rig.execute(pipeline, rig.script("ok"))
     assert rig.kinds() == ["a", "x", "b", "x"]
 

@@ -149,9 +149,12 @@ def test_delay_for_comes_before_retry_after(rig):
     assert script.times == [0, 2, 12]
 
 
-def test_an_unreadable_delay_for_is_named(rig):
-    with pytest.raises(ValueError, match="delay_for"):
-        rig.execute(rig.pipeline(Retry(delay_for=lambda _: "soon")), rig.script(OSError))
+@pytest.mark.parametrize("hint", ["soon", "", "1e999", "inf", "nan", b"\xff", math.nan, [3], True])
+def test_a_hint_that_cannot_be_read_is_ignored(rig, hint):
+    script = rig.script(OSError, throttled(hint), throttled(7), KeyError)
+    with pytest.raises(KeyError):
+        rig.execute(rig.pipeline(Retry(jitter=False, delay_for=lambda _: hint)), script)
+    assert script.times == [0, 0.1, 0.3, 7.3]
 
 
 def test_an_open_circuit_is_retried_only_on_request(rig):
@@ -163,7 +166,7 @@ def test_an_open_circuit_is_retried_only_on_request(rig):
 
 def test_abort_ends_a_delay_at_once(rig):
     signal = Signal()
-    rig.clock._thread_timers().start(1, signal.abort, "shutting down")
+    rig.clock.thread_timers().start(1, signal.abort, "shutting down")
     script = rig.script(OSError)
     pipeline = rig.pipeline(Retry(delay=10, jitter=False))
     with signal.scope(), pytest.raises(AbortedError, match="shutting down"):

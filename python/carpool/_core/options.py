@@ -29,16 +29,28 @@ def whole_number(value: Any, name: str, *, least: int = 1) -> int:
     return number
 
 
-def positive_number(value: object, name: str) -> float:
-    """A finite number above zero."""
+def _real(value: object, name: str) -> float:
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise wrong_type(name, "a number", value)
     try:
-        number = float(value)
+        return float(value)
     except OverflowError:
-        number = math.inf
+        return math.inf
+
+
+def positive_number(value: object, name: str) -> float:
+    """A finite number above zero."""
+    number = _real(value, name)
     if not 0 < number < math.inf:
         raise ValueError(f"{name} must be a finite number above zero, not {number:g}")
+    return number
+
+
+def non_negative_number(value: object, name: str) -> float:
+    """A finite number, zero or more."""
+    number = _real(value, name)
+    if not 0 <= number < math.inf:
+        raise ValueError(f"{name} must be a finite number, zero or more, not {number:g}")
     return number
 
 
@@ -68,6 +80,16 @@ def plain_function(value: _T, name: str) -> _T:
     return value
 
 
+class ErrorTypes:
+    """A predicate that matches exceptions of these types."""
+
+    def __init__(self, kinds: tuple[type[BaseException], ...]) -> None:
+        self.kinds = kinds
+
+    def __call__(self, error: BaseException) -> bool:
+        return isinstance(error, self.kinds)
+
+
 def error_filter(value: Any, name: str) -> Callable[[BaseException], object]:
     """Exception types (one, several, or `A | B`) or a predicate, as a predicate."""
     if isinstance(value, type):
@@ -81,4 +103,4 @@ def error_filter(value: Any, name: str) -> Callable[[BaseException], object]:
         kinds = tuple(value) if isinstance(value, tuple | list | set | frozenset) else (value,)
     if not all(isinstance(kind, type) and issubclass(kind, BaseException) for kind in kinds):
         raise wrong_type(name, "exception types or a predicate on the exception", value)
-    return lambda error: isinstance(error, kinds)
+    return ErrorTypes(kinds)

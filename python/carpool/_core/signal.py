@@ -5,42 +5,44 @@ from __future__ import annotations
 import contextlib
 import inspect
 import logging
+import os
 import threading
 import weakref
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from types import TracebackType
-from typing import TYPE_CHECKING
+from typing import TypeAlias
 
 from carpool._core.durations import Duration, to_seconds
 from carpool._core.errors import AbortedError
 from carpool._core.options import function, plain_function, wrong_type
 
-if TYPE_CHECKING:
-    from carpool._core.context import ExecutionContext
-
-# The innermost execution or scope. Native code reads its `_obeyed`, and failing that calls its
-# `_resolve()`, just as `obeyed_signal` does.
-AMBIENT: ContextVar[ExecutionContext | Scope | None] = ContextVar("carpool", default=None)
+# The innermost execution or scope.
+AMBIENT: ContextVar[Ambient | None] = ContextVar("carpool", default=None)
 
 # Held only to set a field once. Re-entrant, because a SIGINT handler may abort a signal.
 SET_ONCE = threading.RLock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=SET_ONCE.acquire, after_in_parent=SET_ONCE.release, after_in_child=SET_ONCE.release
+    )
 
 _log = logging.getLogger("carpool")
+
+Callback: TypeAlias = Callable[[BaseException], object]
 
 
 class Signal:
     """Tells work to give up. It aborts once, for good, and is safe across threads."""
 
-    __slots__ = ("__weakref__", "_callbacks", "_reason", "_sources", "_traceback")
+    __slots__ = ("__weakref__", "_callbacks", "_reason", "_traceback")
 
     def __init__(self) -> None:
         self._reason: BaseException | None = None
         self._traceback: TracebackType | None = None
         # Shared with native code, with no lock: a subscriber stores its entry and then reads
         # `_reason`, abort does the reverse, and whoever pops an entry is the one to call it.
-        self._callbacks: dict[object, Callable[[BaseException], object]] = {}
-        self._sources: tuple[tuple[Signal, object], ...] = ()
+        self._callbacks: dict[object, Callback | _Link] = {}
 
     @property
     def aborted(self) -> bool:
@@ -78,7 +80,8 @@ class Signal:
     ) -> Callable[[], None]:
         """Call `fn` on abort, or now if that has happened. Returns a function that removes it.
 
-        `fn` gets the reason if it needs an argument. An error in it is logged.
+        `fn` gets the reason if it needs an argument. An error in it is logged. It runs in the
+        thread that aborts, which for a blocking `Timeout` is one that serves that call alone.
         """
         callback = _UserCallback(plain_function(function(fn, "fn"), "fn"))
         self._subscribe(callback, callback)
@@ -108,7 +111,7 @@ class Signal:
         Tasks started in the block go on obeying it, and nested scopes obey all their signals.
         """
         outer = AMBIENT.get()
-        repeated = isinstance(outer, Scope) and outer._signal is self
+        repeated = isinstance(outer, Scope) and outer.signal is self
         token = AMBIENT.set(outer if repeated else Scope(self, outer))
         try:
             yield self
@@ -122,68 +125,103 @@ class Signal:
         return f"<Signal {state}>"
 
     def _abort(self, reason: BaseException, traceback: TracebackType | None) -> None:
+        # Followers are walked with a stack, since scopes can nest deeper than calls may.
+        stack = [self._mark(reason, traceback)]
+        interrupt = None
+        while stack:
+            callback = next(stack[-1], None)
+            if callback is None:
+                stack.pop()
+            elif isinstance(callback, _Link):
+                if (follower := callback.follower()) is not None:
+                    stack.append(Signal._mark(follower, reason, traceback))
+            else:
+                try:
+                    _call(callback, reason)
+                except (KeyboardInterrupt, SystemExit) as error:
+                    interrupt = error
+        if interrupt is not None:
+            raise interrupt
+
+    def _mark(
+        self, reason: BaseException, traceback: TracebackType | None
+    ) -> Iterator[Callback | _Link]:
+        """Set the reason, unless there is one, and take the callbacks one at a time."""
         with SET_ONCE:
             if self._reason is not None:
                 return
             self._traceback = traceback
             self._reason = reason
-        interrupt = None
         for token in self._callbacks.copy():
-            try:
-                self._deliver(token, reason)
-            except (KeyboardInterrupt, SystemExit) as error:
-                interrupt = error
-        if interrupt is not None:
-            raise interrupt
+            if (callback := self._callbacks.pop(token, None)) is not None:
+                yield callback
 
-    def _subscribe(self, token: object, callback: Callable[[BaseException], object]) -> None:
+    def _subscribe(self, token: object, callback: Callback) -> None:
         self._callbacks[token] = callback
-        if self._reason is not None:
-            self._deliver(token, self._reason)
+        if self._reason is not None and self._callbacks.pop(token, None) is not None:
+            _call(callback, self._reason)
 
-    def _deliver(self, token: object, reason: BaseException) -> None:
-        callback = self._callbacks.pop(token, None)
-        if callback is None:
-            return
-        try:
-            callback(reason)
-        except (KeyboardInterrupt, SystemExit):
-            raise
-        except BaseException:
-            _log.exception("the signal callback %r failed", callback)
+    def _follow(self, source: Signal) -> _Link:
+        link = _Link(self, source._callbacks)
+        source._callbacks[link.token] = link
+        if source._reason is not None:
+            link.cut()
+            self._abort(source._reason, source._traceback)
+        return link
 
-    def _follow(self, source: Signal) -> None:
-        """Abort when `source` does. The link goes when this signal is freed or retired."""
-        token = object()
-        callbacks = source._callbacks
-        follower = weakref.ref(self, lambda _: callbacks.pop(token, None))
 
-        def pass_on(reason: BaseException) -> None:
-            if (signal := follower()) is not None:
-                signal._abort(reason, signal._traceback_of(reason))
+class LinkedSignal(Signal):
+    """A signal that aborts when any of its sources does. It holds them; they do not hold it."""
 
-        self._sources += ((source, token),)
-        source._subscribe(token, pass_on)
+    __slots__ = ("_links", "sources")
 
-    def _traceback_of(self, reason: BaseException) -> TracebackType | None:
-        return next((s._traceback for s, _ in self._sources if s._reason is reason), None)
+    def __init__(self, *sources: Signal) -> None:
+        super().__init__()
+        self.sources = sources
+        self._links = [self._follow(source) for source in sources]
 
-    def _retire(self) -> None:
+    def give_up(self, reason: BaseException) -> None:
+        """`abort`, for a reason whose traceback so far is of no interest."""
+        self._abort(reason, None)
+
+    def subscribe(self, token: object, callback: Callback) -> None:
+        """`add_callback` for carpool's own waits, which go on when the signal retires."""
+        self._subscribe(token, callback)
+
+    def unsubscribe(self, token: object) -> None:
+        self._callbacks.pop(token, None)
+
+    def retire(self) -> None:
         """The attempt that owned this signal is over, so a later abort must not reach its
         callbacks. Loads and executions that outlive it still need to hear from the sources.
         """
-        if self._reason is not None:
-            self._unfollow()
-            return
-        for token in self._callbacks.copy():
-            if isinstance(token, _UserCallback):
-                self._callbacks.pop(token, None)
-        if not self._callbacks:
-            self._unfollow()
+        if self._reason is None:
+            for token in self._callbacks.copy():
+                if isinstance(token, _UserCallback):
+                    self._callbacks.pop(token, None)
+        if self._reason is not None or not self._callbacks:
+            for link in self._links:
+                link.cut()
 
-    def _unfollow(self) -> None:
-        for source, token in self._sources:
-            source._callbacks.pop(token, None)
+
+class _Link:
+    """A follower's entry among the callbacks of its source. It goes when the follower is freed."""
+
+    __slots__ = ("cut", "follower", "token")
+
+    def __init__(self, follower: Signal, callbacks: dict[object, Callback | _Link]) -> None:
+        self.token = token = object()
+        self.cut: Callable[..., object] = lambda *_: callbacks.pop(token, None)
+        self.follower = weakref.ref(follower, self.cut)
+
+
+def _call(callback: Callable[[BaseException], object], reason: BaseException) -> None:
+    try:
+        callback(reason)
+    except (KeyboardInterrupt, SystemExit):
+        raise
+    except BaseException:
+        _log.exception("the signal callback %r failed", callback)
 
 
 class _UserCallback:
@@ -212,34 +250,64 @@ class _UserCallback:
         return repr(self._fn)
 
 
-class Scope:
+class Ambient:
+    """A scope or an execution that code runs inside. They nest, and each knows its parent."""
+
+    # Native code reads `_obeyed`, and failing that calls `_resolve()`, just as `obeyed` does.
+    __slots__ = ("_obeyed", "parent")
+
+    parent: Ambient | None
+    _obeyed: Signal | None
+
+    def obeyed(self) -> Signal | None:
+        """The one signal that stands for this and everything live around it."""
+        return self._obeyed or self._resolve()
+
+    def known_signal(self) -> Signal | None:
+        """`obeyed`, if that can be told without asking the parent."""
+        return self._obeyed
+
+    def within(self, outer: Signal | None) -> Signal | None:
+        """`obeyed`, given the parent's."""
+        return outer
+
+    def _resolve(self) -> Signal | None:
+        unknown = []
+        node: Ambient | None = self
+        signal = None
+        while node is not None and (signal := node.known_signal()) is None:
+            unknown.append(node)
+            node = node.parent
+        for node in reversed(unknown):
+            signal = node.within(signal)
+        return signal
+
+
+class Scope(Ambient):
     """One `with signal.scope():`. It lasts as long as any task that was started inside."""
 
-    __slots__ = ("_joined", "_obeyed", "_parent", "_settled", "_signal")
+    __slots__ = ("_joined", "settled", "signal")
 
-    def __init__(self, signal: Signal, parent: ExecutionContext | Scope | None) -> None:
-        self._signal = signal
-        self._parent = parent
-        self._joined: Signal | None = None
+    def __init__(self, signal: Signal, parent: Ambient | None) -> None:
+        self.signal = signal
+        self.parent = parent
+        self._joined: LinkedSignal | None = None
         self._obeyed = signal if parent is None else None
         # An enclosing execution may end first, which changes what there is to obey.
-        self._settled: bool = parent is None or (isinstance(parent, Scope) and parent._settled)
+        self.settled: bool = parent is None or (isinstance(parent, Scope) and parent.settled)
 
-    def _resolve(self) -> Signal:
-        outer = obeyed_signal(self._parent)
+    def within(self, outer: Signal | None) -> Signal:
         if outer is None:
-            return self._signal
+            return self.signal
         joined = self._joined
-        if joined is None or joined._sources[0][0] is not outer:
-            joined = Signal()
-            joined._follow(outer)
-            joined._follow(self._signal)
-            self._joined = joined
-        if self._settled:
+        if joined is None or joined.sources[0] is not outer:
+            joined = self._joined = LinkedSignal(outer, self.signal)
+        if self.settled:
             self._obeyed = joined
         return joined
 
 
-def obeyed_signal(ambient: ExecutionContext | Scope | None) -> Signal | None:
-    """The one signal that stands for `ambient` and everything live around it."""
-    return None if ambient is None else ambient._obeyed or ambient._resolve()
+def obeyed_signal() -> Signal | None:
+    """The one signal that the running code obeys, if any."""
+    ambient = AMBIENT.get()
+    return None if ambient is None else ambient.obeyed()

@@ -9,16 +9,19 @@ from typing import Concatenate, ParamSpec, Self
 
 from carpool._core.clock import Clock, check_clock
 from carpool._core.options import plain_function
-from carpool.resilience._events import Event
-from carpool.resilience._pipeline import Pipeline, check_strategy
+from carpool.resilience._pipeline import Pipeline
+from carpool.resilience._strategies.adaptive_concurrency import AdaptiveConcurrency
+from carpool.resilience._strategies.cache import Cache
+from carpool.resilience._strategies.chaos import Chaos
 from carpool.resilience._strategies.circuit_breaker import CircuitBreaker
 from carpool.resilience._strategies.concurrency_limit import ConcurrencyLimit
 from carpool.resilience._strategies.fallback import Fallback
 from carpool.resilience._strategies.hedging import Hedging
+from carpool.resilience._strategies.per_key import PerKey
 from carpool.resilience._strategies.rate_limit import RateLimit
 from carpool.resilience._strategies.retry import Retry
 from carpool.resilience._strategies.timeout import Timeout
-from carpool.resilience._strategy import Strategy
+from carpool.resilience._strategy import Event, Strategy, check_strategy
 
 _P = ParamSpec("_P")
 
@@ -41,7 +44,11 @@ def _adder(
 
 
 class PipelineBuilder:
-    """Collects strategies for a `Pipeline`, outermost first. Each `add` returns the builder."""
+    """Collects strategies for a `Pipeline`, outermost first. Each `add` returns the builder.
+
+    There is an `add_` method for each strategy, with that strategy's arguments. `clock` and
+    `on_event` are as for `Pipeline`.
+    """
 
     def __init__(
         self, *, clock: Clock | None = None, on_event: Callable[[Event], object] | None = None
@@ -62,6 +69,10 @@ class PipelineBuilder:
     add_concurrency_limit = _adder(ConcurrencyLimit)
     add_hedging = _adder(Hedging)
     add_fallback = _adder(Fallback)
+    add_adaptive_concurrency = _adder(AdaptiveConcurrency)
+    add_per_key = _adder(PerKey)
+    add_cache = _adder(Cache)
+    add_chaos = _adder(Chaos)
 
     def build(self) -> Pipeline:
         """A pipeline of the strategies so far. Those of one builder share strategy objects."""

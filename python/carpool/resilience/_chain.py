@@ -1,176 +1,148 @@
 """A pipeline's strategies, linked up: how an execution opens, runs and ends."""
 
 import functools
-import itertools
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from dataclasses import dataclass
 from types import MethodType
 from typing import Any, NoReturn
 
-from carpool._core.clock import Clock
-from carpool._core.context import Invocation, get_ambient, live_ambient
-from carpool._core.signal import obeyed_signal
-from carpool.resilience._events import Event
-from carpool.resilience._invoke import (
-    Misuse,
-    NeedsLoopError,
-    Stopped,
+from carpool.resilience._attempt import (
+    TimeLimit,
+    get_ambient,
     invoke,
     invoke_in_branch,
-    original,
+    run_in,
+    set_ambient,
 )
-from carpool.resilience._judge import Judging
-from carpool.resilience._strategies.circuit_breaker import CircuitBreaker, Window
-from carpool.resilience._strategies.timeout import Timeout
-from carpool.resilience._strategy import CANCELLATIONS, Call, Strategy, StrategyContext
+from carpool.resilience._errors import Misuse, NeedsLoopError, Stopped, original
+from carpool.resilience._execution import Invocation, Mode
+from carpool.resilience._frame import CANCELLATIONS, Frame
+from carpool.resilience._strategy import FastPath, Strategy, Watcher
+
+_Link = Callable[[Frame], Awaitable[Any]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class TimedPath(FastPath):
+    """The fast path of a strategy whose `run` only calls under `limit`, in a branch."""
+
+    limit: TimeLimit
 
 
 class Chain:
-    """Any execution can run through every strategy. The commonest pipelines have a shortcut too.
+    """Any execution can run through every strategy. If they all opt in, there is a fast path too.
 
-    Those are: strategies that only act on an error (most retries and fallbacks), then perhaps a
-    breaker, then perhaps a timeout. While the breaker is closed, a success needs only the timeout
-    and to be counted. So the first attempt is made with just that, in one context that is its own
-    root. If it raises, the whole chain takes over, and its first call raises that error again.
+    On it, the first attempt is made in one frame that is its own root. If it raises, the whole
+    chain takes over, and its first call raises that error again.
     """
 
-    __slots__ = ("_breaker", "_clock", "_on_event", "_shortcut", "_whole")
+    __slots__ = ("_is_fast", "_limit", "_watcher", "_whole")
 
-    def __init__(
-        self,
-        strategies: Sequence[Strategy],
-        clock: Clock,
-        on_event: Callable[[Event], object] | None,
-    ) -> None:
-        self._clock = clock
-        self._on_event = on_event
-        dormant = list(itertools.takewhile(_is_dormant, strategies))
-        rest = list(strategies[len(dormant) :])
-        # Each attempt needs a context of its own, and an innermost Timeout has just made one.
-        timed = bool(rest) and type(rest[-1]) is Timeout
-        innermost = invoke if timed else invoke_in_branch
-        counted = bool(rest) and _only_counts(rest[0])
-        self._breaker: Any = None
-        self._shortcut: Any = None
-        if len(rest) == counted + timed:
-            self._breaker = rest[0] if counted else None
-            self._shortcut = _link(rest[-1:] if timed else (), innermost)
-        replay = functools.partial(_replay, self._breaker, _link(rest, innermost))
-        self._whole = _link(dormant, replay)
+    def __init__(self, strategies: Sequence[Strategy]) -> None:
+        paths = [_fast_path(strategy) for strategy in strategies]
+        self._limit = self._watcher = None
+        if paths and isinstance(timed := paths[-1], TimedPath):
+            self._limit = timed.limit
+            paths.pop()
+        if paths and (watched := paths[-1]) is not None and watched.watcher is not None:
+            self._watcher = watched.watcher
+            paths.pop()
+        self._is_fast = all(path == FastPath() for path in paths)
+        # Each attempt needs a frame of its own, and an innermost time limit has just made one.
+        inner = _link(strategies[len(paths) :], invoke if self._limit else invoke_in_branch)
+        if self._is_fast:
+            inner = functools.partial(_replay, self._watcher, inner)
+        self._whole = _link(strategies[: len(paths)], inner)
 
-    async def execute(self, call: Invocation, blocking: bool) -> Any:
-        context = self._open(call, blocking)
-        breaker = self._breaker
-        window: Any = None if breaker is None else breaker._spell
-        if self._shortcut is None or (breaker is not None and type(window) is not Window):
-            return await self._run(context)
+    async def execute(self, root: Frame) -> Any:
+        """Run the execution that `root` has opened, and end it."""
+        watcher = self._watcher
+        ticket = True if watcher is None else watcher.admit()
+        if not self._is_fast or ticket is None:
+            return await self.run_whole(root)
         try:
-            result = await self._shortcut(context, context)
+            result = await run_in(root, invoke, self._limit)
         except BaseException as error:
-            context = _new_root(context, error, window)
+            root = root.new_root()
+            root.noted().failure = error, ticket
         else:
-            context._call = None
-            if breaker is not None:
-                if self._clock.now() < window.calm_until:
-                    next(window.tally)
-                else:
-                    breaker._record(window, False, context)
+            root.call = None
+            if watcher is not None:
+                watcher.succeeded(ticket, root.mode.clock.now(), root)
             return result
-        return await self._run(context)
+        return await self.run_whole(root)
 
-    def _open(self, call: Invocation, blocking: bool) -> StrategyContext:
-        """The root context of a new execution. Raises if the caller has already given up."""
-        root = StrategyContext()
-        root._call = call
-        root._clock = self._clock
-        root._on_event = self._on_event
-        root._blocking = blocking
-        root._attempt = 0
-        root._ended = False
-        root._root = root._deadline = root._reason = root._enclosing = root._failure = None
-        root._signal = root._obeyed = root._task = root._interruption = None
-        root._parent = ambient = get_ambient()
-        if ambient is not None:
-            root._parent = ambient = live_ambient(ambient)
-            root._enclosing = enclosing = obeyed_signal(ambient)
-            if enclosing is not None:
-                enclosing.raise_if_aborted()
-                if enclosing._sources:
-                    # A retired signal goes on following its sources only while it has a listener.
-                    root._make_signal()
-        return root
-
-    async def _run(self, root: StrategyContext) -> Any:
-        """Run the whole chain, from the root's failure if it has one, and end the execution."""
+    async def run_whole(self, root: Frame) -> Any:
+        """`execute`, through every strategy, from the root's failure if it has one."""
         try:
             return await self._whole(root)
+        except Misuse as misuse:
+            raise misuse.args[0] from None
         except CANCELLATIONS:
-            root._abandon()
+            root.abandon()
             raise
         finally:
-            root._call = None
-            root._end()
+            root.call = None
+            root.end()
 
-    def drive(self, call: Invocation) -> Any:
+    def drive(self, mode: Mode, call: Invocation) -> Any:
         """Execute with no loop: blocking waits never suspend, so one step finishes the chain."""
-        steps = self.execute(call, True)
+        ambient = get_ambient()
+        root = Frame()
+        root.open(mode, call, ambient)
+        steps = self.execute(root)
         try:
             steps.send(None)
         except StopIteration as done:
             return done.value
         except Stopped as stopped:
             raise original(stopped) from None
-        except Misuse as misuse:
-            raise misuse.args[0] from None
-        steps.close()
-        raise NeedsLoopError(
-            "a strategy awaited something that needs an event loop. "
-            "In a blocking call it may await only call(context) and context.sleep()."
-        )
+        except BaseException:
+            # Ctrl-C can land anywhere, also in the code that would have done this.
+            (root.root or root).call = None
+            if get_ambient() is not ambient:
+                set_ambient(ambient)
+            raise
+        refuse_to_wait(steps)
 
 
-def _is_dormant(strategy: Strategy) -> bool:
-    return isinstance(strategy, Judging) and strategy._is_dormant()
+def refuse_to_wait(steps: Coroutine[Any, Any, Any]) -> NoReturn:
+    steps.close()
+    raise NeedsLoopError(
+        "a strategy awaited something that needs an event loop. "
+        "In a blocking call it may await only call(context) and the context's methods."
+    )
 
 
-def _only_counts(strategy: Strategy) -> bool:
-    return type(strategy) is CircuitBreaker and strategy._on_result is None
+def _fast_path(strategy: Strategy) -> FastPath | None:
+    """What the strategy promises, if the promise is about the `run` that it really has."""
+    for holder in strategy, *type(strategy).__mro__:
+        names = getattr(holder, "__dict__", ())
+        if "run" in names:
+            path = strategy.fast_path() if "fast_path" in names else None  # type: ignore[attr-defined]
+            return path if isinstance(path, FastPath) else None
+    return None
 
 
-def _link(strategies: Sequence[Strategy], call: Call) -> Call:
+def _link(strategies: Sequence[Strategy], call: _Link) -> _Link:
     for strategy in reversed(strategies):
         call = MethodType(strategy.run, call)  # a partial, but cheaper to call
     return call
 
 
-def _new_root(
-    first: StrategyContext, error: BaseException, window: Window | None
-) -> StrategyContext:
-    """Put a root above the attempt that raised on the shortcut, for the chain to go on from."""
-    root = first._branch()
-    root._root, root._parent, root._enclosing = None, first._parent, first._enclosing
-    root._call, root._on_event, root._blocking = first._call, first._on_event, first._blocking
-    root._failure, root._window, root._interruption = error, window, first._interruption
-    root._attempt = 1
-    if root._enclosing is not None:
-        root._make_signal()  # takes over from the attempt's as a listener; see `_open`
-    first._parent = first._root = root
-    first._call = None
-    return root
-
-
-def _replay(breaker: Any, call: Call, root: StrategyContext) -> Awaitable[Any]:
-    if root._failure is None:
+def _replay(watcher: Watcher | None, call: _Link, root: Frame) -> Awaitable[Any]:
+    if root.notes is None or root.notes.failure is None:
         return call(root)
-    if breaker is None:
+    if watcher is None:
         return _fail_again(root)
-    return breaker.run(_fail_again, root, _admitted=root._window)  # type: ignore[no-any-return]
+    return watcher.failed(root.notes.failure[1], _fail_again, root)
 
 
 def _fail_again(root: Any) -> NoReturn:
-    cause = root._failure.__context__
+    cause = root.notes.failure[0].__context__
     try:
-        raise root._failure
+        raise root.notes.failure[0]
     except BaseException as error:
         error.__context__ = cause  # not whatever the caller happens to be handling
-        root._failure = None
+        root.notes.failure = None
         raise

@@ -1,4 +1,4 @@
-"""The errors that strategies raise."""
+"""The errors of pipelines, and the two exceptions that carry an error through one."""
 
 from carpool._core.errors import CarpoolError
 
@@ -27,3 +27,47 @@ class RateLimitRejectedError(_TryLaterError):
 
 class ConcurrencyRejectedError(RejectedError):
     """Every place is taken and the queue is full."""
+
+
+class NotRepeatableError(RejectedError):
+    """A strategy called again, after an attempt had said that this would not be safe."""
+
+
+class MisuseError(CarpoolError, TypeError):
+    """A pipeline was asked for what it cannot do. No strategy retries or replaces this."""
+
+
+class NeedsLoopError(MisuseError):
+    """A blocking call met something that only an event loop can run."""
+
+
+class Misuse(BaseException):
+    """Carries a `MisuseError` past strategies that would retry or hide it."""
+
+
+class Stopped(RuntimeError):
+    """Stands in for its cause, a StopIteration, which cannot leave a coroutine."""
+
+
+def original(error: Exception) -> Exception:
+    """The error as the user's function raised it."""
+    cause = error.__cause__
+    return cause if type(error) is Stopped and isinstance(cause, StopIteration) else error
+
+
+def name_of(fn: object) -> str:
+    return getattr(fn, "__qualname__", None) or repr(fn)
+
+
+def needs_a_loop(fn: object) -> NeedsLoopError:
+    return NeedsLoopError(
+        f"{name_of(fn)} gives a coroutine or a future, which a blocking call cannot await. "
+        "Use `await pipeline.execute(...)`, or decorate an `async def` function."
+    )
+
+
+def needs_a_stream(fn: object) -> MisuseError:
+    return MisuseError(
+        f"{name_of(fn)} is a generator function: its body would run after the call has returned, "
+        "unprotected. Use `pipeline.stream(...)`, or `stream_sync` in blocking code."
+    )

@@ -1,44 +1,60 @@
-"""What strategies report to `on_event`."""
-
-from __future__ import annotations
+"""Who hears of an event: a pipeline's `on_event`, and the observers of all pipelines."""
 
 import logging
-from collections.abc import Callable
-from dataclasses import KW_ONLY, dataclass
-from typing import TYPE_CHECKING, Any
+import weakref
+from collections.abc import Callable, Sequence
 
-from carpool.resilience._outcome import Outcome
-
-if TYPE_CHECKING:
-    from carpool.resilience._strategy import Strategy
+from carpool._core.observers import Observers
+from carpool.resilience._strategy import Event, Strategy
 
 _log = logging.getLogger("carpool.resilience")
 
+_OBSERVERS = Observers[Event]()
 
-@dataclass(frozen=True, slots=True)
-class Event:
-    """Something that a strategy did.
 
-    `kind` is "retry", "timeout", "state_change", "rejection", "hedge" or "fallback", or whatever
-    your own strategy emits. Fields that do not apply to a kind are None.
+def observe_events(observer: Callable[[Event], object]) -> Callable[[], None]:
+    """Call `observer` with the events of every pipeline in this process, as if it were `on_event`.
+
+    Returns:
+        A function that removes the observer.
     """
-
-    kind: str
-    strategy: Strategy
-    _: KW_ONLY
-    outcome: Outcome[Any] | None = None
-    """What is being retried or replaced, or the error of a timeout or rejection."""
-    attempt: int | None = None
-    """Which retry or hedge is about to start, from 1."""
-    delay: float | None = None
-    """Seconds until the retry."""
-    state: str | None = None
-    """The circuit's new state."""
+    return _OBSERVERS.add(observer)
 
 
-def report(on_event: Callable[[Event], object] | None, event: Event) -> None:
-    if on_event is not None:
+class Listener:
+    """The `on_event` of one pipeline."""
+
+    def __init__(self, on_event: Callable[[Event], object], strategies: Sequence[Strategy]) -> None:
+        self.on_event = on_event
+        self.strategies = strategies
+        _LISTENERS[id(self)] = self
+
+    def hear(self, event: Event) -> None:
         try:
-            on_event(event)
+            self.on_event(event)
         except Exception:
             _log.exception("on_event failed on a %r event", event.kind)
+
+
+_LISTENERS: weakref.WeakValueDictionary[int, Listener] = weakref.WeakValueDictionary()
+
+
+def report(event: Event, *listeners: Listener | None) -> None:
+    for listener in listeners:
+        if listener is not None:
+            listener.hear(event)
+    if _OBSERVERS:
+        _OBSERVERS.notify(event)
+
+
+def announce(event: Event) -> None:
+    """Report an event that no call is behind, to every pipeline that holds its strategy."""
+    listeners: list[Listener] = []
+    for reference in _LISTENERS.valuerefs():
+        if (
+            (listener := reference()) is not None
+            and any(strategy is event.strategy for strategy in listener.strategies)
+            and all(listener.on_event != other.on_event for other in listeners)
+        ):
+            listeners.append(listener)
+    report(event, *listeners)

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import math
 import threading
-from typing import TYPE_CHECKING, TypeAlias
 
-if TYPE_CHECKING:
-    from carpool._core.clock import Clock
+from carpool._core.clock import Clock
 
 
 class LoopGate:
@@ -43,7 +42,7 @@ class LoopGate:
         elif seconds == math.inf:
             await self._future
         else:
-            timers = clock._timers(self._future.get_loop())
+            timers = clock.timers(self._future.get_loop())
             timer = timers.start(seconds, LoopGate._finish, self)
             try:
                 await self._future
@@ -52,13 +51,13 @@ class LoopGate:
 
 
 class ThreadGate:
-    __slots__ = ("_event",)
+    __slots__ = ("_latch",)
 
     def __init__(self) -> None:
-        self._event = threading.Event()
+        self._latch = _Latch()
 
     def open(self, _: object = None) -> bool:
-        self._event.set()
+        self._latch.set()
         return True
 
     interrupt = open
@@ -66,9 +65,28 @@ class ThreadGate:
     async def wait(self, clock: Clock, seconds: float) -> None:
         """Blocks, and never suspends, so it needs no event loop."""
         if seconds == math.inf:
-            self._event.wait()
+            self._latch.wait()
         elif seconds > 0:
-            clock._wait_sync(self._event, seconds)
+            clock.wait_sync(self._latch, seconds)
 
 
-Gate: TypeAlias = LoopGate | ThreadGate
+class _Latch:
+    """An event for one waiter. Ctrl-C inside a `threading.Event` can leave it locked for good."""
+
+    __slots__ = ("_is_set", "_lock")
+
+    def __init__(self) -> None:
+        self._is_set = False
+        self._lock = threading.Lock()
+        self._lock.acquire()
+
+    def set(self) -> None:
+        self._is_set = True
+        with contextlib.suppress(RuntimeError):  # it was set before
+            self._lock.release()
+
+    def is_set(self) -> bool:
+        return self._is_set
+
+    def wait(self, timeout: float | None = None) -> bool:
+        return self._is_set or self._lock.acquire(timeout=-1 if timeout is None else timeout)

@@ -3,35 +3,48 @@
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
-from carpool._core.options import ErrorFilter, error_filter, plain_function
-from carpool.resilience._invoke import original
+from carpool._core.options import ErrorFilter, ErrorTypes, error_filter, plain_function
+from carpool.resilience._errors import RejectedError, original
 from carpool.resilience._strategy import StrategyContext
 
 ResultFilter: TypeAlias = Callable[[Any], object]
 
 
-class Judging:
-    """A base for strategies that act on failures.
-
-    They catch `Exception` alone, and ask nothing here once their context has aborted: whatever
-    the call raised then says nothing about the service.
+class Judge:
+    """Strategies catch `Exception` alone, and no predicate is asked once the caller has given up:
+    whatever the call raised then says nothing about the service.
     """
 
     def __init__(self, on: ErrorFilter | None, on_result: ResultFilter | None) -> None:
         self._on = error_filter(Exception if on is None else on, "on")
         self._on_result = plain_function(on_result, "on_result")
 
-    def _is_dormant(self) -> bool:
-        """Whether `run` does nothing at all until the call raises."""
-        return False
+    @property
+    def reads_results(self) -> bool:
+        return self._on_result is not None
 
-    def _acts_on(self, error: Exception, context: StrategyContext) -> bool:
+    def rejects(self, result: object, context: StrategyContext) -> bool:
+        """Whether `result` is a failure. A stream has no result."""
+        if self._on_result is None or context.streaming:
+            return False
+        return bool(self._on_result(result))
+
+    def acts_on(self, error: Exception, context: StrategyContext) -> bool:
         """Whether to retry or replace `error`. Raises the reason if the context has aborted."""
-        context._raise_if_aborted()
-        return bool(self._handles(error, context))
-
-    def _handles(self, error: Exception, context: StrategyContext) -> bool | None:
-        """Whether `error` is a failure. None if it is the caller's cancellation in disguise."""
-        if error is (context._root or context)._interruption:
-            return None
+        context.raise_if_aborted()
+        if context.committed or context.origin(error) == "caller":
+            return False
         return bool(self._on(original(error)))
+
+    def blames(self, error: Exception, context: StrategyContext) -> bool | None:
+        """Whether `error` shows that the service is unwell. None if it shows nothing either way."""
+        origin = context.origin(error)
+        if origin == "caller":
+            return None
+        if origin == "call" or not isinstance(self._on, ErrorTypes):
+            return bool(self._on(original(error)))
+        if origin == "timeout":
+            return True
+        # The call never reached the service, so it counts only if `on` names rejections.
+        named = tuple(kind for kind in self._on.kinds if issubclass(kind, RejectedError))
+        return isinstance(error, named) or None

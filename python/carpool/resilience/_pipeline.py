@@ -4,32 +4,50 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Awaitable, Callable
+from collections.abc import (
+    AsyncGenerator,
+    AsyncIterable,
+    Awaitable,
+    Callable,
+    Generator,
+    Iterable,
+)
 from typing import Any, ParamSpec, TypeVar, cast, overload
 
-from carpool._core.clock import Clock, check_clock
-from carpool._core.context import AMBIENT
+from carpool._core.clock import SYSTEM_CLOCK, Clock, check_clock
 from carpool._core.options import function, is_kind, plain_function, wrong_type
 from carpool._core.signal import obeyed_signal
+from carpool.resilience._attempt import get_ambient, is_generator_function
 from carpool.resilience._chain import Chain
-from carpool.resilience._events import Event
-from carpool.resilience._invoke import NeedsLoopError, needs_a_loop, original
+from carpool.resilience._errors import MisuseError, needs_a_loop, needs_a_stream, original
+from carpool.resilience._events import Listener
+from carpool.resilience._execution import Invocation, Mode
+from carpool.resilience._frame import Frame
 from carpool.resilience._outcome import Failure, Outcome, Success
-from carpool.resilience._strategies.circuit_breaker import CircuitBreaker
-from carpool.resilience._strategy import Strategy
+from carpool.resilience._strategy import Event, Strategy, check_strategy
+from carpool.resilience._stream import stream, stream_sync
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
 _F = TypeVar("_F", bound=Callable[..., Any])
+_Arguments = tuple[tuple[Strategy, ...], Clock | None, Callable[[Event], object] | None]
 
 
 class Pipeline:
     """Runs calls through `strategies`, the first outermost.
 
-    It can be shared between tasks, threads and event loops, and used as a decorator.
+    It can be shared between tasks, threads and event loops, and used as a decorator. A breaker or
+    a limit keeps its state in the strategy object, so pipelines that hold the same object share it.
+    A pickled copy, and the pipeline in a forked child, have the same options and fresh state.
+
+    Args:
+        strategies: The rules to apply, from the outside in.
+        clock: A `carpool.testing.FakeClock`, for tests.
+        on_event: Called with each `Event`. An error in it is logged to `carpool.resilience`, and
+            changes nothing.
     """
 
-    __slots__ = ("__weakref__", "_chain", "_clock", "_on_event", "_strategies")
+    __slots__ = ("__weakref__", "_awaiting", "_blocking", "_chain", "_on_event", "_strategies")
 
     def __init__(
         self,
@@ -38,12 +56,19 @@ class Pipeline:
         on_event: Callable[[Event], object] | None = None,
     ) -> None:
         self._strategies = tuple(map(check_strategy, strategies))
-        self._clock = check_clock(clock)
         self._on_event = plain_function(on_event, "on_event")
-        self._chain = Chain(self._strategies, self._clock, self._on_event)
-        for strategy in strategies:
-            if on_event is not None and isinstance(strategy, CircuitBreaker):
-                strategy._join(self)
+        listener = None if on_event is None else Listener(on_event, self._strategies)
+        self._awaiting = Mode(check_clock(clock), listener, blocking=False)
+        self._blocking = Mode(check_clock(clock), listener, blocking=True)
+        self._chain = Chain(self._strategies)
+
+    def __getstate__(self) -> _Arguments:
+        clock = self._awaiting.clock
+        return self._strategies, None if clock is SYSTEM_CLOCK else clock, self._on_event
+
+    def __setstate__(self, arguments: _Arguments) -> None:
+        strategies, clock, on_event = arguments
+        Pipeline.__init__(self, *strategies, clock=clock, on_event=on_event)
 
     @overload
     async def execute(
@@ -55,12 +80,12 @@ class Pipeline:
         """Call `fn(*args, **kwargs)` under the strategies, and await it if it is awaitable."""
         if not callable(fn):
             raise _not_a_function(fn)
-        return await self._chain.execute((fn, args, kwargs), False)
+        return await self._execute((fn, args, kwargs))
 
     def execute_sync(self, fn: Callable[_P, _T], /, *args: _P.args, **kwargs: _P.kwargs) -> _T:
         """`execute` for blocking code. It waits in the calling thread, with no event loop."""
         self._check_blocking(fn)
-        return cast("_T", self._chain.drive((fn, args, kwargs)))
+        return cast("_T", self._chain.drive(self._blocking, (fn, args, kwargs)))
 
     @overload
     async def settle(
@@ -90,32 +115,55 @@ class Pipeline:
         """`settle` for blocking code."""
         self._check_blocking(fn)
         try:
-            return Success(self._chain.drive((fn, args, kwargs)))
+            return Success(self._chain.drive(self._blocking, (fn, args, kwargs)))
         except Exception as error:
             if _is_the_callers_own(error):
                 raise
             return Failure(error)
+
+    def stream(
+        self,
+        fn: Callable[_P, AsyncIterable[_T] | Awaitable[AsyncIterable[_T]]],
+        /,
+        *args: _P.args,
+        **kwargs: _P.kwargs,
+    ) -> AsyncGenerator[_T, None]:
+        """Iterate over `fn(*args, **kwargs)`, an async generator, under the strategies.
+
+        Retries, hedges, timeouts and fallbacks apply until its first item, so no item is ever
+        repeated. A fallback's value is the items to give instead. Limits and breakers hold until
+        the stream ends or is closed, so use `contextlib.aclosing` if you may leave it early.
+        `on_result` and `Cache` do not apply. The generator runs in a task of its own, and only
+        when an item is asked for.
+        """
+        if not callable(fn):
+            raise _not_a_function(fn)
+        return stream(self._chain, self._awaiting, (fn, args, kwargs))
+
+    def stream_sync(
+        self, fn: Callable[_P, Iterable[_T]], /, *args: _P.args, **kwargs: _P.kwargs
+    ) -> Generator[_T, None, None]:
+        """`stream` for a plain generator. It runs in the consumer's thread."""
+        self._check_blocking(fn)
+        return stream_sync(self._chain, self._blocking, (fn, args, kwargs))
 
     def __call__(self, fn: _F, /) -> _F:
         """Decorate a function or method, async or blocking, so that every call is an execution."""
         if isinstance(fn, staticmethod | classmethod):
             return cast("_F", type(fn)(self(fn.__func__)))
         function(fn, "the decorated object")
-        if is_kind(inspect.isgeneratorfunction, fn) or is_kind(inspect.isasyncgenfunction, fn):
-            raise TypeError(
-                f"a pipeline cannot wrap the generator function {fn!r}: its body runs after the "
-                "call has returned. Decorate the calls that it makes."
-            )
-        chain = self._chain
+        if is_generator_function(fn):
+            raise needs_a_stream(fn)
+        # cloudpickle copies these by value, so they refer to nothing but `self` and `fn`.
         if is_kind(inspect.iscoroutinefunction, fn):
 
             async def awaiting(*args: Any, **kwargs: Any) -> Any:
-                return await chain.execute((fn, args, kwargs), False)
+                return await self._execute((fn, args, kwargs))
 
             return cast("_F", functools.wraps(fn)(awaiting))
 
         def blocking(*args: Any, **kwargs: Any) -> Any:
-            return chain.drive((fn, args, kwargs))
+            return self._chain.drive(self._blocking, (fn, args, kwargs))
 
         self._check_blocking(fn)
         return cast("_F", functools.wraps(fn)(blocking))
@@ -124,9 +172,12 @@ class Pipeline:
         return f"<Pipeline {[type(strategy).__name__ for strategy in self._strategies]}>"
 
     def _with_each(self, strategy: Strategy) -> Pipeline:
-        """This pipeline, with `strategy` just inside each of its own."""
-        woven = (each for own in self._strategies for each in (own, strategy))
-        return Pipeline(*woven, clock=self._clock, on_event=self._on_event)
+        return with_each(self, strategy)
+
+    def _execute(self, call: Invocation) -> Awaitable[Any]:
+        root = Frame()
+        root.open(self._awaiting, call, get_ambient())
+        return self._chain.execute(root)
 
     def _check_blocking(self, fn: object) -> None:
         if not callable(fn):
@@ -135,16 +186,11 @@ class Pipeline:
             raise needs_a_loop(fn)
 
 
-def check_strategy(strategy: Strategy) -> Strategy:
-    if isinstance(strategy, type):
-        raise TypeError(f"a strategy must be an instance: write {strategy.__name__}(...)")
-    if isinstance(strategy, Pipeline):
-        raise TypeError(
-            "a Pipeline is not a strategy: nest it, as outer.execute(inner.execute, fn)"
-        )
-    if not callable(getattr(strategy, "run", None)):
-        raise wrong_type("a strategy", "an object with `async def run(call, context)`", strategy)
-    return strategy
+def with_each(pipeline: Pipeline, strategy: Strategy) -> Pipeline:
+    """A copy of `pipeline`, with `strategy` just inside each of its own."""
+    strategies, clock, on_event = pipeline.__getstate__()
+    woven = (each for own in strategies for each in (own, strategy))
+    return Pipeline(*woven, clock=clock, on_event=on_event)
 
 
 def _not_a_function(fn: object) -> TypeError:
@@ -159,5 +205,5 @@ def _not_a_function(fn: object) -> TypeError:
 
 def _is_the_callers_own(error: Exception) -> bool:
     """Whether this is the caller's abort or mistake, and so no outcome of the call."""
-    signal = obeyed_signal(AMBIENT.get())
-    return isinstance(error, NeedsLoopError) or (signal is not None and error is signal.reason)
+    signal = obeyed_signal()
+    return isinstance(error, MisuseError) or (signal is not None and error is signal.reason)

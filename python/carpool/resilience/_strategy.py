@@ -1,138 +1,205 @@
-"""The strategy protocol, and the context through which a strategy waits and reports."""
+"""The strategy protocol: what a strategy is, what it is given, and what it reports."""
 
 from __future__ import annotations
 
-import asyncio
+from abc import abstractmethod
 from collections.abc import Awaitable, Callable, Mapping
-from typing import TYPE_CHECKING, Any, Protocol, TypeAlias, TypeVar
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, Literal, Protocol, TypeAlias, TypeVar
 
-from carpool._core.context import ExecutionContext, Invocation
-from carpool._core.durations import Duration, to_seconds
-from carpool._core.errors import AbortedError
+from carpool._core.clock import Clock
+from carpool._core.context import ExecutionContext
+from carpool._core.durations import Duration
+from carpool._core.options import wrong_type
 from carpool.resilience._errors import RejectedError
-from carpool.resilience._events import Event, report
-from carpool.resilience._gate import Gate, LoopGate, ThreadGate
-from carpool.resilience._outcome import Failure
-
-if TYPE_CHECKING:
-    from carpool.resilience._strategies.circuit_breaker import Window
-    from carpool.resilience._strategies.timeout import Expiry
+from carpool.resilience._outcome import Outcome
 
 _E = TypeVar("_E", bound=RejectedError)
-
-# The ways in which a caller stops waiting for a call.
-CANCELLATIONS = (asyncio.CancelledError, KeyboardInterrupt, GeneratorExit)
 
 # Times this close, in seconds, are the same: sums of delays are not exact in floating point.
 SLACK = 1e-9
 
+Origin: TypeAlias = Literal["call", "timeout", "rejection", "caller"]
+Discard: TypeAlias = Callable[[Any], object]
+
+
+@dataclass(frozen=True, slots=True)
+class Event:
+    """Something that a strategy did.
+
+    Attributes:
+        kind: What happened. Each strategy lists its kinds, and your own may add more.
+        strategy: The strategy that did it.
+        outcome: What is being retried or replaced, or the error of a timeout or rejection.
+        attempt: Which retry or hedge is about to start, from 1.
+        delay: Seconds until the retry.
+        state: The circuit's new state.
+        limit: The new limit of an `AdaptiveConcurrency`.
+    """
+
+    kind: str
+    strategy: Strategy
+    _: KW_ONLY
+    outcome: Outcome[Any] | None = None
+    attempt: int | None = None
+    delay: float | None = None
+    state: str | None = None
+    limit: int | None = None
+
+
+class Gate(Protocol):
+    """One wake-up for one waiter. `StrategyContext.gate` makes one, and `wait` waits at it."""
+
+    def open(self) -> bool:
+        """Wake the waiter, from any thread. False if it cannot wake, as its loop is closed."""
+
 
 class StrategyContext(ExecutionContext):
-    """A strategy's view of one execution: `attempt`, `signal` and `remaining`, and more."""
+    """A strategy's view of one execution. Its waits serve async and blocking callers alike."""
 
-    # One class serves the root and every branch: the interpreter's caches hold one type each.
-    __slots__ = (
-        "_blocking",
-        "_cancelling",
-        "_expiry",
-        "_failure",
-        "_interruption",
-        "_on_event",
-        "_task",
-        "_window",
-    )
-
-    # Only the root has these.
-    _blocking: bool
-    _on_event: Callable[[Event], object] | None
-    _failure: BaseException | None  # see `Chain`
-    _window: Window | None  # with `_failure`: the spell in which the breaker let that attempt in
-    _interruption: Exception | None  # an error that stands in for the caller's cancellation
-    # Only a Timeout's branch has these: the task to cancel (None in any other context), and its
-    # count of cancellations that are no concern of this call.
-    _task: asyncio.Task[Any] | None
-    _cancelling: int
-    _expiry: Expiry | None
+    __slots__ = ()
 
     @property
+    @abstractmethod
+    def fn(self) -> Callable[..., Any]:
+        """The function that is called."""
+
+    @property
+    @abstractmethod
     def args(self) -> tuple[Any, ...]:
         """The positional arguments of the call."""
-        return self._invocation()[1]
 
     @property
+    @abstractmethod
     def kwargs(self) -> Mapping[str, Any]:
         """The keyword arguments of the call."""
-        return self._invocation()[2]
 
     @property
+    @abstractmethod
     def blocking(self) -> bool:
-        """True under `execute_sync` and `settle_sync`, where there is no event loop to await."""
-        return (self._root or self)._blocking
+        """True under the `_sync` methods, where there is no event loop to await."""
 
+    @property
+    @abstractmethod
+    def streaming(self) -> bool:
+        """True under `stream` and `stream_sync`, where `call` returns None when the stream ends."""
+
+    @property
+    @abstractmethod
+    def committed(self) -> bool:
+        """True once a stream has given an item. Its errors must then reach the caller."""
+
+    @property
+    @abstractmethod
+    def data(self) -> dict[object, Any]:
+        """Notes that last for this execution. Use your strategy as the key."""
+
+    @property
+    @abstractmethod
+    def clock(self) -> Clock:
+        """The pipeline's clock. Keep this, and not the context, to tell the time between calls."""
+
+    @abstractmethod
     def now(self) -> float:
         """The time on the pipeline's clock, in seconds."""
-        return self._clock.now()
 
+    @abstractmethod
     async def sleep(self, duration: Duration) -> None:
         """Wait on the pipeline's clock. Raises the signal's reason as soon as it aborts."""
-        await self._wait(self._gate(), to_seconds(duration, "duration"))
 
+    @abstractmethod
+    def gate(self) -> Gate:
+        """A new gate, by which another call can wake this one."""
+
+    @abstractmethod
+    async def wait(self, gate: Gate, timeout: Duration | None = None) -> None:
+        """`sleep`, until `gate` is opened or `timeout` passes."""
+
+    @abstractmethod
+    def raise_if_aborted(self) -> None:
+        """`signal.raise_if_aborted()`, but cheaper. Call it before you replace an error."""
+
+    @abstractmethod
+    def origin(self, error: Exception) -> Origin:
+        """Where an error that `call` raised comes from.
+
+        Returns:
+            `"timeout"` or `"rejection"` if an inner strategy of this pipeline raised it.
+                `"caller"` if the call was cancelled or aborted from outside, so that the error
+                says nothing about the service. Otherwise `"call"`.
+        """
+
+    @abstractmethod
     def emit(self, event: Event) -> None:
         """Hand `event` to the pipeline's `on_event`."""
-        report((self._root or self)._on_event, event)
 
-    def _invocation(self) -> Invocation:
-        call = (self._root or self)._call
-        if call is None:
-            raise RuntimeError("this execution is over; a strategy must finish its calls first")
-        return call
+    @abstractmethod
+    def reject(self, strategy: Strategy, error: _E) -> _E:
+        """Report that `strategy` refuses the call. Returns `error`, for you to raise."""
 
-    def _branch(self) -> StrategyContext:
-        """A context that can be given up alone. Its maker must `_end` it."""
-        branch = StrategyContext()
-        branch._root = self if self._root is None else self._root
-        branch._parent = self
-        branch._clock = self._clock
-        branch._ended = False
-        branch._attempt = branch._deadline = branch._reason = None
-        branch._signal = branch._obeyed = branch._task = None
-        return branch
+    @abstractmethod
+    async def discard(self, result: object, on_discard: Discard | None = None) -> bool:
+        """Release a result that nobody will see, by `on_discard` and the execution's callback.
 
-    def _abandon(self, why: str = "the caller was cancelled") -> None:
-        """Abort the signal after a cancellation, with an enclosing reason if there is one."""
-        reason = self.signal.reason if self._is_aborted() else None
-        self._give_up(AbortedError(why) if reason is None else reason)
-
-    def _raise_if_aborted(self) -> None:
-        if self._is_aborted():
-            self.signal.raise_if_aborted()
-
-    def _gate(self) -> Gate:
-        return ThreadGate() if self.blocking else LoopGate()
-
-    async def _wait(self, gate: Gate, seconds: float) -> None:
-        """Wait until `gate` is opened or `seconds` pass, unless the signal aborts."""
-        signal = self.signal
-        try:
-            signal._subscribe(gate, gate.interrupt)
-            await gate.wait(self._clock, seconds)
-        finally:
-            signal._callbacks.pop(gate, None)
-        signal.raise_if_aborted()
-
-    def _rejection(self, strategy: Strategy, error: _E) -> _E:
-        self.emit(Event("rejection", strategy, outcome=Failure(error)))
-        return error
+        Their errors are logged. Returns False if there is neither.
+        """
 
 
 Call: TypeAlias = Callable[[StrategyContext], Awaitable[Any]]
 
 
 class Strategy(Protocol):
-    """A rule around a call. Any object with this one method can go in a pipeline."""
+    """A rule around a call. Any object with this one method can go in a pipeline.
+
+    A class may also define `fast_path()` beside `run`; see `FastPath`.
+    """
 
     async def run(self, call: Call, context: StrategyContext, /) -> Any:
         """Return the result. `await call(context)` runs the inner strategies and the function.
 
-        Await nothing else but `context.sleep`, and the strategy works for blocking callers too.
+        Await nothing else but the context's methods, and it works for blocking callers too.
         """
+
+
+@dataclass(frozen=True, slots=True)
+class Watcher:
+    """What a strategy that counts calls does in place of `run`, on the fast path.
+
+    Attributes:
+        admit: Returns a ticket, which holds nothing; or None, to send this call through `run`.
+        succeeded: Gets the ticket, the time and the context, once the attempt has returned.
+        failed: Gets the ticket, a `call` that raises the attempt's error, and the context. It goes
+            on as `run` would, once that has let a call in.
+    """
+
+    admit: Callable[[], object | None]
+    succeeded: Callable[[Any, float, StrategyContext], None]
+    failed: Callable[[Any, Call, StrategyContext], Awaitable[Any]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class FastPath:
+    """A strategy's promise that a first attempt which succeeds has no need of its `run`.
+
+    A strategy opts in by returning one from `fast_path()`, defined in the same class as `run`, so
+    a subclass that overrides `run` is opted out. If all of a pipeline's strategies opt in, and
+    only the last watches, the first attempt is made without them. Should it raise, they all run,
+    and their first `call` raises that error. An innermost `Timeout` may follow.
+
+    Attributes:
+        watcher: Hears of that attempt, for a strategy that counts calls.
+    """
+
+    watcher: Watcher | None = None
+
+
+def check_strategy(strategy: Strategy, name: str = "a strategy") -> Strategy:
+    if isinstance(strategy, type):
+        raise TypeError(f"{name} must be an instance: write {strategy.__name__}(...)")
+    if callable(getattr(strategy, "run", None)):
+        return strategy
+    if hasattr(strategy, "execute_sync"):
+        raise TypeError(
+            "a Pipeline is not a strategy: nest it, as outer.execute(inner.execute, fn)"
+        )
+    raise wrong_type(name, "an object with `async def run(call, context)`", strategy)

@@ -1,8 +1,9 @@
 """Tools for testing code that uses carpool."""
 
 from carpool._core.exports import publish as _publish
+from carpool.resilience._strategies.chaos import Chaos
 from carpool.testing._fake_clock import FakeClock
 
-__all__ = ["FakeClock"]
+__all__ = ["Chaos", "FakeClock"]
 
 _publish(globals())

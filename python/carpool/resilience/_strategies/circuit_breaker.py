@@ -6,45 +6,29 @@ import functools
 import itertools
 import math
 import threading
-import weakref
-from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
-from carpool._core.clock import Clock
 from carpool._core.durations import Duration, to_seconds
 from carpool._core.options import ErrorFilter, positive_number, whole_number
 from carpool.resilience._errors import CircuitOpenError
-from carpool.resilience._events import Event, report
-from carpool.resilience._judge import Judging, ResultFilter
-from carpool.resilience._strategy import SLACK, Call, StrategyContext
-
-if TYPE_CHECKING:
-    from carpool.resilience._pipeline import Pipeline
+from carpool.resilience._events import announce
+from carpool.resilience._judge import Judge, ResultFilter
+from carpool.resilience._state import Stateful
+from carpool.resilience._strategy import SLACK, Call, Event, FastPath, StrategyContext, Watcher
+from carpool.resilience._window import Window
 
 State: TypeAlias = Literal["closed", "open", "half_open", "isolated"]
 
-# The window slides by this many steps, so its memory does not depend on the traffic.
-_STEPS = 100
 
-
-@dataclass(slots=True)
-class _Step:
-    expires: float
-    calls: int = 0
-    failures: int = 0
-
-
-class Window:
-    """The calls of one spell of being closed."""
+class _Closed:
+    """One period of being closed, and its calls."""
 
     def __init__(self, seconds: float, min_calls: int, failure_ratio: float) -> None:
-        self._seconds = seconds
+        self._window = Window(seconds)
         self._min_calls = min_calls
         self._failure_ratio = failure_ratio
-        self._calls = self._failures = 0
-        self._steps = deque([_Step(-math.inf)])
-        self._next_step = -math.inf
         # Before `calm_until` a success cannot open the circuit, so it just takes a number from
         # `tally`, which is atomic and needs no lock. `count` adds them up.
         self.calm_until = -math.inf
@@ -53,51 +37,63 @@ class Window:
 
     def count(self, now: float, failed: bool) -> bool:
         """Count one call. True if the circuit should open."""
-        number = next(self.tally)
-        self._add(number - self._tallied - 1, 0)
+        window, number = self._window, next(self.tally)
+        window.add(number - self._tallied - 1, 0)
         self._tallied = number
-        if now >= self._next_step:
-            self._slide(now)
-        self._add(1, failed)
-        enough = self._calls >= self._min_calls
-        self.calm_until = self._next_step if enough or not self._failures else -math.inf
-        return enough and self._failures / self._calls >= self._failure_ratio
-
-    def _add(self, calls: int, failures: int) -> None:
-        self._calls += calls
-        self._failures += failures
-        self._steps[-1].calls += calls
-        self._steps[-1].failures += failures
-
-    def _slide(self, now: float) -> None:
-        steps = self._steps
-        while steps and steps[0].expires <= now:
-            gone = steps.popleft()
-            self._calls -= gone.calls
-            self._failures -= gone.failures
-        steps.append(_Step(now + self._seconds))
-        self._next_step = min(now + self._seconds / _STEPS, steps[0].expires)
+        window.slide(now)
+        window.add(1, failed)
+        enough = window.calls >= self._min_calls
+        self.calm_until = window.next_step if enough or not window.marks else -math.inf
+        return enough and window.marks / window.calls >= self._failure_ratio
 
 
-class _Break:
-    """One spell of being open, and then half open."""
+class _Open:
+    """One period of being open, and then half open."""
 
-    def __init__(self, clock: Clock, seconds: float) -> None:
-        self.clock = clock
-        self.until = clock.now() + seconds
-        self.probe = threading.Lock()  # never waited for: whoever gets it is the probe
+    def __init__(self, now: Callable[[], float], seconds: float) -> None:
+        self._now = now
+        self._until = now() + seconds
+        self.probe: _Probe | None = None
+        self.patience = seconds  # with a probe, before another takes its place
         self.announced = False
 
     def left(self) -> float:
-        seconds = self.until - self.clock.now()
+        seconds = self._until - self._now()
         return seconds if seconds > SLACK else 0.0
 
 
-class CircuitBreaker(Judging):
+@dataclass(eq=False)
+class _Probe:
+    period: _Open
+    started: float
+
+
+class _Circuit:
+    def __init__(self, period: _Closed | _Open | None) -> None:
+        # A call counts only toward the period that let it in. None is isolation.
+        self.period = period
+        # Held for counts and changes of state, never during a call.
+        self.lock = threading.RLock()
+
+
+class CircuitBreaker(Stateful[_Circuit]):
     """Rejects calls with `CircuitOpenError` while a service is failing.
 
-    The circuit opens once the last `window` holds at least `min_calls` calls, of which
-    `failure_ratio` failed. After `break_for` one probe goes through, and closes or reopens it.
+    A closed circuit lets calls through and counts them. When too many fail it opens. After a break
+    it is half open: one call, the probe, goes through, and closes or reopens it. It emits
+    `"state_change"` and `"rejection"`.
+
+    Args:
+        failure_ratio: The share of failures at which it opens.
+        min_calls: It does not open until the window holds this many calls.
+        window: How long a call counts.
+        break_for: How long it stays open. A probe that takes this long is replaced by another, and
+            its answer decides nothing. If that late answer is a success, the next probe is given
+            twice the time that it took, so that a slow service can close the circuit too.
+        on: The errors that are failures; any other is a success. By default, every `Exception`.
+            With exception types, a `Timeout` further in is always a failure, and a rejection by a
+            strategy further in is not counted unless its type is named. A predicate decides alone.
+        on_result: A predicate that picks results that are failures.
     """
 
     def __init__(
@@ -110,30 +106,31 @@ class CircuitBreaker(Judging):
         on: ErrorFilter | None = None,
         on_result: ResultFilter | None = None,
     ) -> None:
-        super().__init__(on, on_result)
+        self._judge = Judge(on, on_result)
         ratio = positive_number(failure_ratio, "failure_ratio")
         if ratio > 1:
             raise ValueError(f"failure_ratio must be at most 1, not {failure_ratio!r}")
         seconds = to_seconds(window, "window")
         if not seconds:
             raise ValueError("window must be longer than zero")
-        self._new_window = functools.partial(
-            Window, seconds, whole_number(min_calls, "min_calls"), ratio
+        self._close = functools.partial(
+            _Closed, seconds, whole_number(min_calls, "min_calls"), ratio
         )
         self._break_for = to_seconds(break_for, "break_for")
-        # Held for counts and changes of state, never during a call.
-        self._lock = threading.RLock()
-        # A call counts only toward the spell that let it in. None is isolation.
-        self._spell: Window | _Break | None = self._new_window()
-        self._pipelines: weakref.WeakSet[Pipeline] = weakref.WeakSet()
+        self._start()
+
+    def _new_state(self) -> _Circuit:
+        # Isolation is an order, not something learned, so it holds in a forked child.
+        is_isolated = hasattr(self, "_state") and self._state.period is None
+        return _Circuit(None if is_isolated else self._close())
 
     @property
     def state(self) -> State:
         """`"closed"`, `"open"`, `"half_open"` (the break is over) or `"isolated"`."""
-        spell = self._spell
-        if isinstance(spell, _Break):
-            return "open" if spell.left() else "half_open"
-        return "isolated" if spell is None else "closed"
+        period = self._state.period
+        if isinstance(period, _Open):
+            return "open" if period.left() else "half_open"
+        return "isolated" if period is None else "closed"
 
     def isolate(self) -> None:
         """Reject every call until `reset`."""
@@ -141,81 +138,86 @@ class CircuitBreaker(Judging):
 
     def reset(self) -> None:
         """Close the circuit and forget past calls."""
-        self._force(self._new_window(), "closed")
+        self._force(self._close(), "closed")
 
-    async def run(
-        self, call: Call, context: StrategyContext, /, *, _admitted: Window | None = None
-    ) -> Any:
-        spell = _admitted or self._admit(context)
+    async def run(self, call: Call, context: StrategyContext, /) -> Any:
+        return await self._watch(self._closed_period() or self._admit(context), call, context)
+
+    def fast_path(self) -> FastPath | None:
+        if self._judge.reads_results:
+            return None
+        return FastPath(watcher=Watcher(self._closed_period, self._succeeded, self._watch))
+
+    def _closed_period(self) -> _Closed | None:
+        period = self._state.period
+        return period if type(period) is _Closed else None
+
+    def _succeeded(self, period: _Closed, now: float, context: StrategyContext) -> None:
+        if now < period.calm_until:
+            next(period.tally)
+        else:
+            self._record(period, False, context)
+
+    def _admit(self, context: StrategyContext) -> _Closed | _Probe:
+        """Let a call in, perhaps as the probe, or reject it."""
+        with self._state.lock:
+            period, now = self._state.period, context.now()
+            if isinstance(period, _Closed):
+                return period
+            if period is None:
+                error = CircuitOpenError("the circuit is isolated until reset() is called")
+            elif left := period.left():
+                error = CircuitOpenError(f"the circuit is open for another {left:.3g} s", left)
+            elif period.probe and now - period.probe.started < period.patience - SLACK:
+                error = CircuitOpenError("the circuit is half open, and its probe is running", 0.0)
+            else:
+                period.probe = _Probe(period, now)
+                return period.probe
+        raise context.reject(self, error)
+
+    async def _watch(self, ticket: _Closed | _Probe, call: Call, context: StrategyContext) -> Any:
         failed = None
         try:
+            if isinstance(ticket, _Probe) and not ticket.period.announced:
+                ticket.period.announced = True
+                context.emit(Event("state_change", self, state="half_open"))
             result = await call(context)
         except Exception as error:
-            if not context._is_aborted():
-                failed = self._handles(error, context)
+            failed = self._judge.blames(error, context)
             raise
         else:
-            failed = self._on_result is not None and bool(self._on_result(result))
+            failed = self._judge.rejects(result, context)
             return result
         finally:
-            if failed is False and type(spell) is Window and context.now() < spell.calm_until:
-                next(spell.tally)
+            if failed is False and type(ticket) is _Closed:
+                self._succeeded(ticket, context.now(), context)
             else:
-                self._record(spell, failed, context)
-
-    def _admit(self, context: StrategyContext) -> Window | _Break:
-        """Let a call in, perhaps as the probe, or reject it."""
-        spell = self._spell
-        if isinstance(spell, Window):
-            return spell
-        if spell is None:
-            error = CircuitOpenError("the circuit is isolated until reset() is called")
-        elif left := spell.left():
-            error = CircuitOpenError(f"the circuit is open for another {left:.3g} s", left)
-        elif not spell.probe.acquire(blocking=False):
-            error = CircuitOpenError("the circuit is half open, and its probe is running", 0.0)
-        else:
-            self._announce_probe(spell, context)
-            return spell
-        raise context._rejection(self, error)
-
-    def _announce_probe(self, spell: _Break, context: StrategyContext) -> None:
-        if not spell.announced:
-            spell.announced = True
-            try:
-                context.emit(Event("state_change", self, state="half_open"))
-            except BaseException:
-                spell.probe.release()
-                raise
+                self._record(ticket, failed, context)
 
     def _record(
-        self, spell: Window | _Break, failed: bool | None, context: StrategyContext
+        self, ticket: _Closed | _Probe, failed: bool | None, context: StrategyContext
     ) -> None:
         """Take note of how a call ended: None is neither success nor failure."""
-        if failed is None:
-            if isinstance(spell, _Break):
-                spell.probe.release()
-            return
-        with self._lock:
-            if spell is not self._spell:
-                return
-            if isinstance(spell, Window):
-                if not spell.count(context.now(), failed):
+        circuit, now = self._state, context.now()
+        with circuit.lock:
+            if isinstance(ticket, _Closed):
+                if failed is None or ticket is not circuit.period or not ticket.count(now, failed):
                     return
                 failed = True
-            self._spell = _Break(context._clock, self._break_for) if failed else self._new_window()
+            elif ticket is not ticket.period.probe:
+                if failed is False:
+                    ticket.period.patience = max(ticket.period.patience, 2 * (now - ticket.started))
+                return
+            else:
+                ticket.period.probe = None
+                if failed is None or ticket.period is not circuit.period:
+                    return
+            circuit.period = _Open(context.clock.now, self._break_for) if failed else self._close()
         context.emit(Event("state_change", self, state="open" if failed else "closed"))
 
-    def _join(self, pipeline: Pipeline) -> None:
-        with self._lock:
-            self._pipelines.add(pipeline)
-
-    def _force(self, spell: Window | None, state: State) -> None:
-        """No call is behind this change, so every pipeline that holds the breaker hears of it."""
-        with self._lock:
+    def _force(self, period: _Closed | None, state: State) -> None:
+        with self._state.lock:
             changed = self.state != state
-            self._spell = spell
-            listeners = [pipeline._on_event for pipeline in self._pipelines]
-        for place, on_event in enumerate(listeners):
-            if changed and on_event not in listeners[:place]:
-                report(on_event, Event("state_change", self, state=state))
+            self._state.period = period
+        if changed:
+            announce(Event("state_change", self, state=state))

@@ -2,26 +2,37 @@
 
 from __future__ import annotations
 
-import asyncio
-import math
+import functools
 from collections import deque
-from typing import Any
+from typing import Any, cast
 
 from carpool._core.durations import Duration, to_seconds
-from carpool._core.options import ErrorFilter, whole_number
-from carpool.resilience._events import Event
-from carpool.resilience._gate import LoopGate
-from carpool.resilience._invoke import Misuse, NeedsLoopError, original
-from carpool.resilience._judge import Judging, ResultFilter
+from carpool._core.options import ErrorFilter, function, whole_number
+from carpool.resilience._errands import Errand, see_out
+from carpool.resilience._errors import Misuse, NeedsLoopError, NotRepeatableError, original
+from carpool.resilience._frame import Frame
+from carpool.resilience._judge import Judge, ResultFilter
 from carpool.resilience._outcome import Failure, Outcome, Success
-from carpool.resilience._strategy import Call, StrategyContext
+from carpool.resilience._strategies.retry_budget import RetryBudget, check_budget
+from carpool.resilience._strategy import Call, Discard, Event, StrategyContext
 
 
-class Hedging(Judging):
-    """Starts another attempt after `delay`, or as soon as one fails, up to `max_hedges` times.
+class Hedging:
+    """Starts another attempt when one is slow or fails. The first success wins.
 
-    The first success wins, and the other attempts are cancelled and awaited. If all fail, the
-    caller gets the first attempt's error. Each attempt is a task, so this is for async calls only.
+    The other attempts are cancelled and awaited. If all fail, the caller gets the first attempt's
+    outcome. Each attempt is a task, so this is for async calls only, and only for those that are
+    safe to repeat. It emits `"hedge"` and `"budget_spent"`.
+
+    Args:
+        max_hedges: The most attempts after the first.
+        delay: How long to wait for an answer before starting the next attempt.
+        on: The errors that another attempt might mend: exception types, or a predicate. By default,
+            every `Exception`. Any other error ends the race.
+        on_result: A predicate that picks results that are failures.
+        on_discard: Releases each result that the caller will not get, when the race is over. It
+            may be async.
+        budget: A `RetryBudget` that each hedge must fit in.
     """
 
     def __init__(
@@ -31,33 +42,48 @@ class Hedging(Judging):
         delay: Duration = "2s",
         on: ErrorFilter | None = None,
         on_result: ResultFilter | None = None,
+        on_discard: Discard | None = None,
+        budget: RetryBudget | None = None,
     ) -> None:
-        super().__init__(on, on_result)
+        self._judge = Judge(on, on_result)
         self._max_hedges = whole_number(max_hedges, "max_hedges", least=0)
         self._delay = to_seconds(delay, "delay")
+        self._on_discard = None if on_discard is None else function(on_discard, "on_discard")
+        self._budget = check_budget(budget)
 
     async def run(self, call: Call, context: StrategyContext, /) -> Any:
         if context.blocking:
             message = "Hedging runs attempts as tasks, so it needs `await pipeline.execute(...)`"
             raise Misuse(NeedsLoopError(message))
-        race = _Race(call, context)
+        if self._budget is not None:
+            self._budget.deposit(context)
+        race = _Race(call, cast("Frame", context))
         try:
-            decider = await self._decide(race, context)
-        finally:
-            await race.call_off()
-        if decider.error is not None:
-            raise decider.error
-        return decider.result
+            try:
+                decider = await self._decide(race, context)
+            finally:
+                race.call_off()
+                await see_out(race.attempts)
+            await self._discard(race, context, decider)
+        except BaseException:
+            await self._discard(race, context, None)
+            raise
+        return decider.unwrap()
 
-    async def _decide(self, race: _Race, context: StrategyContext) -> _Attempt:
+    async def _decide(self, race: _Race, context: StrategyContext) -> Errand:
         """The attempt whose result or error the caller gets."""
         race.start()
         hedge_at = context.now() + self._delay
+        spare = self._max_hedges
         failures = 0
         causes: list[Outcome[Any] | None] = []  # of the hedges that are due; None is slowness
-        while failures <= self._max_hedges:
-            spare = self._max_hedges + 1 - len(race.attempts)
-            attempt = await race.next_to_end(hedge_at - context.now() if spare else math.inf)
+        while failures < len(race.attempts):
+            may_hedge = spare and context.repeatable
+            attempt = await race.next_to_end(hedge_at - context.now() if may_hedge else None)
+            if race.streamer is not None:
+                if attempt is race.streamer:
+                    return race.streamer
+                continue
             if attempt is None:
                 causes.append(None)
             elif (outcome := self._failure(attempt, context)) is None:
@@ -66,89 +92,84 @@ class Hedging(Judging):
                 causes.append(outcome)
                 failures += 1
             # An attempt that has already ended may be the winner, so it is looked at first.
-            if not race.ended:
-                for cause in causes[:spare]:
-                    context.emit(Event("hedge", self, outcome=cause, attempt=len(race.attempts)))
-                    race.start()
-                    hedge_at = context.now() + self._delay
-                causes.clear()
-        return race.attempts[0]
+            if race.ended:
+                continue
+            for cause in causes[: spare if context.repeatable else 0]:
+                if self._budget is not None and not self._budget.withdraw(context):
+                    context.emit(Event("budget_spent", self, outcome=cause))
+                    spare = 0
+                    break
+                context.emit(Event("hedge", self, outcome=cause, attempt=len(race.attempts)))
+                race.start()
+                spare -= 1
+                hedge_at = context.now() + self._delay
+            causes.clear()
+        # An attempt that was refused has nothing to say, unless they all were.
+        return min(race.attempts, key=lambda each: isinstance(each.error, NotRepeatableError))
 
-    def _failure(self, attempt: _Attempt, context: StrategyContext) -> Outcome[Any] | None:
+    def _failure(self, attempt: Errand, context: StrategyContext) -> Outcome[Any] | None:
         """The attempt's outcome, if another attempt might do better."""
         error = attempt.error
         if error is None:
-            if self._on_result is None or not self._on_result(attempt.result):
+            if not self._judge.rejects(attempt.result, context):
                 return None
-            context._raise_if_aborted()
+            context.raise_if_aborted()
             return Success(attempt.result)
-        if not isinstance(error, Exception):
-            return None
-        return Failure(original(error)) if self._acts_on(error, context) else None
+        if isinstance(error, NotRepeatableError):
+            return Failure(error)
+        if isinstance(error, Exception) and self._judge.acts_on(error, context):
+            return Failure(original(error))
+        return None
 
-
-class _Attempt:
-    task: asyncio.Task[None]
-    result: Any = None
-    error: BaseException | None = None
-
-    def __init__(self, context: StrategyContext) -> None:
-        self.context = context
-
-    async def make(self, call: Call) -> None:
-        try:
-            self.result = await call(self.context)
-        except BaseException as error:
-            # Kept for the caller's task to raise: in this one, SystemExit would stop the loop.
-            self.error = error
+    async def _discard(self, race: _Race, context: StrategyContext, kept: Errand | None) -> None:
+        for attempt in race.attempts.copy():
+            if attempt is not kept and attempt.error is None and not context.streaming:
+                race.attempts.remove(attempt)
+                if kept is None or kept.error is not None or attempt.result is not kept.result:
+                    await context.discard(attempt.result, self._on_discard)
 
 
 class _Race:
     """The attempts of one execution."""
 
-    def __init__(self, call: Call, context: StrategyContext) -> None:
+    def __init__(self, call: Call, frame: Frame) -> None:
         self._call = call
-        self._context = context
-        self._gate = LoopGate()
-        self.attempts: list[_Attempt] = []
-        self.ended: deque[_Attempt] = deque()
+        self._frame = frame
+        self._gate = frame.gate()
+        self._running: dict[Errand, Frame] = {}
+        self.attempts: list[Errand] = []
+        self.ended: deque[Errand] = deque()
+        self.streamer: Errand | None = None  # the attempt that has given a stream's first item
 
     def start(self) -> None:
-        attempt = _Attempt(self._context._branch())
+        branch = self._frame.branch()
+        attempt = Errand(functools.partial(self._call, branch))
+        self._running[attempt] = branch
+        self.attempts.append(attempt)
 
-        def on_end(task: asyncio.Task[None]) -> None:
-            if task.cancelled():  # before its first step
-                attempt.error = asyncio.CancelledError()
-            attempt.context._end()
+        def on_commit() -> None:
+            self.streamer = attempt
+            self.call_off(attempt)
+
+        def on_end(_: object) -> None:
+            self._running.pop(attempt, None)
+            branch.end()
             self.ended.append(attempt)
             self._gate.open()
 
-        attempt.task = asyncio.create_task(attempt.make(self._call))
+        branch.on_commit = on_commit
         attempt.task.add_done_callback(on_end)
-        self.attempts.append(attempt)
 
-    async def next_to_end(self, seconds: float) -> _Attempt | None:
+    async def next_to_end(self, seconds: float | None) -> Errand | None:
         """The next attempt to end, or None if `seconds` pass first."""
         if not self.ended:
-            self._gate = LoopGate()
-            await self._context._wait(self._gate, seconds)
+            self._gate = self._frame.gate()
+            await self._frame.wait(self._gate, None if seconds is None else max(seconds, 0))
         return self.ended.popleft() if self.ended else None
 
-    async def call_off(self) -> None:
-        """Cancel what still runs and see it end, even if the caller is cancelled meanwhile."""
-        running = [attempt for attempt in self.attempts if not attempt.task.done()]
-        if not running or running[0].task.get_loop().is_closed():
-            return
-        for attempt in running:
-            attempt.task.cancel()
-            attempt.context._abandon("this hedged attempt is no longer needed")
-        cancellation = None
-        while tasks := [attempt.task for attempt in running if not attempt.task.done()]:
-            try:
-                await asyncio.wait(tasks)
-            except asyncio.CancelledError as error:
-                cancellation = error
-                for task in tasks:
-                    task.cancel()
-        if cancellation is not None:
-            raise cancellation
+    def call_off(self, kept: Errand | None = None) -> None:
+        """Cancel the attempts that still run, each of them once."""
+        for attempt in [each for each in self._running if each is not kept]:
+            branch = self._running.pop(attempt)
+            if not attempt.task.get_loop().is_closed() and attempt.task.cancel():
+                branch.abandon("this hedged attempt is no longer needed")

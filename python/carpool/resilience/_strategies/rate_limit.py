@@ -12,22 +12,118 @@ from typing import Any
 from carpool._core.durations import Duration, to_seconds
 from carpool._core.options import plain_function, positive_number
 from carpool.resilience._errors import RateLimitRejectedError
-from carpool.resilience._gate import Gate
-from carpool.resilience._strategy import SLACK, Call, StrategyContext
+from carpool.resilience._state import Stateful, releasing
+from carpool.resilience._strategy import SLACK, Call, Gate, StrategyContext
+
+# Timers are always a little late. Permits gained in this many seconds do not overflow while calls
+# wait, or no rate above the timers' own could be reached.
+_JITTER = 0.005
+
+# A waiter that has not come for its permits in this many seconds loses its turn.
+_PATIENCE = 0.1
 
 
 @dataclass(slots=True, eq=False)
 class _Waiter:
     cost: float
-    due: float  # no later than this; earlier if someone ahead leaves
     gate: Gate
+    position: float = 0.0  # the cost of all that ever queued before it
+    called_at: float | None = None  # when its permits were first seen to be there
 
 
-class RateLimit:
-    """A token bucket that gains `permits` every `per` and holds at most `burst`.
+class _Bucket:
+    """A waiter takes its permits when it is about to start, so late ones cannot start in a heap."""
 
-    A call takes one permit, or `cost(*args, **kwargs)` of them. If they are not there it waits
-    its turn, or raises `RateLimitRejectedError` at once when that would take over `max_wait`.
+    def __init__(self, seconds_each: float, burst: float) -> None:
+        self._seconds_each = seconds_each
+        self.permits = self._burst = burst
+        self.queue: OrderedDict[_Waiter, None] = OrderedDict()
+        self._queued_cost = self._end = 0.0
+        self._filled_at = math.inf
+        # Re-entrant, because the collector may close an abandoned waiter at any point.
+        self._lock = threading.RLock()
+
+    def take(self, cost: float, context: StrategyContext) -> bool:
+        """Take the permits, if that leaves enough for all who wait."""
+        with self._lock:
+            self._refill(context.now())
+            if cost and self._time_for(self._queued_cost + cost) > SLACK:
+                return False
+            self.permits -= cost
+            return True
+
+    def join(self, waiter: _Waiter, max_wait: float) -> float | None:
+        """Queue the waiter, or return its wait if that would be too long."""
+        with self._lock:
+            if (wait := self._time_for(self._queued_cost + waiter.cost)) > max_wait + SLACK:
+                return wait
+            waiter.position, waiter.called_at = self._end, None
+            self._end += waiter.cost
+            self._queued_cost += waiter.cost
+            self.queue[waiter] = None
+            return None
+
+    def claim(self, waiter: _Waiter, context: StrategyContext) -> float:
+        """Take a waiter's permits and return zero, or return how long to wait at its new gate."""
+        with self._lock:
+            self._refill(now := context.now())
+            waiter.gate = context.gate()
+            if waiter not in self.queue:
+                self.join(waiter, math.inf)
+            while (first := next(iter(self.queue))) is not waiter:
+                if not self._is_absent(first, now):
+                    # It is woken when it comes first. This is in case those ahead never wake.
+                    ahead = waiter.position - first.position
+                    return max(self._time_for(ahead + waiter.cost), _PATIENCE)
+                self.leave(first)
+            if (wait := self._time_for(waiter.cost)) > SLACK:
+                return wait
+            self.permits -= waiter.cost
+            self.leave(waiter)
+            return 0.0
+
+    def leave(self, waiter: _Waiter) -> None:
+        with self._lock:
+            if waiter in self.queue:
+                was_first = next(iter(self.queue)) is waiter
+                del self.queue[waiter]
+                self._queued_cost -= waiter.cost
+                if not self.queue:
+                    self._queued_cost = self._end = 0.0
+                elif was_first:
+                    next(iter(self.queue)).gate.open()
+
+    def _is_absent(self, first: _Waiter, now: float) -> bool:
+        """Whether it leaves its permits lying, as one on a stopped or closed loop does."""
+        if self._time_for(first.cost) > SLACK:
+            return False
+        if first.called_at is None:
+            first.called_at = now
+        return not first.gate.open() or now - first.called_at >= _PATIENCE - SLACK
+
+    def _time_for(self, cost: float) -> float:
+        return (cost - self.permits) * self._seconds_each
+
+    def _refill(self, now: float) -> None:
+        permits = self.permits + max(now - self._filled_at, 0) / self._seconds_each
+        overflow = (permits - self._burst) * self._seconds_each
+        self.permits = self._burst if overflow > (_JITTER if self.queue else 0) else permits
+        self._filled_at = now
+
+
+class RateLimit(Stateful[_Bucket]):
+    """Keeps calls within a rate, by a bucket of permits that refills steadily.
+
+    A call that finds too few waits its turn, or is rejected with `RateLimitRejectedError`. Waiting
+    calls start at the rate even after a stall, which makes them later than planned. It emits
+    `"rejection"`.
+
+    Args:
+        permits: How many permits the bucket gains in each `per`.
+        per: The period of that rate.
+        burst: The most that the bucket holds, and what it starts with. By default, `permits`.
+        max_wait: A call whose turn is further off than this is rejected at once.
+        cost: Gets the call's arguments, and returns how many permits it takes. By default, one.
     """
 
     def __init__(
@@ -46,89 +142,41 @@ class RateLimit:
             raise ValueError(f"burst must be at least 1, the cost of a call, not {burst!r}")
         self._max_wait = to_seconds(max_wait, "max_wait")
         self._cost = plain_function(cost, "cost")
-        # Re-entrant, because the collector may close an abandoned waiter at any point.
-        self._lock = threading.RLock()
-        self._permits = self._burst
-        self._filled_at: float | None = None
-        self._queue: OrderedDict[_Waiter, None] = OrderedDict()
-        self._queued_cost = 0.0
+        self._start()
+
+    def _new_state(self) -> _Bucket:
+        return _Bucket(self._seconds_each, self._burst)
+
+    @property
+    def rate(self) -> float:
+        """The permits gained in a second."""
+        return 1 / self._seconds_each
+
+    @property
+    def burst(self) -> float:
+        """The most permits that the bucket holds."""
+        return self._burst
+
+    def cost_of(self, context: StrategyContext) -> float:
+        """The permits that a call takes. Rejects one that the bucket could never hold."""
+        if self._cost is None:
+            return 1.0
+        cost = self._cost(*context.args, **context.kwargs)
+        if cost != 0 and (cost := positive_number(cost, "the result of cost")) > self._burst:
+            message = f"the call costs {cost:g} permits, and burst={self._burst:g} never holds that"
+            raise context.reject(self, RateLimitRejectedError(message, math.inf))
+        return float(cost)
 
     async def run(self, call: Call, context: StrategyContext, /) -> Any:
-        cost = 1.0 if self._cost is None else self._cost(*context.args, **context.kwargs)
-        if self._cost is not None and cost != 0:
-            cost = positive_number(cost, "the result of cost")
-        waiter = self._take(cost, context)
-        if waiter is not None:
-            try:
-                while (seconds := self._time_left(waiter, context)) is not None:
-                    await context._wait(waiter.gate, seconds)
-            except BaseException:
-                self._withdraw(waiter, context.now())
-                raise
+        bucket, cost = self._state, self.cost_of(context)
+        if not bucket.take(cost, context):
+            waiter = _Waiter(cost, context.gate())
+            await releasing(bucket.leave, waiter, self._queue, bucket, context)
         return await call(context)
 
-    def _take(self, cost: float, context: StrategyContext) -> _Waiter | None:
-        """Take the permits now (None), join the queue for them, or reject the call."""
-        if cost > self._burst:
-            message = f"the call costs {cost:g} permits, and burst={self._burst:g} never holds that"
-            raise context._rejection(self, RateLimitRejectedError(message, math.inf))
-        with self._lock:
-            now = context.now()
-            self._serve(now)
-            wait = self._time_for(self._queued_cost + cost)
-            if wait <= SLACK or not cost:
-                self._permits -= cost
-                return None
-            if wait <= self._max_wait + SLACK:
-                waiter = _Waiter(cost, now + wait, context._gate())
-                self._queue[waiter] = None
-                self._queued_cost += cost
-                return waiter
-        message = f"the rate limit is spent; this call would fit in {wait:.3g} s"
-        raise context._rejection(self, RateLimitRejectedError(message, wait))
-
-    def _time_left(self, waiter: _Waiter, context: StrategyContext) -> float | None:
-        """Seconds to wait at a new gate, or None once the waiter has its permits."""
-        with self._lock:
-            now = context.now()
-            self._serve(now)
-            if waiter not in self._queue:
-                return None
-            waiter.gate = context._gate()
-            # Rounding can leave it a hair short when due; it must then wait, not spin.
-            return max(waiter.due - now, 2 * SLACK)
-
-    def _withdraw(self, waiter: _Waiter, now: float) -> None:
-        with self._lock:
-            if waiter in self._queue:
-                del self._queue[waiter]
-                self._queued_cost -= waiter.cost
-            else:
-                self._permits += waiter.cost
-            self._serve(now)
-
-    def _time_for(self, cost: float) -> float:
-        return (cost - self._permits) * self._seconds_each
-
-    def _serve(self, now: float) -> None:
-        """Refill, and hand permits out in order. Anyone may do so for everyone, so a waiter whose
-        loop has stopped holds nobody up.
-        """
-        if self._filled_at is not None and now > self._filled_at:
-            self._permits += (now - self._filled_at) / self._seconds_each
-        self._filled_at = now
-        while self._queue:
-            first = next(iter(self._queue))
-            wait = self._time_for(first.cost)
-            if wait > SLACK:
-                sooner, first.due = now + wait < first.due - SLACK, now + wait
-                if sooner:
-                    first.gate.open()
-                return
-            del self._queue[first]
-            self._queued_cost -= first.cost
-            self._permits -= first.cost
-            first.gate.open()
-        # The cap comes last, so that waking late costs the waiters none of the rate.
-        self._permits = min(self._permits, self._burst)
-        self._queued_cost = 0.0
+    async def _queue(self, waiter: _Waiter, bucket: _Bucket, context: StrategyContext) -> None:
+        if (wait := bucket.join(waiter, self._max_wait)) is not None:
+            message = f"the rate limit is spent; this call would fit in {wait:.3g} s"
+            raise context.reject(self, RateLimitRejectedError(message, wait))
+        while seconds := bucket.claim(waiter, context):
+            await context.wait(waiter.gate, seconds)

@@ -9,13 +9,19 @@ from datetime import UTC, timedelta
 from typing import Any, Literal
 
 from carpool._core.durations import Duration, to_seconds
-from carpool._core.options import ErrorFilter, flag, plain_function, whole_number, wrong_type
-from carpool.resilience._errors import CircuitOpenError
-from carpool.resilience._events import Event
-from carpool.resilience._invoke import original
-from carpool.resilience._judge import Judging, ResultFilter
+from carpool._core.options import (
+    ErrorFilter,
+    flag,
+    function,
+    plain_function,
+    whole_number,
+    wrong_type,
+)
+from carpool.resilience._errors import CircuitOpenError, original
+from carpool.resilience._judge import Judge, ResultFilter
 from carpool.resilience._outcome import Failure, Outcome, Success
-from carpool.resilience._strategy import SLACK, Call, StrategyContext
+from carpool.resilience._strategies.retry_budget import RetryBudget, check_budget
+from carpool.resilience._strategy import SLACK, Call, Discard, Event, FastPath, StrategyContext
 
 _GROWTH: dict[str, Callable[[int], float]] = {
     "exponential": lambda retry: 2.0 ** min(retry, 1023),  # the largest power that a float holds
@@ -24,14 +30,31 @@ _GROWTH: dict[str, Callable[[int], float]] = {
 }
 
 
-class Retry(Judging):
-    """Calls again after a failure, up to `max_retries` times (`math.inf`: no bound).
+class Retry:
+    """Calls again after a failure. When it stops, the last error or result is passed on as it is.
 
-    The wait starts at `delay`, grows by `backoff` and is capped at `max_delay`; `jitter` picks
-    a random part of it. It is never shorter than `delay_for(outcome)`, or else the error's
-    `retry_after`. Retrying ends when that asks for more than `max_retry_after`, or when the next
-    attempt would start after `max_elapsed`. The last error or result is then passed on as it is.
-    Unless `on` says so, `CircuitOpenError` is not retried.
+    Retry only calls that are safe to repeat: one that timed out may have taken effect. It emits
+    `"retry"` and `"budget_spent"`.
+
+    Args:
+        max_retries: The most attempts after the first. `math.inf` never stops.
+        delay: The first wait.
+        backoff: `"exponential"` doubles the wait each time, `"linear"` adds `delay` to it, and
+            `"constant"` keeps it.
+        max_delay: The cap on that wait, the first included.
+        jitter: Wait a random time between zero and that, so that callers do not return together.
+        max_elapsed: No attempt is planned for later than this after the first. One that wakes
+            too late is not made, unless the last result has been discarded by then.
+        delay_for: Gets the `Outcome`, and returns the least wait: a duration, or the text of a
+            `Retry-After` header. Without it, or if it gives None or something unreadable, the
+            `retry_after` attribute of the error or result is used, if there is one.
+        max_retry_after: Retrying ends if that least wait is longer than this.
+        on: The errors to retry: exception types, or a predicate. By default, every `Exception`
+            but `CircuitOpenError`.
+        on_result: A predicate that picks results to retry.
+        on_discard: Releases each result that the caller will not get, such as an open response,
+            before the wait. It may be async, unless the caller is blocking.
+        budget: A `RetryBudget` that each retry must fit in.
     """
 
     def __init__(
@@ -47,8 +70,10 @@ class Retry(Judging):
         max_retry_after: Duration = "5m",
         on: ErrorFilter | None = None,
         on_result: ResultFilter | None = None,
+        on_discard: Discard | None = None,
+        budget: RetryBudget | None = None,
     ) -> None:
-        super().__init__(_unless_circuit_open if on is None else on, on_result)
+        self._judge = Judge(_unless_circuit_open if on is None else on, on_result)
         if not isinstance(backoff, str):
             raise wrong_type("backoff", "text", backoff)
         if backoff not in _GROWTH:
@@ -59,81 +84,109 @@ class Retry(Judging):
             else whole_number(max_retries, "max_retries", least=0)
         )
         self._delay = to_seconds(delay, "delay")
-        self._growth = _GROWTH[backoff]
+        self._backoff = backoff
         self._max_delay = to_seconds(max_delay, "max_delay")
         self._jitter = flag(jitter, "jitter")
         self._max_elapsed = None if max_elapsed is None else to_seconds(max_elapsed, "max_elapsed")
         self._delay_for = plain_function(delay_for, "delay_for")
         self._max_retry_after = to_seconds(max_retry_after, "max_retry_after")
+        self._on_discard = None if on_discard is None else function(on_discard, "on_discard")
+        self._budget = check_budget(budget)
 
     async def run(self, call: Call, context: StrategyContext, /) -> Any:
-        latest = None if self._max_elapsed is None else context.now() + self._max_elapsed + SLACK
+        if self._budget is not None:
+            self._budget.deposit(context)
+        latest = math.inf if self._max_elapsed is None else context.now() + self._max_elapsed
         retry = 0
         while True:
             try:
                 result = await call(context)
             except Exception as error:
-                if not self._acts_on(error, context):
+                if not self._judge.acts_on(error, context):
                     raise
-                if not await self._back_off(context, Failure(original(error)), retry, latest):
+                delay = self._plan(context, Failure(original(error)), retry, latest)
+                if delay is None or not await _wake_in_time(context, delay, latest):
                     raise
             else:
-                if self._on_result is None or not self._on_result(result):
-                    return result
-                context._raise_if_aborted()
-                if not await self._back_off(context, Success(result), retry, latest):
+                try:
+                    if not self._judge.rejects(result, context):
+                        return result
+                    context.raise_if_aborted()
+                    if (delay := self._plan(context, Success(result), retry, latest)) is None:
+                        return result
+                except BaseException:
+                    await context.discard(result, self._on_discard)
+                    raise
+                is_gone = await context.discard(result, self._on_discard)
+                if not await _wake_in_time(context, delay, latest) and not is_gone:
                     return result
             retry += 1
 
-    def _is_dormant(self) -> bool:
-        return type(self) is Retry and self._on_result is None and self._max_elapsed is None
+    def fast_path(self) -> FastPath | None:
+        is_idle = self._max_elapsed is None and self._budget is None
+        return FastPath() if is_idle and not self._judge.reads_results else None
 
-    async def _back_off(
-        self, context: StrategyContext, outcome: Outcome[Any], retry: int, latest: float | None
-    ) -> bool:
-        """Wait for the retry after `outcome`. False if there is to be none."""
-        if retry >= self._max_retries:
-            return False
+    def _plan(
+        self, context: StrategyContext, outcome: Outcome[Any], retry: int, latest: float
+    ) -> float | None:
+        """Announce the retry after `outcome`, and return its delay. None if there is to be none."""
+        if retry >= self._max_retries or not context.repeatable:
+            return None
         asked = self._asked_delay(outcome)
         if asked > self._max_retry_after or asked == math.inf:
-            return False
-        delay = min(self._delay * self._growth(retry), self._max_delay)
+            return None
+        delay = min(self._delay * _GROWTH[self._backoff](retry), self._max_delay)
         delay = max(asked, random.uniform(0, delay) if self._jitter else delay)
-        if latest is not None and context.now() + delay > latest:
-            return False
+        if context.now() + delay > latest + SLACK:
+            return None
+        if self._budget is not None and not self._budget.withdraw(context):
+            context.emit(Event("budget_spent", self, outcome=outcome))
+            return None
         context.emit(Event("retry", self, outcome=outcome, attempt=retry + 1, delay=delay))
-        await context.sleep(delay)
-        # A busy loop or machine may have made the wait longer than planned.
-        return latest is None or context.now() <= latest
+        return delay
 
     def _asked_delay(self, outcome: Outcome[Any]) -> float:
-        if self._delay_for is not None and (asked := self._delay_for(outcome)) is not None:
-            return _read_delay(asked, "the result of delay_for")
-        if isinstance(outcome, Failure):
-            # Any library's error may have an attribute of this name, holding anything.
-            with contextlib.suppress(TypeError, ValueError):
-                return _read_delay(getattr(outcome.error, "retry_after", 0), "retry_after")
-        return 0.0
+        asked = None if self._delay_for is None else _read_hint(self._delay_for(outcome))
+        if asked is None:
+            subject = outcome.error if isinstance(outcome, Failure) else outcome.value
+            # Any library's object may have an attribute of this name, which may do anything.
+            with contextlib.suppress(Exception):
+                asked = _read_hint(getattr(subject, "retry_after", None))
+        return asked or 0.0
+
+
+async def _wake_in_time(context: StrategyContext, delay: float, latest: float) -> bool:
+    await context.sleep(delay)
+    # A busy loop or machine may have made the wait longer than planned.
+    return context.now() <= latest + SLACK
 
 
 def _unless_circuit_open(error: BaseException) -> bool:
     return not isinstance(error, CircuitOpenError)
 
 
-def _read_delay(value: object, name: str) -> float:
-    """A duration, or the text of a Retry-After header. A time now past is zero."""
-    if isinstance(value, str):
+def _read_hint(hint: object) -> float | None:
+    """A duration or a Retry-After header as seconds, zero if past. None if it cannot be read."""
+    if isinstance(hint, bytes):
+        hint = hint.decode("latin-1")
+    if isinstance(hint, str):
         with contextlib.suppress(ValueError, OverflowError):
-            value = _read_header(value)
-    elif isinstance(value, timedelta):
-        value = value.total_seconds()
-    return 0.0 if isinstance(value, int | float) and value < 0 else to_seconds(value, name)
+            hint = _read_header(hint)
+    elif isinstance(hint, timedelta):
+        hint = hint.total_seconds()
+    if isinstance(hint, int | float) and hint < 0:
+        return 0.0
+    try:
+        return to_seconds(hint, "the hint")
+    except (TypeError, ValueError):
+        return None
 
 
 def _read_header(text: str) -> float:
     """The seconds that a Retry-After header asks for, as a number or as a date."""
     with contextlib.suppress(ValueError):
-        return float(text)
+        if math.isfinite(seconds := float(text)):
+            return seconds
     from email.utils import parsedate_to_datetime  # slow to import, and seldom needed
 
     moment = parsedate_to_datetime(text)

@@ -1,4 +1,4 @@
-"""The shortcut of common pipelines must behave as the whole chain does."""
+"""The fast path of common pipelines must behave as the whole chain does."""
 
 import asyncio
 
@@ -21,7 +21,7 @@ moves = st.lists(st.sampled_from(["start", "start", "cancel", "abort", "advance"
 
 
 class Outermost:
-    """Does nothing, but no shortcut leads past it."""
+    """Does nothing, but no fast path leads past it."""
 
     async def run(self, call, context):
         return await call(context)

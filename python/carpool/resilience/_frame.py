@@ -1,0 +1,330 @@
+"""The tree of an execution: a root, and a branch for each part that can be given up alone."""
+
+from __future__ import annotations
+
+import inspect
+import logging
+import math
+from asyncio import CancelledError, Task
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, TypeVar, cast
+
+from carpool._core.clock import Clock
+from carpool._core.context import AmbientContext
+from carpool._core.durations import Duration, to_seconds
+from carpool._core.errors import AbortedError
+from carpool._core.options import flag, function
+from carpool._core.signal import SET_ONCE, Ambient, LinkedSignal, Signal
+from carpool.resilience._deadline import Expiry
+from carpool.resilience._errors import RejectedError, needs_a_loop
+from carpool.resilience._events import report
+from carpool.resilience._execution import Invocation, Mode, Notes
+from carpool.resilience._gate import LoopGate, ThreadGate
+from carpool.resilience._outcome import Failure
+from carpool.resilience._strategy import Discard, Event, Gate, Origin, Strategy, StrategyContext
+
+_E = TypeVar("_E", bound=RejectedError)
+
+# The ways in which a caller stops waiting for a call.
+CANCELLATIONS = (CancelledError, KeyboardInterrupt, GeneratorExit)
+
+_log = logging.getLogger("carpool.resilience")
+
+
+class Frame(AmbientContext, StrategyContext):
+    """One node of the tree. Users and strategies know it only by its two public bases.
+
+    One is made for every call, so it has no `__init__` and no signal until someone asks. Root and
+    branch are one class, because the interpreter's caches hold one type each.
+    """
+
+    __slots__ = (
+        "call",
+        "calls",
+        "cancelling",
+        "deadline",
+        "enclosing",
+        "ended",
+        "expiry",
+        "mode",
+        "notes",
+        "number",
+        "on_commit",
+        "own_signal",
+        "reason",
+        "root",
+        "task",
+    )
+
+    mode: Mode
+    root: Frame | None  # None in the root itself, so that it needs no cycle collector
+    number: int | None  # of the attempt that was made in this very frame
+    ended: bool
+    reason: BaseException | None  # why this very frame was given up, not one around it
+    own_signal: LinkedSignal | None
+    on_commit: Callable[[], None] | None  # called when a stream inside gives its first item
+    deadline: float | None
+    expiry: Expiry | None
+    # The task that runs in this frame, and its count of cancellations from before.
+    task: Task[Any] | None
+    cancelling: int
+    # Only the root has these.
+    call: Invocation | None  # until the execution ends
+    calls: int
+    enclosing: Signal | None  # what the caller obeys
+    notes: Notes | None
+
+    # The tree
+
+    def open(self, mode: Mode, call: Invocation, ambient: Ambient | None) -> None:
+        """Make this the root of a new execution. Raises if the caller has already given up."""
+        self.mode = mode
+        self.call = call
+        self.calls = 0
+        self.ended = False
+        self.root = self.number = self.reason = self.own_signal = self._obeyed = self.notes = None
+        self.on_commit = self.deadline = self.expiry = self.task = self.enclosing = None
+        self.parent = ambient
+        if ambient is not None:
+            self._enter(ambient)
+
+    def _enter(self, ambient: Ambient | None) -> None:
+        while isinstance(ambient, Frame) and not ambient.is_live():
+            ambient = ambient.parent
+        self.parent = ambient
+        self.enclosing = enclosing = None if ambient is None else ambient.obeyed()
+        if enclosing is not None:
+            enclosing.raise_if_aborted()
+            if isinstance(enclosing, LinkedSignal):
+                # A retired signal goes on following its sources only while it has a listener.
+                self._make_signal()
+
+    def branch(self) -> Frame:
+        """A frame that can be given up alone. Its maker must `end` it."""
+        branch = Frame()
+        branch.root = self if self.root is None else self.root
+        branch.parent = self
+        branch.mode = self.mode
+        branch.ended = False
+        branch.number = branch.reason = branch.own_signal = branch._obeyed = None
+        branch.on_commit = branch.deadline = branch.expiry = branch.task = None
+        return branch
+
+    def new_root(self) -> Frame:
+        """Put a root above this one, in which an attempt was made, for more to branch from."""
+        root = self.branch()
+        root.root, root.parent, root.enclosing = None, self.parent, self.enclosing
+        root.call, root.calls, root.notes = self.call, self.calls, self.notes
+        if root.enclosing is not None:
+            Frame._make_signal(root)  # takes over from this one's as a listener; see `_enter`
+        self.parent = self.root = root
+        self.call = None
+        return root
+
+    def end(self) -> None:
+        self.ended = True
+        # The task's variables may lead back here, and must not keep the task alive.
+        self.task = self.on_commit = None
+        if self.own_signal is not None:
+            self._obeyed = None
+            self.own_signal.retire()
+
+    def lineage(self) -> Iterator[Frame]:
+        """This frame and those that it branched from, up to the root."""
+        frame = self
+        while frame.root is not None:
+            yield frame
+            frame = cast("Frame", frame.parent)
+        yield frame
+
+    def is_live(self) -> bool:
+        """Whether tasks started here are still inside. Those of an abandoned attempt stay, and
+        so stay aborted, until the whole execution is over.
+        """
+        return (not self.ended or self.reason is not None) and (self.root or self).call is not None
+
+    def noted(self) -> Notes:
+        root = self.root or self
+        if root.notes is None:
+            root.notes = Notes()
+        return root.notes
+
+    def invocation(self) -> Invocation:
+        call = (self.root or self).call
+        if call is None:
+            raise RuntimeError("this execution is over; a strategy must finish its calls first")
+        return call
+
+    def commit(self) -> None:
+        """A stream has its first item: no deadline applies now, and no other attempt may follow."""
+        notes = self.noted()
+        notes.committed, notes.repeatable = True, False
+        for frame in self.lineage():
+            frame.deadline = None
+            if frame.on_commit is not None:
+                frame.on_commit()
+
+    # Giving up
+
+    @property
+    def signal(self) -> LinkedSignal:
+        return self.own_signal or self._make_signal()
+
+    def known_signal(self) -> Signal | None:
+        return self.signal if self.is_live() else None
+
+    def source(self) -> Signal | None:
+        """The signal that stands for everything around this frame."""
+        return self.enclosing if self.root is None else cast("Frame", self.parent).signal
+
+    def _make_signal(self) -> LinkedSignal:
+        source = self.source()
+        follows = self.reason is None and not self.ended
+        signal = LinkedSignal(source) if source is not None and follows else LinkedSignal()
+        with SET_ONCE:
+            if self.own_signal is not None:
+                return self.own_signal
+            self.own_signal = self._obeyed = signal
+        # Another thread may have given up or ended this frame before it could see the signal.
+        if self.reason is not None:
+            signal.give_up(self.reason)
+        if self.ended:
+            self._obeyed = None
+        return signal
+
+    def is_aborted(self) -> bool:
+        """`signal.aborted`, without making a signal."""
+        for frame in self.lineage():
+            if frame.reason is not None or (frame.own_signal and frame.own_signal.aborted):
+                return True
+        return frame.enclosing is not None and frame.enclosing.aborted
+
+    def raise_if_aborted(self) -> None:
+        if self.is_aborted():
+            self.signal.raise_if_aborted()
+
+    def give_up(self, reason: BaseException) -> None:
+        if self.reason is None:
+            self.reason = reason
+            if self.own_signal is not None:
+                self.own_signal.give_up(reason)
+
+    def abandon(self, why: str = "the caller was cancelled") -> None:
+        """Abort the signal after a cancellation, with an enclosing reason if there is one."""
+        reason = self.signal.reason if self.is_aborted() else None
+        self.give_up(AbortedError(why) if reason is None else reason)
+
+    # The rest of `ExecutionContext`
+
+    @property
+    def attempt(self) -> int:
+        return (self.root or self).calls if self.number is None else self.number
+
+    @property
+    def remaining(self) -> float | None:
+        nearest = math.inf
+        node: Ambient | None = self
+        while node is not None:
+            if isinstance(node, Frame) and (node is self or node.is_live()):
+                deadline = node.deadline
+                if deadline is not None:
+                    nearest = min(nearest, deadline - node.now())
+            node = node.parent
+        return None if nearest == math.inf else max(nearest, 0.0)
+
+    @property
+    def repeatable(self) -> bool:
+        notes = (self.root or self).notes
+        return notes is None or notes.repeatable
+
+    def set_repeatable(self, repeatable: bool, /) -> None:
+        self.noted().repeatable = flag(repeatable, "repeatable") and not self.committed
+
+    def on_discard(self, callback: Discard, /) -> None:
+        self.noted().on_discard = function(callback, "callback")
+
+    # The rest of `StrategyContext`
+
+    @property
+    def fn(self) -> Callable[..., Any]:
+        return self.invocation()[0]
+
+    @property
+    def args(self) -> tuple[Any, ...]:
+        return self.invocation()[1]
+
+    @property
+    def kwargs(self) -> Mapping[str, Any]:
+        return self.invocation()[2]
+
+    @property
+    def blocking(self) -> bool:
+        return self.mode.blocking
+
+    @property
+    def streaming(self) -> bool:
+        return self.mode.pump is not None
+
+    @property
+    def committed(self) -> bool:
+        notes = (self.root or self).notes
+        return notes is not None and notes.committed
+
+    @property
+    def data(self) -> dict[object, Any]:
+        return self.noted().data
+
+    @property
+    def clock(self) -> Clock:
+        return self.mode.clock
+
+    def now(self) -> float:
+        return self.mode.clock.now()
+
+    async def sleep(self, duration: Duration) -> None:
+        await self.wait(self.gate(), to_seconds(duration, "duration"))
+
+    def gate(self) -> Gate:
+        return ThreadGate() if self.mode.blocking else LoopGate()
+
+    async def wait(self, gate: Gate, timeout: Duration | None = None) -> None:
+        seconds = math.inf if timeout is None else to_seconds(timeout, "timeout")
+        own, signal = cast("LoopGate | ThreadGate", gate), self.signal
+        try:
+            signal.subscribe(own, own.interrupt)
+            await own.wait(self.mode.clock, seconds)
+        finally:
+            signal.unsubscribe(own)
+        signal.raise_if_aborted()
+
+    def origin(self, error: Exception) -> Origin:
+        notes = (self.root or self).notes
+        if self.is_aborted() or (notes is not None and error is notes.interruption):
+            return "caller"
+        if notes is None or notes.origins is None or not isinstance(error, RejectedError):
+            return "call"
+        return notes.origins.get(error, "call")
+
+    def emit(self, event: Event) -> None:
+        report(event, self.mode.listener)
+
+    def reject(self, strategy: Strategy, error: _E) -> _E:
+        self.noted().record(error, "rejection")
+        self.emit(Event("rejection", strategy, outcome=Failure(error)))
+        return error
+
+    async def discard(self, result: object, on_discard: Discard | None = None) -> bool:
+        notes = (self.root or self).notes
+        shared = None if notes is None else notes.on_discard
+        callbacks = [each for each in (on_discard, shared) if each is not None]
+        for callback in callbacks:
+            try:
+                if inspect.isawaitable(closing := callback(result)):
+                    if not self.mode.blocking:
+                        await closing
+                    elif inspect.iscoroutine(closing):
+                        closing.close()
+                        raise needs_a_loop(callback)
+            except Exception:
+                _log.exception("on_discard failed")
+        return bool(callbacks)

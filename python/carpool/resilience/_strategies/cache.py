@@ -1,0 +1,175 @@
+"""Answer a call from an earlier one."""
+
+from __future__ import annotations
+
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from types import TracebackType
+from typing import Any
+
+from carpool._core.durations import Duration, to_seconds
+from carpool._core.options import plain_function, whole_number
+from carpool.resilience._outcome import Failure, Success
+from carpool.resilience._state import Stateful, releasing
+from carpool.resilience._strategy import SLACK, Call, Event, Gate, StrategyContext
+
+
+@dataclass(slots=True)
+class _Entry:
+    value: Any
+    expires: float
+
+
+@dataclass(slots=True, eq=False)
+class _Flight:
+    """A call that others with the same key wait for."""
+
+    key: Hashable
+    waiters: set[Gate] = field(default_factory=set)
+    outcome: Success[Any] | Failure | None = None  # None also if its caller gave up
+    traceback: TracebackType | None = None
+
+
+class _Shelf:
+    def __init__(self, max_size: int) -> None:
+        self._max_size = max_size
+        self.entries: OrderedDict[Hashable, _Entry] = OrderedDict()  # the last used comes last
+        self.flights: dict[Hashable, _Flight] = {}
+        # Re-entrant, because the collector may close an abandoned call at any point.
+        self.lock = threading.RLock()
+
+    def fresh(self, key: Hashable, now: float) -> _Entry | None:
+        with self.lock:
+            entry = self.entries.get(key)
+            if entry is None or now >= entry.expires - SLACK:
+                return None
+            self.entries.move_to_end(key)
+            return entry
+
+    def store(self, key: Hashable, entry: _Entry) -> None:
+        with self.lock:
+            self.entries.pop(key, None)
+            if len(self.entries) >= self._max_size:
+                self.entries.popitem(last=False)
+            self.entries[key] = entry
+
+    def land(self, flight: _Flight) -> None:
+        with self.lock:
+            if self.flights.get(flight.key) is flight:
+                del self.flights[flight.key]
+        for gate in flight.waiters.copy():
+            gate.open()
+
+
+class Cache(Stateful[_Shelf]):
+    """Keeps results by function and arguments, and makes one call at a time for each key.
+
+    Callers who arrive during that call share its result or its error, and errors are not kept.
+    If its caller is cancelled, one of the others makes the call instead. Everyone gets the same
+    object, so cache only what nobody changes or closes. It emits `"cache_hit"`, `"cache_miss"`
+    and `"cache_stale"`.
+
+    Args:
+        ttl: How long a result is used. Zero only shares calls that overlap.
+        key: Gets the call's arguments, and returns what identifies them, which must be hashable.
+            By default, the arguments themselves.
+        max_size: The most results to keep. The one unused for longest goes first.
+        stale_on_error: How long past its `ttl` a result may stand in for a call that fails.
+    """
+
+    def __init__(
+        self,
+        ttl: Duration,
+        *,
+        key: Callable[..., Hashable] | None = None,
+        max_size: int = 1024,
+        stale_on_error: Duration | None = None,
+    ) -> None:
+        self._ttl = to_seconds(ttl, "ttl")
+        self._key = plain_function(key, "key")
+        self._max_size = whole_number(max_size, "max_size")
+        self._grace = 0 if stale_on_error is None else to_seconds(stale_on_error, "stale_on_error")
+        self._start()
+
+    def _new_state(self) -> _Shelf:
+        return _Shelf(self._max_size)
+
+    def clear(self) -> None:
+        """Forget every result, and those of the calls that are running now."""
+        self._state = self._new_state()
+
+    async def run(self, call: Call, context: StrategyContext, /) -> Any:
+        if context.streaming:
+            return await call(context)
+        shelf, key = self._state, self._key_of(context)
+        if (entry := shelf.fresh(key, context.now())) is not None:
+            context.emit(Event("cache_hit", self))
+            return entry.value
+        try:
+            return await releasing(shelf.land, _Flight(key), self._fetch, shelf, call, context)
+        except Exception as error:
+            entry = shelf.entries.get(key) if self._grace else None
+            is_usable = entry is not None and context.now() < entry.expires + self._grace - SLACK
+            if entry is None or not is_usable or context.origin(error) == "caller":
+                raise
+            context.emit(Event("cache_stale", self, outcome=Failure(error)))
+            return entry.value
+
+    def _key_of(self, context: StrategyContext) -> Hashable:
+        args, kwargs = context.args, context.kwargs
+        if self._key is None:
+            key = context.fn, (args, tuple(sorted(kwargs.items())))
+        else:
+            key = context.fn, self._key(*args, **kwargs)  # type: ignore[assignment]
+        try:
+            hash(key)
+        except TypeError as error:
+            raise TypeError(
+                f"Cache cannot look this call up ({error}). "
+                "Give it key=, a function from the call's arguments to something hashable."
+            ) from None
+        return key
+
+    async def _fetch(
+        self, own: _Flight, shelf: _Shelf, call: Call, context: StrategyContext
+    ) -> Any:
+        """Share the call that is in flight for this key, or make `own` that call."""
+        while True:
+            gate = context.gate()
+            with shelf.lock:
+                if (entry := shelf.fresh(own.key, context.now())) is not None:
+                    value = entry.value
+                    break
+                flight = shelf.flights.setdefault(own.key, own)
+                flight.waiters.add(gate)
+            if flight is own:
+                return await self._lead(own, shelf, call, context)
+            try:
+                await context.wait(gate)
+            finally:
+                flight.waiters.discard(gate)
+            if isinstance(flight.outcome, Failure):
+                # Many callers raise this one object; its traceback must not grow with each.
+                raise flight.outcome.error.with_traceback(flight.traceback)
+            if flight.outcome is not None:
+                value = flight.outcome.value
+                break
+        context.emit(Event("cache_hit", self))
+        return value
+
+    async def _lead(
+        self, flight: _Flight, shelf: _Shelf, call: Call, context: StrategyContext
+    ) -> Any:
+        context.emit(Event("cache_miss", self))
+        try:
+            value = await call(context)
+        except Exception as error:
+            if context.origin(error) != "caller":
+                flight.outcome, flight.traceback = Failure(error), error.__traceback__
+            raise
+        flight.outcome = Success(value)
+        if self._ttl or self._grace:
+            shelf.store(flight.key, _Entry(value, context.now() + self._ttl))
+        return value
