@@ -83,6 +83,3 @@ class Meter:
             for metric, stop in self._stops.items()
             if stop < math.inf
         )
-
-
-amount = Limits.format

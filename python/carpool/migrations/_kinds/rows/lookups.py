@@ -121,6 +121,7 @@ class _Loader:
 
     async def close(self) -> None:
         await self._batcher.aclose()
+        self.forget()
 
     def forget(self) -> None:
         self.found, self.copiers, self._nbytes = {}, {}, 0

@@ -68,7 +68,8 @@ class RowLoop:
 
     async def run(self, rows: Sequence[Any], refs: Sequence[Ref], hooks: Hooks) -> int:
         """Returns how many rows were started, which are the first ones. There must be a row."""
-        self._hooks, self._rows = hooks, iter(rows)
+        self._hooks = hooks
+        self._rows: Iterator[Any] = iter(rows)
         self._queue: Iterator[tuple[Any, Ref]] = zip(self._rows, refs, strict=False)
         self._halted, self._deadline = False, hooks.deadline()
         self._over, self._escaped = asyncio.Event(), list[BaseException]()
@@ -76,15 +77,19 @@ class RowLoop:
         self._recruit()
         try:
             await self._over.wait()
+            started = len(rows) - self.unstarted
         finally:
             self.abandon()
+            # The hooks lead back here, and such a cycle would keep the rows until a collection.
+            self._rows = self._queue = iter(())
+            del self._hooks
             if self._running:
                 for worker in self._workers:
                     worker.cancel()
                 await asyncio.wait(self._workers, timeout=_CLEANUP_SECONDS)
         if self._escaped:
             raise self._escaped.pop()
-        return len(rows) - self.unstarted
+        return started
 
     def _recruit(self) -> None:
         if not (self._halted or self._pacing):
