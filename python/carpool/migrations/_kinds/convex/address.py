@@ -10,10 +10,13 @@ from typing import NoReturn
 from urllib.parse import urlsplit
 
 from carpool.migrations._model.errors import SetupError
-from carpool.migrations.stores._secrets import mask
+from carpool.migrations.stores._secrets import MASK
 
 _CLOUD_URL, _SELF_HOSTED_URL = "CONVEX_URL", "CONVEX_SELF_HOSTED_URL"
 _CLOUD_KEY, _SELF_HOSTED_KEY = "CONVEX_DEPLOY_KEY", "CONVEX_SELF_HOSTED_ADMIN_KEY"
+
+# No real key is shorter, and a shorter one could be part of any word.
+_SHORTEST_SECRET = 10
 
 _URL = re.compile(r"https?://([\w.-]+|\[[\da-f:.]+\])(:\d{1,5})?(/[\w.~-]*)*", re.I | re.A)
 _REFERENCE = re.compile(r"(?:api|internal)\.([\w.]+)\.(\w+)", re.A)
@@ -33,7 +36,8 @@ class AdminKey:
 
     def hide(self, text: str) -> str:
         # What comes before the bar is only the deployment's name.
-        return mask(text, [self._text, self._text.rpartition("|")[2]])
+        secret = self._text.rpartition("|")[2]
+        return text.replace(secret, MASK) if len(secret) >= _SHORTEST_SECRET else text
 
     def __repr__(self) -> str:
         return f"<the key in {self.source}>"

@@ -5,7 +5,6 @@ import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from carpool.migrations._kinds.convex.address import AdminKey
 from carpool.migrations._kinds.protocol import Conflict
 from carpool.migrations._model.errors import LimitExceededError, SetupError, UnreachableError
 
@@ -64,8 +63,8 @@ class Redacted(LimitExceededError):
         super().__init__(None, f"Convex hid the error of request {request_id or '(no id)'}")
 
 
-def value_of(status: int, content: bytes, url: str, key: AdminKey) -> Any:
-    """What the function returned. `url` and `key` are those that were used, for messages."""
+def value_of(status: int, content: str, url: str, key_source: str) -> Any:
+    """What the function returned. `url` and `key_source` are for messages."""
     try:
         body = json.loads(content)
     except ValueError:
@@ -74,10 +73,10 @@ def value_of(status: int, content: bytes, url: str, key: AdminKey) -> Any:
     if status in _FUNCTION_RAN and fields.get("status") == "success":
         return fields.get("value")
     if status in _FUNCTION_RAN and fields.get("status") == "error":
-        raise _function_error(fields, key)
+        raise _function_error(fields)
     code = fields.get("code")
     words = (status, code, fields.get("message"))
-    detail = key.hide(" ".join(str(word) for word in words if word))[:_LONGEST_DETAIL].rstrip(".")
+    detail = " ".join(str(word) for word in words if word)[:_LONGEST_DETAIL].rstrip(".")
     if code == "SystemTimeoutError":
         raise LimitExceededError("time", detail)
     if code == "OptimisticConcurrencyControlFailure":
@@ -89,7 +88,7 @@ def value_of(status: int, content: bytes, url: str, key: AdminKey) -> Any:
         raise busy(f"{url} answered {detail}")
     if status in (401, 403):
         raise UnreachableError(
-            f"{url} refused the key in {key.source} ({detail}). It needs a deploy key or admin "
+            f"{url} refused the key in {key_source} ({detail}). It needs a deploy key or admin "
             "key of this deployment that may run internal queries and mutations."
         )
     if 300 <= status < 400:
@@ -102,14 +101,14 @@ def value_of(status: int, content: bytes, url: str, key: AdminKey) -> Any:
     raise FunctionError(f"{url} answered {detail}")
 
 
-def _function_error(fields: Mapping[str, Any], key: AdminKey) -> Exception:
-    envelope = _ENVELOPE.fullmatch(key.hide(str(fields.get("errorMessage", ""))))
+def _function_error(fields: Mapping[str, Any]) -> Exception:
+    envelope = _ENVELOPE.fullmatch(str(fields.get("errorMessage", "")))
     assert envelope is not None
     request_id, text = envelope[1], envelope[2].strip()
     if (data := fields.get("errorData")) is not None:
         if not isinstance(data, str):
-            return FunctionError(key.hide(json.dumps(data)), data)
-        text = key.hide(data).strip()
+            return FunctionError(json.dumps(data), data)
+        text = data.strip()
     elif not text:
         return Redacted(request_id)
     elif text.startswith("Could not find public function"):

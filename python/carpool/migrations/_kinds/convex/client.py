@@ -52,10 +52,7 @@ class Client:
 
     async def status(self, name: str) -> dict[str, Any]:
         """The component's status of a migration, and whether its function is `deployed`."""
-        status = dict(await self._query("status", {"name": name}))
-        if status.get("error"):
-            status["error"] = self._key.hide(status["error"])
-        return status
+        return dict(await self._query("status", {"name": name}))
 
     async def batch(self, args: dict[str, Any]) -> dict[str, Any]:
         try:
@@ -108,7 +105,8 @@ class Client:
             reason = self._key.hide(str(error).rstrip(".") or type(error).__name__)
             never_reached = isinstance(error, httpx.ConnectError | httpx.ConnectTimeout)
         else:
-            return value_of(response.status_code, response.content, self.url, self._key)
+            content = self._key.hide(response.text)
+            return value_of(response.status_code, content, self.url, self._key.source)
         # Raised out here, so as not to carry httpx's error, whose request holds the key.
         if never_reached and self._limits is None:
             raise UnreachableError(f"cannot connect to {self.url}: {reason}. Check the URL.")

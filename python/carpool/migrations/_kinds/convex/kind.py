@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import replace
 from time import perf_counter
 from typing import Any
 
@@ -20,6 +21,7 @@ from carpool.migrations._model.errors import (
     FatalError,
     LimitExceededError,
     RunningElsewhere,
+    SetupError,
     UnknownNameError,
 )
 from carpool.migrations._model.status import Status
@@ -55,7 +57,7 @@ class ConvexKind(RemoteKind):
         self._name, self._address, self._overrides = name, address, overrides
         self._client: Client | None = None
         self._limits = {"time": _ROUND_TRIP_SECONDS}
-        self._paced = False
+        self._is_open = self._paced = False
         self._rewind: dict[str, Any] | None = None
 
     def _connection(self) -> Client:
@@ -65,6 +67,7 @@ class ConvexKind(RemoteKind):
 
     async def open(self, store: Store) -> None:
         self._limits = await self._connection().limits() | self._limits
+        self._is_open = True
 
     async def close(self) -> None:
         if self._client is not None:
@@ -80,7 +83,7 @@ class ConvexKind(RemoteKind):
         if self._rewind is not None and self._rewind["latestStart"] == remote["latestStart"]:
             # It has yet to start over, so having been done before does not count.
             remote |= {"isDone": False}
-        return corrected(stored, remote)
+        return corrected(replace(stored, limits=self.limits) if self._is_open else stored, remote)
 
     async def rewind(self, cursor: str | None) -> None:
         remote = await self._record()
@@ -150,7 +153,10 @@ class ConvexKind(RemoteKind):
         self._limits[metric] = min(self._limits[metric], limit)
 
     def verdict(self, error: BaseException) -> Verdict | None:
-        return Verdict.RECONNECT if isinstance(error, Unavailable) else super().verdict(error)
+        if isinstance(error, Unavailable):
+            return Verdict.RECONNECT
+        # Left to the store, a refused key would pass for its own connection's failure.
+        return Verdict.FATAL if isinstance(error, SetupError) else super().verdict(error)
 
     def too_much(self, error: Exception) -> FatalError:
         detail = str(error).partition("\n")[0].rstrip(".")
