@@ -110,6 +110,17 @@ def test_a_cursor_carries_on_after_an_edit(db, migrations, half_run):
     assert db.column() == [0] * 5 + [1] * 15
 
 
+def test_an_edit_of_a_finished_migration_is_pointed_out(db, migrations, half_run, caplog):
+    EDITS["where"](db, migrations)
+    migrations.run_sync(cursor=half_run.cursor)
+    migrations.run_sync()
+    assert not caplog.text
+    edited = Migrations(db.url)
+    EDITS["define"](db, edited)
+    assert edited.run_sync()[0].state == "done"
+    assert "m is done, but it ran with where=None" in caplog.text
+
+
 def test_an_edit_before_any_row_was_scanned_needs_no_reset(db, migrations):
     db.items(4, rank=abs)
     migrations.define("m", "items", where=db.where_at_least("rank", 0))(lambda ctx, row: 1 / 0)

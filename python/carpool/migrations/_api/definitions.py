@@ -112,8 +112,9 @@ class Definitions:
             "idempotent": flag(idempotent, "idempotent"),
             "skip_on": checks.optional(error_filter, skip_on, "skip_on"),
         }
-        make_kind = partial(_on_table, ExternalKind if external else RowKind, selection, **options)
-        settings = self._settings(name, make_kind, in_force, initial_batch_size, max_skipped)
+        kind = partial(ExternalKind if external else RowKind, **options)
+        settings = self._settings(name, kind, in_force, initial_batch_size)
+        settings = _for_table(settings, selection, max_skipped)
         fields = {"name": name, "table": self._table(table), "idempotent": idempotent}
 
         def decorate(fn: Callable[_P, _R]) -> FunctionDefinition[_P, _R]:
@@ -152,9 +153,10 @@ class Definitions:
                 "update with ranges needs idempotent=True: "
                 "carpool cannot tell whether set moves a row in front of the scan"
             )
-        make_kind = partial(_on_table, UpdateKind, selection, idempotent=idempotent)
+        kind = partial(UpdateKind, idempotent=idempotent)
         in_force = self._table_limits(limits, UpdateKind.metrics)
-        settings = self._settings(name, make_kind, in_force, initial_batch_size, max_skipped)
+        settings = self._settings(name, kind, in_force, initial_batch_size)
+        settings = _for_table(settings, selection, max_skipped)
         return self._add(
             Definition(
                 name=name, table=self._table(table), idempotent=idempotent, settings=settings
@@ -178,9 +180,10 @@ class Definitions:
         time apply, and the rows that a cascade deletes are not counted.
         """
         selection = _selection(ranges, checks.condition(where, "where"), None, allow_row_security)
-        make_kind = partial(_on_table, DeleteKind, selection)
         in_force = self._table_limits(limits, DeleteKind.metrics)
-        settings = self._settings(name, make_kind, in_force, initial_batch_size)
+        settings = _for_table(
+            self._settings(name, DeleteKind, in_force, initial_batch_size), selection, 0
+        )
         return self._add(
             Definition(name=name, table=self._table(table), idempotent=True, settings=settings)
         )
@@ -262,7 +265,6 @@ class Definitions:
         make_kind: Callable[..., Kind],
         limits: Mapping[str, float],
         initial_batch_size: int | None,
-        max_skipped: int = 0,
     ) -> Settings:
         self._refuse_duplicate(checked_name(name, "name"))
         size = checks.optional(whole_number, initial_batch_size, "initial_batch_size")
@@ -271,7 +273,6 @@ class Definitions:
             limits=limits,
             initial_batch_size=size or self._initial_batch_size,
             target=self._target,
-            max_skipped=whole_number(max_skipped, "max_skipped", least=0),
         )
 
     def _refuse_duplicate(self, name: str) -> None:
@@ -282,6 +283,15 @@ class Definitions:
         self._refuse_duplicate(definition.name)
         self._definitions[definition.name] = definition
         return definition
+
+
+def _for_table(settings: Settings, selection: Selection, max_skipped: int) -> Settings:
+    return replace(
+        settings,
+        make_kind=partial(_on_table, settings.make_kind, selection),
+        max_skipped=whole_number(max_skipped, "max_skipped", least=0),
+        clauses={"where": selection.where, "set": selection.set},
+    )
 
 
 def _on_table(kind: Callable[..., Kind], selection: Selection, table: str, **options: Any) -> Kind:

@@ -378,7 +378,7 @@ class Migrations(Definitions):
     def _named(self, which: Definition | str) -> tuple[str, Recipe | None]:
         name = _name_of(which)
         definition = which if isinstance(which, Definition) else self._definitions.get(name)
-        return name, definition and self._recipe(definition)
+        return name, None if definition is None else self._recipe(definition)
 
     def _recipe(self, definition: Definition) -> Recipe:
         return Recipe(definition, self._resolve_table, self._wrap)

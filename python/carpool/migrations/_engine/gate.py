@@ -15,6 +15,10 @@ from carpool.migrations.stores._registry import Address
 # Gives what the run has to wait for, or None if it may go on.
 Hold: TypeAlias = Operation[str | None]
 
+# What `Status.waiting_for` calls them.
+PAUSED, THROTTLE, LAG = "resume", "the throttle", "replica lag"
+RESTING, CUTTING = "the pause between batches", "the cutting of shards"
+
 # A shorter rest is not worth a line in the status.
 _NOTABLE_REST_SECONDS = 1
 
@@ -47,7 +51,7 @@ class Gate:
         """Return once the next batch may start."""
         while (rest := self._opens_at - time.monotonic()) > 0:
             if (reason := await self._ask_control()) or rest > _NOTABLE_REST_SECONDS:
-                await self._say(reason or "the pause between batches")
+                await self._say(reason or RESTING)
             await self._session.wait(min(rest, 2 * POLL_SECONDS))
         while await self.look():
             await self._session.wait(POLL_SECONDS)
@@ -87,7 +91,7 @@ def throttle_hold(name: str, throttle: Callable[[], object]) -> Hold:
             if not warned:
                 _log.warning("%r waits, because its throttle raised %r", name, error)
             held = warned = True
-        return "the throttle" if held else None
+        return THROTTLE if held else None
 
     return hold
 
@@ -116,7 +120,7 @@ async def lag_hold(
             return max(lags)
 
         async def hold() -> str | None:
-            return "replica lag" if await lag() > max_lag else None
+            return LAG if await lag() > max_lag else None
 
         await lag()
         yield hold

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from carpool._core.observers import Observers
-from carpool.migrations._engine.gate import call_hook
+from carpool.migrations._engine.gate import LAG, PAUSED, THROTTLE, call_hook
 from carpool.migrations._engine.lease import Lease
 from carpool.migrations._engine.session import Session
 from carpool.migrations._model.checkpoint import Checkpoint
@@ -18,6 +18,9 @@ from carpool.migrations._model.stored import Stored
 
 # The rate is taken since a mark that is between one and two of these old.
 _MARK_MILLISECONDS = 30_000
+# The waits that somebody at a terminal would wonder about. Lag may come and go with each batch.
+_LOGGED_WAITS = PAUSED, THROTTLE, LAG
+_QUIET_MILLISECONDS = 10_000
 
 OBSERVERS = Observers[Status]()
 
@@ -46,6 +49,7 @@ def new_run(lease: Lease, now: int, processed: int, total: int | None, patience:
         "total": total,
         "mark_at": now,
         "mark_processed": processed,
+        "busy_since": now,
         "stuck_after": int(min(1000 * patience, 2**62)),
     }
 
@@ -65,6 +69,7 @@ class Tracker:
         self._reported = stored.batches
         self._next_mark = self._mark()
         self._waiting_for: str | None = None
+        self._logged: dict[str | None, int] = {}
 
     async def saved(self, checkpoint: Checkpoint, *, skips_changed: bool = False) -> None:
         self.stored = self.stored.after(checkpoint)
@@ -81,16 +86,18 @@ class Tracker:
     async def waiting_for(self, reason: str | None) -> None:
         if reason == self._waiting_for:
             return
-        self._waiting_for = reason
-        if reason is not None:
-            _log.info("%s is waiting for %s.", self._lease.name, reason)
-            await self._write({"waiting_for": reason})
-        else:
-            # The wait says nothing about the rate, and is not the next batch's fault.
-            now = await self._session.retrying(self._session.store.now)
-            self.stored = replace(self.stored, now=now)
+        before, self._waiting_for = self._waiting_for, reason
+        now = await self._session.retrying(self._session.store.now)
+        self.stored = replace(self.stored, now=now)
+        values: Record = {"waiting_for": reason, "busy_since": now}
+        if before == PAUSED:
+            # Other waits will recur, and so belong in the rate.
             self._next_mark = self._mark()
-            await self._write({"waiting_for": None} | self._next_mark)
+            values |= self._next_mark
+        await self._write(values)
+        if reason in _LOGGED_WAITS and now > self._logged.get(reason, 0) + _QUIET_MILLISECONDS:
+            self._logged[reason] = now
+            _log.info("%s is waiting for %s.", self._lease.name, reason)
 
     def _mark(self) -> Record:
         return {"mark_at": self.stored.now, "mark_processed": self.stored.processed}

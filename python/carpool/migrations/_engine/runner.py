@@ -1,5 +1,6 @@
 """One run of one migration: from taking its lease to giving it back."""
 
+import asyncio
 import contextlib
 import json
 import logging
@@ -8,7 +9,7 @@ from dataclasses import replace
 from typing import NamedTuple, NoReturn
 
 from carpool.migrations._engine.dry_run import DryRun
-from carpool.migrations._engine.gate import Gate, Hold, lag_hold, throttle_hold
+from carpool.migrations._engine.gate import PAUSED, Gate, Hold, lag_hold, throttle_hold
 from carpool.migrations._engine.lease import Lease
 from carpool.migrations._engine.ledger import Ledger
 from carpool.migrations._engine.opened import Opened
@@ -19,7 +20,7 @@ from carpool.migrations._engine.recipe import Recipe
 from carpool.migrations._engine.session import POLL_SECONDS, Session
 from carpool.migrations._engine.shards import Shards
 from carpool.migrations._engine.skipped import load_skipped
-from carpool.migrations._engine.start import Start, check_finished_table, choose_start
+from carpool.migrations._engine.start import Start, check_finished, choose_start
 from carpool.migrations._engine.state import load_stored
 from carpool.migrations._engine.stopping import cancellation, within_grace
 from carpool.migrations._kinds.protocol import Kind, TableKind
@@ -38,6 +39,8 @@ from carpool.migrations.stores._protocol import Verdict
 
 _log = logging.getLogger("carpool")
 
+# The lease lapses by itself, so giving it back is not worth a long wait.
+_RELEASE_SECONDS = 10
 # The status does without a total rather than keep the migration waiting.
 _COUNTING_SECONDS = 2
 # When a batch counts as stuck: this long after its time limit, or after this long if it has none.
@@ -96,7 +99,7 @@ class Runner:
 
     async def _is_done(self) -> bool:
         if self._stored.done:
-            await check_finished_table(self._session, self._recipe, self._stored)
+            await check_finished(self._session, self._recipe, self._stored)
         return self._stored.done
 
     async def _choose_start(self, opened: Opened) -> Start:
@@ -183,7 +186,7 @@ class Runner:
         record = await self._lease.check(self._store)
         if record["cancelled"]:
             raise RunCancelled
-        return "resume" if record["state"] == "paused" else None
+        return PAUSED if record["state"] == "paused" else None
 
     async def _run_leased(
         self, opened: Opened, holds: Sequence[Hold], shards: Shards | None
@@ -236,11 +239,11 @@ class Runner:
                 token=None,
             )
 
-        # The lease lapses by itself, so giving it back is not worth a long wait.
         session = self._session.hurried()
         try:
-            await session.write(release)
-            self._stored = await session.load(name)
+            async with asyncio.timeout(_RELEASE_SECONDS):
+                await session.write(release)
+                self._stored = await session.load(name)
         except Exception as error:
             reason = session.address.mask(str(error))
             _log.warning("the lease of %r is left to lapse: %s", name, reason)

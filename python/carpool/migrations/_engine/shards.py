@@ -9,7 +9,7 @@ from concurrent.futures import BrokenExecutor, Executor, Future, ProcessPoolExec
 from dataclasses import replace
 from typing import Self
 
-from carpool.migrations._engine.gate import Gate
+from carpool.migrations._engine.gate import CUTTING, Gate
 from carpool.migrations._engine.lease import SHARDS_CALLED_OFF, Lease
 from carpool.migrations._engine.ledger import Ledger, Superseded
 from carpool.migrations._engine.opened import Opened
@@ -94,6 +94,7 @@ class Shards:
 
     async def _cut(self, whole: Checkpoint, ledger: Ledger, tracker: Tracker) -> None:
         """Divide what is left of a range into intervals that hold equally many rows."""
+        await tracker.waiting_for(CUTTING)
         ends = [*await self._cuts(whole), whole.upper]
         first = max(each.part for each in tracker.stored.checkpoints) + 1
         added = [

@@ -1,5 +1,6 @@
 """Where a run starts, and what it refuses to take for granted."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -11,12 +12,14 @@ from carpool.migrations._engine.upgrades import upgraded
 from carpool.migrations._model.checkpoint import Checkpoint
 from carpool.migrations._model.cursor import Cursor
 from carpool.migrations._model.errors import SetupError, shown
-from carpool.migrations._model.plan import Plan
+from carpool.migrations._model.plan import Plan, stored_clause
 from carpool.migrations._model.state import Record
 from carpool.migrations._model.stored import Stored
 from carpool.migrations.stores._protocol import StateStore
 
 _RESET = "reset it to start over (reset=True, or --reset)"
+
+_log = logging.getLogger("carpool")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -115,10 +118,11 @@ def _edited(stored: Stored, before: Plan, plan: Plan) -> SetupError:
     )
 
 
-async def check_finished_table(session: Session, recipe: Recipe, stored: Stored) -> None:
+async def check_finished(session: Session, recipe: Recipe, stored: Stored) -> None:
     """Raise if a migration is done, but not for the table that its definition now means."""
     if stored.table is None or recipe.definition.table is None:
         return
+    _warn_of_edits(recipe, stored)
 
     async def resolve() -> str:
         return (await session.store.table(recipe.table() or "")).name
@@ -128,6 +132,22 @@ async def check_finished_table(session: Session, recipe: Recipe, stored: Stored)
     except (SetupError, LookupError):
         return  # a finished migration no longer needs its table
     await refuse_another_table(session, stored, table)
+
+
+def _warn_of_edits(recipe: Recipe, stored: Stored) -> None:
+    """Only a warning: a finished migration's text may hold a date, or follow a renamed column."""
+    if stored.record is None or stored.record["format_version"] == 1:
+        return
+    ran = Plan.loads(stored.record["plan"])
+    for field, given in recipe.settings.clauses.items():
+        if getattr(ran, field) != stored_clause(given):
+            _log.warning(
+                "%s is done, but it ran with %s=%s. To run it as it is now, %s.",
+                stored.name,
+                field,
+                shown(getattr(ran, field)),
+                _RESET,
+            )
 
 
 async def refuse_another_table(session: Session, stored: Stored, table: str | None) -> None:

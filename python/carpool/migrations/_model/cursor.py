@@ -33,9 +33,10 @@ class Cursor:
         match _unpack(text):
             case [int(version), *_] if version > FORMAT_VERSION:
                 raise SetupError("cursor comes from a newer release of carpool. Upgrade carpool.")
-            case [int(version), str(found), int(index), [_, *_] as intervals] if (
+            case [int(version), str(found), int(index), list(intervals)] if (
                 version > 0
                 and index >= 0
+                and intervals
                 and all(isinstance(pair, list) and len(pair) == 2 for pair in intervals)
             ):
                 wanted = digest(format_1.plan_text(plan)) if version == 1 else plan.scan_digest
@@ -43,7 +44,7 @@ class Cursor:
                     raise SetupError(
                         "cursor comes from a migration with another table or other ranges"
                     )
-                return cls(version, found, index, list(intervals))
+                return cls(version, found, index, intervals)
         raise SetupError(f"cursor={shown(text)} is not a cursor that status gave")
 
 

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Generic, Literal, ParamSpec, TypeAlias, TypeVar
 
 _P = ParamSpec("_P")
@@ -21,6 +21,7 @@ class Settings:
     initial_batch_size: int
     target: Target
     max_skipped: int = 0
+    clauses: Mapping[str, object] = field(default_factory=dict)  # its `where` and its `set`
     remote: bool = False  # another system says how far it has come
 
 

@@ -93,14 +93,6 @@ class OverLimit(LimitExceededError):
     """Carpool's own count crossed a limit. The message reads on from "this row alone"."""
 
 
-class Replay(Exception):
-    """Work on several rows at once failed: run the batch again, a row at a time."""
-
-
-class Unreadable(Exception):
-    """The scan failed on some row, as its cause says: halve the batch until that row is first."""
-
-
 class FatalError(Exception):
     """Ends the migration. `place` names the row that `key` belongs to, if one is to blame."""
 
@@ -116,10 +108,6 @@ class FatalError(Exception):
         fatal = cls(str(error) if ours else f"{type(error).__name__}: {error}", key, place)
         fatal.__cause__ = error
         return fatal
-
-
-Failure = FatalError
-Stopped = RunCancelled
 
 
 def raise_if_ours(error: BaseException) -> None:

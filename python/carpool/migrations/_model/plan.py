@@ -56,7 +56,7 @@ class Plan:
             [_plain({"index": r.index, "eq": r.eq or {}, **bounds_of(r)}, str) for r in ranges],
             [list(columns) for columns in order],
             [[s._asdict() if isinstance(s, Sorting) else s for s in each] for each in sorting],
-            *(_plain(c.strip() if isinstance(c, str) else c, repr) for c in (where, set, verify)),
+            *map(stored_clause, (where, set, verify)),
         )
 
     @classmethod
@@ -72,6 +72,11 @@ class Plan:
         return digest(
             json.dumps([self.table, self.ranges, self.order, self.sorting], sort_keys=True)
         )
+
+
+def stored_clause(clause: object) -> Any:
+    """A user's `where`, `set` or `verify` as a plan holds it."""
+    return _plain(clause.strip() if isinstance(clause, str) else clause, repr)
 
 
 def digest(text: str) -> str:

@@ -60,6 +60,7 @@ STATE_FIELDS: Mapping[StateTable, Mapping[str, type]] = {
         "total": int,
         "mark_at": int,
         "mark_processed": int,
+        "busy_since": int,
         "stuck_after": int,
     },
     "skipped": {

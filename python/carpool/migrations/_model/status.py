@@ -72,10 +72,11 @@ class Status:
         eta: About how long the scan will take from now, at that rate.
         runner: The host and process id of its runner, as `host:pid`. None if it has none.
         waiting_for: Why nothing moves: `resume`, `the throttle`, `replica lag`, `the pause between
-            batches`, or text that starts with `a batch that is stuck`. Otherwise None.
+            batches`, `the cutting of shards`, or text that starts with `a batch that is stuck`.
+            Otherwise None.
         preview: After a dry run, the first of its changes.
         failures: After `dry_run="all"`, the first 1,000 of the rows that would fail.
-        note: After a dry run, what it did or left out.
+        note: What a dry run did or left out, or a caveat to the rest.
     """
 
     name: str

@@ -109,7 +109,7 @@ class Stored:
             error=record["error"],
             started_at=_moment(record["started_at"]),
             finished_at=_moment(ended) if state == "done" else None,
-            total=self.run and self.run["total"],
+            total=self.run["total"] if self.run else None,
         )
         return self._with_runner(status, self.run) if self.run and state in _LIVE else status
 
@@ -122,11 +122,11 @@ class Stored:
 
     def _with_runner(self, status: Status, run: Record) -> Status:
         status = replace(status, runner=run["runner"], waiting_for=run["waiting_for"])
-        if status.waiting_for or status.state == "paused":
+        if status.state == "paused":
             return status
         # A function that blocks keeps its runner from saying so, and the reader has to tell.
-        silence = self.now - max(self._updated_at(), run["mark_at"])
-        if silence > run["stuck_after"]:
+        silence = self.now - max(self._updated_at(), run["busy_since"])
+        if silence > run["stuck_after"] and not status.waiting_for:
             stuck = f"a batch that is stuck: none has ended for {silence / 1000:,.0f} s"
             return replace(status, waiting_for=stuck)
         rows, elapsed = status.processed - run["mark_processed"], self.now - run["mark_at"]
