@@ -6,6 +6,7 @@
 import typing as _typing
 
 from carpool._core.context import ExecutionContext, current_context
+from carpool._core.durations import Duration, to_seconds
 from carpool._core.errors import AbortedError, CarpoolError
 from carpool._core.exports import publish as _publish
 from carpool._core.signal import Signal
@@ -60,6 +61,7 @@ __all__ = [
     "CarpoolError",
     "CircuitOpenError",
     "ConcurrencyRejectedError",
+    "Duration",
     "ExecutionContext",
     "LimitExceededError",
     "MigrationFailedError",
@@ -76,6 +78,7 @@ __all__ = [
     "current_context",
     "identity",
     "simulate",
+    "to_seconds",
 ]
 
 _publish(globals())
