@@ -30,6 +30,10 @@ class Mysql(SqlBackend):
         self._own = set()
         server.sql(f"CREATE DATABASE {self.database} COLLATE utf8mb4_bin")
 
+    @property
+    def standard_url(self):
+        return f"{self.url}?sql_mode=ANSI_QUOTES,PIPES_AS_CONCAT"
+
     @contextlib.contextmanager
     def connect(self):
         with self.server.connect(self.database, init_command=_STANDARD_SQL) as connection:
@@ -43,6 +47,9 @@ class Mysql(SqlBackend):
 
     def where_at_least(self, column, value):
         return super().where_at_least(f"`{column}`", value)
+
+    def drop_index(self, table, name):
+        self.sql(f"DROP INDEX {quote(name)} ON {quote(table)}")
 
     def tables(self):
         return {name for name, kind in self.sql("SHOW FULL TABLES") if kind == "BASE TABLE"}

@@ -117,7 +117,9 @@ class DescribedTable(SqlTable, ABC):
 
     def check(self, selection: Selection) -> None:
         if self.place.engine is None:
-            raise SetupError(f"{self.name!r} is a view. Migrate the table that holds its rows.")
+            raise SetupError(
+                f"{self.name!r} is a view, which has no primary key. Migrate its table instead."
+            )
         if flaw := self._why_not_writable():
             raise SetupError(flaw)
         if not self.key and (primary := self._indexes.get("PRIMARY")):

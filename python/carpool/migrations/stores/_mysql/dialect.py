@@ -4,6 +4,9 @@ from carpool.migrations.stores._mysql.text import Syntax, quote
 from carpool.migrations.stores._sql.dialect import Dialect, Params
 from carpool.migrations.stores._sql.schema import Ordered
 
+# Case and trailing spaces count. MariaDB runs only the second comment, and MySQL only the first.
+_EXACTLY = "/*!80017 COLLATE utf8mb4_0900_bin */ /*M! COLLATE utf8mb4_nopad_bin */"
+
 
 class MysqlDialect(Dialect):
     tokens = Syntax().token
@@ -23,8 +26,7 @@ class MysqlDialect(Dialect):
     def state_type(self, type_: type, *, is_key: bool) -> str:
         if type_ is not str:
             return "BIGINT"
-        # The servers share no collation that heeds trailing spaces. 255 characters, as UTF-8.
-        return "VARBINARY(1020)" if is_key else "LONGTEXT COLLATE utf8mb4_bin"
+        return f"VARCHAR(255) {_EXACTLY}" if is_key else "LONGTEXT COLLATE utf8mb4_bin"
 
     def sorted(self, ordered: Ordered, *, backwards: bool = False) -> str:
         """NULL is always the least value."""

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
+from carpool.migrations._model.errors import RefusedError
 from carpool.migrations.stores._mysql import keys
 from carpool.migrations.stores._mysql.bulk import Items
 from carpool.migrations.stores._mysql.columns import MysqlColumn
@@ -19,6 +20,9 @@ def patch_statements(
     table: DescribedTable, identities: Lists, values: Values
 ) -> Iterator[tuple[str | bytes, int]]:
     """Each with the number of rows that it should find."""
+    for column in values:
+        if column.generated:  # In a joined UPDATE, MariaDB would ignore the value.
+            raise RefusedError(f"column {column.name!r} is generated, and cannot be written to")
     session = table.connection.session
     pairs = zip(table.key_columns, identities, strict=True)
     ids = [keys.joinable(session, *pair) for pair in pairs]

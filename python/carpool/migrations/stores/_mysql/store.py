@@ -6,7 +6,6 @@ from typing import Any
 import pymysql
 
 from carpool.migrations._model.errors import RefusedError, SetupError
-from carpool.migrations._model.state import Record, StateTable
 from carpool.migrations.stores._mysql import catalog, errors
 from carpool.migrations.stores._mysql.connection import MysqlConnection
 from carpool.migrations.stores._mysql.lag import lag_of
@@ -56,9 +55,6 @@ class MysqlStore(SqlStore):
                 f"cannot create carpool's tables in database {self._home!r}: "
                 f"{errors.message_of(error)}. Grant CREATE on it, or name another state_schema."
             ) from error
-
-    def _record(self, table: StateTable, row: Sequence[Any]) -> Record:
-        return super()._record(table, [v.decode() if type(v) is bytes else v for v in row])
 
     def _name_of(self, place: catalog.Place) -> str:
         """Bare beside the state, so that it holds in a copy of the database under another name."""

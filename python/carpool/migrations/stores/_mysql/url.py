@@ -98,7 +98,8 @@ class _Parameters:
     def __init__(self, url: Url) -> None:
         self._url = url
         self._spelled = {_canonical(name): name for name, _ in url.query}
-        url.check_parameters([self._spelled.get(name, name) for name in _PARAMETERS])
+        known = [name for name, _ in url.query if _canonical(name) in _PARAMETERS]
+        url.check_parameters([*known, *_PARAMETERS])
         if len(url.hosts) > 1:
             raise url.cannot_connect("it names several hosts. Name only the primary", SetupError)
         self._values: dict[str, str] = {}
