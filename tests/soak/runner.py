@@ -2,6 +2,7 @@
 
 import asyncio
 import concurrent.futures
+import faulthandler
 import gc
 import importlib
 import logging
@@ -66,6 +67,7 @@ async def _run(define, url, pipe, options):
 def main(define, url, pipe, at_work, sabotage):
     """Sends ("batch", None) for each commit, and at the end its state and error."""
     gc.freeze()
+    faulthandler.enable()
     logging.disable()
     lease.LEASE_SECONDS, migration.at_work = LEASE_SECONDS, at_work
     if sabotage:

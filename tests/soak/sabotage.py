@@ -1,0 +1,22 @@
+"""Two ways to break a runner, which the checker must catch. Each is called in the runner."""
+
+import asyncio
+
+from carpool.migrations._engine import lease, ledger, loop
+from carpool.migrations._engine.session import transaction
+
+
+def token_check_off():
+    lease.Lease.owns = lambda self, token: True
+    ledger.fence = lambda lease, checkpoint: {}
+
+
+def checkpoint_after_commit():
+    async def commit_apart(store, mode, time_limit, apply, save):
+        async with transaction(store, mode, time_limit):
+            result = await apply()
+        await asyncio.sleep(0.005)  # so that a short campaign is enough to strike here
+        async with transaction(store, mode, time_limit):
+            return await save(result)
+
+    loop.commit_together = commit_apart
