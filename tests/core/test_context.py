@@ -1,4 +1,5 @@
 import asyncio
+import contextlib
 import contextvars
 
 import pytest
@@ -155,3 +156,19 @@ def test_a_chain_of_executions_that_each_start_the_next_stays_short():
     for _ in range(50):
         context = context.run(PLAIN.execute_sync, contextvars.copy_context)
     assert context.run(PLAIN.execute_sync, current_context).parent is None
+
+
+@pytest.mark.parametrize("aborted", [0, 2500, 4999])
+async def test_a_load_deep_in_scopes_obeys_each_of_them(aborted):
+    signals = [Signal() for _ in range(5000)]
+    batcher = Batcher(list, max_size=9, max_wait="1h", clock=FakeClock())
+    with contextlib.ExitStack() as stack:
+        for signal in signals:
+            stack.enter_context(signal.scope())
+        load = batcher.load(1)
+        inside = contextvars.copy_context()
+    signals[aborted].abort("this one")
+    with pytest.raises(AbortedError, match="this one"):
+        await load
+    with pytest.raises(AbortedError, match="this one"):
+        inside.run(PLAIN.execute_sync, int)

@@ -6,7 +6,17 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from carpool import AbortedError, Signal
-from carpool.resilience import CircuitBreaker, CircuitOpenError, Pipeline, Success, Timeout
+from carpool.resilience import (
+    CircuitBreaker,
+    CircuitOpenError,
+    ConcurrencyLimit,
+    Pipeline,
+    RateLimit,
+    RejectedError,
+    Success,
+    Timeout,
+    TimeoutRejectedError,
+)
 from tests.resilience.helpers import Escape, Rig, Slow
 
 
@@ -151,3 +161,71 @@ def test_no_lock_is_held_during_a_call():
     other.start()
     assert pipeline.execute_sync(together.wait) in (0, 1)
     other.join()
+
+
+@pytest.mark.parametrize(
+    ("on", "state"),
+    [(KeyError, "open"), (KeyError | ValueError, "open"), (lambda _: False, "closed")],
+)
+@pytest.mark.parametrize("between", [(), (ConcurrencyLimit(1),)])
+def test_its_own_pipelines_timeout_is_a_failure_unless_a_predicate_differs(rig, on, state, between):
+    breaker = CircuitBreaker(min_calls=1, on=on)
+    rig.settle(rig.pipeline(breaker, *between, Timeout("5ms")), rig.script(Slow(9)))
+    assert breaker.state == state
+
+
+def test_another_pipelines_timeout_is_an_error_like_any_other(rig):
+    breaker = CircuitBreaker(min_calls=1, on=KeyError)
+    rig.settle(rig.pipeline(breaker, Timeout(1)), rig.script(TimeoutRejectedError))
+    assert breaker.state == "closed"
+
+
+@pytest.mark.parametrize(
+    ("on", "state"),
+    [
+        (None, "half_open"),
+        (OSError, "half_open"),
+        (RejectedError, "open"),
+        (lambda _: True, "open"),
+    ],
+)
+def test_an_inner_rejection_is_not_counted_unless_asked_for(rig, on, state):
+    breaker = CircuitBreaker(min_calls=1, on=on)
+    limit = RateLimit(1, per="1d")
+    rig.execute(rig.pipeline(limit), rig.script("ok"))
+    rig.settle(rig.pipeline(breaker), rig.script(RejectedError if state == "open" else OSError))
+    rig.clock.advance_sync(5)
+    assert isinstance(
+        rig.settle(rig.pipeline(breaker, limit), rig.script("ok")).error, RejectedError
+    )
+    assert breaker.state == state
+
+
+@pytest.mark.parametrize(
+    ("late", "second", "state"), [("ok", OSError, "open"), (OSError, 1, "closed")]
+)
+def test_a_hung_probe_is_replaced_and_its_late_answer_decides_nothing(rig, late, second, state):
+    breaker = CircuitBreaker(min_calls=1)
+    pipeline, probe = rig.pipeline(breaker), rig.script(second)
+    play(rig, pipeline, "F")
+    rig.clock.advance_sync(5)
+
+    def hang():
+        for gap in 4.9, 0.1:
+            rig.clock.advance_sync(gap)
+            pipeline.settle_sync(probe.blocking)
+        return late if late == "ok" else late()
+
+    rig.settle(pipeline, rig.script(hang))
+    assert (probe.times, breaker.state) == ([10], state)
+
+
+async def test_a_service_slower_than_the_break_can_still_close_it(arig):
+    breaker = CircuitBreaker(min_calls=1, break_for=1)
+    pipeline, script = arig.pipeline(breaker), arig.script(Slow(3.5))
+    await pipeline.settle(arig.script(OSError).awaiting)
+    tasks = []
+    for _ in range(10):
+        await arig.clock.advance(1)
+        tasks.append(asyncio.create_task(pipeline.settle(script.awaiting)))
+    assert (script.times[:5], breaker.state) == ([1, 2, 3, 4, 8], "closed")

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from carpool import Signal
-from carpool.resilience import CircuitBreaker, Fallback, Retry, Timeout
+from carpool.resilience import CircuitBreaker, Fallback, FastPath, Retry, Timeout
 from tests.resilience.helpers import Escape, Rig, Slow, finish
 
 MAKERS = [
@@ -55,3 +55,28 @@ def test_against_the_whole_chain(chosen, steps, moves, decorate):
         for outer in ([], [Outermost()])
     )
     assert short == whole
+
+
+def test_a_strategy_sees_every_success_unless_it_opts_in(rig):
+    class Counts:
+        runs = 0
+
+        async def run(self, call, context):
+            self.runs += 1
+            return await call(context)
+
+    class OptsIn(Counts):
+        run = Counts.run
+
+        def fast_path(self):
+            return FastPath()
+
+    class Overrides(OptsIn):
+        async def run(self, call, context):
+            return await super().run(call, context)
+
+    strategies = Counts(), OptsIn(), Overrides()
+    for strategy in strategies:
+        for step in "ok", OSError:
+            rig.settle(rig.pipeline(strategy, Timeout(9)), rig.script(step))
+    assert [strategy.runs for strategy in strategies] == [2, 1, 2]

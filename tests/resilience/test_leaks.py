@@ -13,19 +13,24 @@ from hypothesis import strategies as st
 
 from carpool import AbortedError, Signal, current_context
 from carpool.resilience import (
+    AdaptiveConcurrency,
+    Cache,
     CircuitBreaker,
     CircuitOpenError,
     ConcurrencyLimit,
     Fallback,
     Hedging,
+    PerKey,
     Pipeline,
     RateLimit,
     RejectedError,
     Retry,
+    RetryBudget,
     Success,
     Timeout,
 )
-from tests.resilience.helpers import Rig, Slow, finish
+from carpool.testing import Chaos
+from tests.resilience.helpers import Rig, Slow, finish, pause
 
 MAKERS = {
     "retry": lambda n: Retry(max_retries=2, delay=n - 1, jitter=False),
@@ -34,16 +39,22 @@ MAKERS = {
     "rate": lambda n: RateLimit(1, burst=n, max_wait=3),
     "bulkhead": lambda n: ConcurrencyLimit(n, max_queued=2),
     "hedging": lambda n: Hedging(delay=n - 1),
-    "fallback": lambda _: Fallback(value="spare"),
+    "fallback": lambda _: Fallback(value=["spare"]),
+    "budget": lambda n: Retry(delay=n - 1, jitter=False, budget=RetryBudget(n / 3, 0)),
+    "hedging budget": lambda n: Hedging(delay=n - 1, budget=RetryBudget(n / 3, 0)),
+    "adaptive": lambda n: AdaptiveConcurrency(n, max_queued=2, on=OSError),
+    "per key": lambda n: PerKey(lambda: ConcurrencyLimit(1, max_queued=2), key=int, max_keys=n),
+    "cache": lambda n: Cache(n - 1, max_size=1, stale_on_error=n),
+    "chaos": lambda n: Chaos(0.5, error=OSError if n > 1 else None, latency=n % 3, seed=n),
 }
 small = st.integers(1, 3)
 endings = st.sampled_from(["ok", OSError])
 steps = st.lists(endings | st.builds(Slow, small, endings), min_size=1, max_size=4)
 # "tick" fires timers but runs no task, so a cancellation can land between the two.
-moves = st.sampled_from(["start", "start", "cancel", "abort", "turn", "turn", "tick", "advance"])
+moves = st.sampled_from(["start", "stream", "cancel", "abort", "turn", "turn", "tick", "advance"])
 
 
-@settings(max_examples=400)
+@settings(max_examples=500)
 @given(
     layers=st.lists(st.tuples(st.sampled_from(sorted(MAKERS)), small), min_size=1, max_size=4),
     steps=steps,
@@ -60,16 +71,27 @@ async def churn(strategies, steps, moves):
     pipeline, script = rig.pipeline(*strategies), rig.script(*steps * 20)
     cancellations = {}
 
-    async def caller(signal):
+    async def generate(key):
+        for _ in range(2):
+            yield await script.awaiting(key)
+
+    async def stream(key):
+        async with contextlib.aclosing(pipeline.stream(generate, key)) as items:
+            async for _ in items:
+                if not key:
+                    break
+                await pause(rig.clock, 1)
+
+    async def caller(signal, move, key):
         with lasting.scope(), signal.scope():
             with contextlib.suppress(OSError, RejectedError, AbortedError):
-                await pipeline.execute(script.awaiting)
+                await (stream(key) if move == "stream" else pipeline.execute(script.awaiting, key))
             assert current_context() is None
 
     for move, n in [("start", 0), *moves]:
-        if move == "start":
+        if move in ("start", "stream"):
             signal = Signal()
-            callers.append((asyncio.create_task(caller(signal)), signal))
+            callers.append((asyncio.create_task(caller(signal, move, n % 3)), signal))
         task, signal = callers[n % len(callers)]
         if move == "cancel" and task.cancel():
             cancellations[task] = cancellations.get(task, 0) + 1
@@ -92,6 +114,15 @@ async def churn(strategies, steps, moves):
     for strategy in strategies:
         if isinstance(strategy, ConcurrencyLimit):
             assert (len(strategy._state.holders), len(strategy._state.queue)) == (0, 0)
+        if isinstance(strategy, AdaptiveConcurrency):
+            assert not strategy._state.places.holders and not strategy._state.places.queue
+        if isinstance(strategy, Cache):
+            assert (strategy._state.flights, len(strategy._state.entries) <= 1) == ({}, True)
+        if isinstance(strategy, PerKey):
+            keys = strategy._state
+            assert (keys.busy, set(keys.idle)) == ({}, set(keys.strategies))
+            assert len(keys.strategies) <= strategy._max_keys
+            assert not any(each._state.holders for each in keys.strategies.values())
         if isinstance(strategy, CircuitBreaker | RateLimit):
             assert await rig.pipeline(strategy).settle(int) == Success(0)
         if isinstance(strategy, RateLimit):

@@ -15,7 +15,7 @@ from carpool.resilience import (
     Timeout,
     TimeoutRejectedError,
 )
-from tests.resilience.helpers import Rig, Slow
+from tests.resilience.helpers import Rig, Slow, finish
 
 
 def test_the_bucket_empties_refills_and_never_overflows(rig):
@@ -153,3 +153,35 @@ def test_a_waiter_on_a_closed_loop_holds_nobody_up(make):
     assert rig.execute(pipeline, rig.script("ok")) == "ok"
     gc.collect()
     assert rig.execute(pipeline, rig.script("ok")) == "ok"
+
+
+async def test_after_a_stall_calls_start_at_the_rate_and_in_order(arig):
+    pipeline, starts = arig.pipeline(RateLimit(100, burst=1, max_wait=9)), []
+    calls = [pipeline.execute(lambda n=n: starts.append((n, arig.clock.now()))) for n in range(30)]
+    everyone = asyncio.gather(*calls)
+    await arig.clock.advance(0)
+    arig.clock.advance_sync(1)
+    await finish(arig.clock, everyone)
+    assert [n for n, _ in starts] == list(range(30))
+    assert [time for _, time in starts[1:]] == pytest.approx([1 + n / 100 for n in range(29)])
+
+
+def test_a_stopped_loop_holds_nobody_up_and_its_waiters_do_not_start_in_a_heap():
+    rig = Rig()
+    pipeline, script = rig.pipeline(RateLimit(1, max_wait=99)), rig.script("ok")
+    with asyncio.Runner() as runner:
+        tasks = [runner.run(rig.start(pipeline, script)) for _ in range(4)]
+        pipeline.execute_sync(script.blocking)
+        assert 4 <= script.times[1] < 4.5
+        rig.clock.advance_sync(20 - rig.clock.now())
+        runner.run(finish(rig.clock, asyncio.wait(tasks)))
+    assert script.times[2:] == [20, 21, 22]
+
+
+def test_a_blocking_caller_that_wakes_late_leaves_no_heap_of_permits():
+    rig = Rig(blocking=True)
+    pipeline, script = rig.pipeline(RateLimit(100, burst=1, max_wait=9)), rig.script("ok")
+    rig.clock.thread_timers().start(0.005, rig.clock.advance_sync, 1)
+    for _ in range(4):
+        rig.execute(pipeline, script)
+    assert script.times == [0, 1.005, 1.015, 1.025]

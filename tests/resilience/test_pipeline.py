@@ -11,21 +11,26 @@ import pytest
 import carpool.resilience
 from carpool import AbortedError, Batcher, Signal, current_context
 from carpool.resilience import (
+    AdaptiveConcurrency,
+    Cache,
     CircuitBreaker,
     ConcurrencyLimit,
     Event,
     Failure,
     Fallback,
     Hedging,
+    PerKey,
     Pipeline,
     PipelineBuilder,
     RateLimit,
     RejectedError,
     Retry,
+    RetryBudget,
     Success,
     Timeout,
 )
 from carpool.resilience._pipeline import with_each
+from carpool.testing import Chaos
 from tests.resilience.helpers import Escape, Slow
 
 
@@ -280,6 +285,9 @@ def test_the_builder_adds_in_order(rig):
         "concurrency_limit",
         "hedging",
         "fallback",
+        "adaptive_concurrency",
+        "per_key",
+        "cache",
     ],
 )
 def test_builder_methods_have_the_constructors_signatures(name):
@@ -305,6 +313,15 @@ def test_builder_methods_have_the_constructors_signatures(name):
         (ConcurrencyLimit, {"limit": [0, 1.5]}),
         (functools.partial(ConcurrencyLimit, 1), {"max_queued": [-1]}),
         (Hedging, {"max_hedges": [-1], "delay": [-1]}),
+        (Retry, {"on_discard": [3], "budget": [0.2]}),
+        (Hedging, {"on_discard": [3], "budget": [RetryBudget]}),
+        (RetryBudget, {"ratio": [-1, "20%"], "min_per_second": [math.inf], "window": [0]}),
+        (AdaptiveConcurrency, {"initial": [0], "min_limit": [0], "max_limit": [0], "on": [3]}),
+        (functools.partial(PerKey, key=str), {"factory": [Retry(), None, answer]}),
+        (functools.partial(PerKey, Retry, key=str), {"key": [None], "max_keys": [0]}),
+        (functools.partial(Cache, ttl=1), {"ttl": [None], "key": [3], "max_size": [0]}),
+        (functools.partial(Cache, 1), {"stale_on_error": [True]}),
+        (functools.partial(Chaos, rate=1), {"rate": [1.1, -1], "error": ["x"], "latency": [-1]}),
         (Fallback, {"action": [3, None]}),
         (functools.partial(Fallback, value=1), {"action": [int]}),
         (Pipeline, {"clock": [3], "on_event": [3, answer]}),

@@ -1,6 +1,8 @@
 import asyncio
 import contextlib
 import math
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -222,3 +224,23 @@ async def test_whole_milliseconds_are_exact_on_an_old_fake_clock(arig, days):
         assert not task.done()
         await arig.clock.advance("1ms")
         assert isinstance(task.exception(), TimeoutRejectedError)
+
+
+def test_a_signal_callback_that_hangs_delays_no_other_timeout():
+    entered, release = threading.Event(), threading.Event()
+
+    def elsewhere():
+        entered.wait()
+        try:
+            return Pipeline(Timeout("1ms")).execute_sync(lambda: current_context().signal.wait(60))
+        finally:
+            release.set()
+
+    def hangs():
+        current_context().signal.add_callback(lambda: entered.set() or release.wait())
+        release.wait()
+
+    with ThreadPoolExecutor(1) as pool:
+        other = pool.submit(elsewhere)
+        Pipeline(Timeout("100ms")).execute_sync(hangs)
+    assert other.result()

@@ -32,6 +32,7 @@ class _Round:
 
     peak: int = 0  # the most that ran at once
     overloads: int = 0
+    overloaded_at: float = math.inf  # the fewest that were running when one of those began
     timed: int = 0
     total: float = 0.0
     squares: float = 0.0
@@ -44,14 +45,18 @@ class _Round:
     def overload_share(self) -> float:
         return self.overloads / (self.overloads + self.timed)
 
-    def is_complete(self) -> bool:
+    def is_complete(self, baseline: float) -> bool:
         calls = self.timed + self.overloads
-        if calls < max(self.peak, _FEWEST_CALLS):
+        if calls < _FEWEST_CALLS:
             return False
-        if calls >= _MOST_CALLS or (self.overloads > 2 and self.overload_share > 2 * _NOISE):
+        if self.overloads > 2 and self.overload_share > 2 * _NOISE:
             return True
-        variance = self.squares / self.timed - self.latency**2
-        return variance <= self.timed * (_PRECISION * self.latency) ** 2
+        latency = self.latency
+        error = math.sqrt(max(self.squares / self.timed - latency**2, 0) / self.timed)
+        # The quick calls end first, so a part of a round can show slowness, but not health.
+        if latency - 2 * error > 2 * baseline:
+            return True
+        return calls >= self.peak and (calls >= _MOST_CALLS or error <= _PRECISION * latency)
 
 
 class _Controller:
@@ -71,7 +76,7 @@ class _Controller:
         before_dip, self._before_dip = self._before_dip, None
         if ended.overload_share > _NOISE:
             self._wary_rounds = _WARY_ROUNDS
-            self._set(self.limit * (0.9 if ended.timed > ended.peak / 4 else 0.7))
+            self._set(max(min(ended.overloaded_at, self.limit) - 1, self.limit * 0.7))
         elif before_dip is not None:
             self._end_dip(ended.latency, before_dip)
         elif ended.peak * 2 < self.limit:
@@ -94,13 +99,15 @@ class _Controller:
             self.baseline = latency
             self._rounds_to_dip = min(self._rounds_to_dip, 5)
         elif latency < self.baseline:
+            if latency < 0.8 * self.baseline:
+                self._rounds_to_dip = min(self._rounds_to_dip, 2)
             self.baseline = (self.baseline + latency) / 2
         factor = _TOLERANCE * self.baseline / latency
         self._rounds_to_dip -= 1
         self._wary_rounds -= 1
         if factor < 0.85:
             self._cut_at = latency
-            self._set(self.limit * max(factor, 0.5))
+            self._set(self.limit * max(factor, 0.25))
         elif self._rounds_to_dip <= 0 and factor < 1.25:
             self._before_dip = self.limit
             self._set(self.limit / 2)
@@ -131,18 +138,19 @@ class _Limiter:
         self.round = _Round()
         self._lock = threading.RLock()
 
-    def record(self, began_in: _Round, latency: float | None) -> int | None:
+    def record(self, began_in: _Round, running: int, latency: float | None) -> int | None:
         """Count a call that took `latency`, or met overload (None). Returns any new limit."""
         with self._lock:
             if began_in is not self.round:
                 return None
             if latency is None:
                 began_in.overloads += 1
+                began_in.overloaded_at = min(began_in.overloaded_at, running)
             else:
                 began_in.timed += 1
                 began_in.total += latency
                 began_in.squares += latency * latency
-            if not began_in.is_complete():
+            if not began_in.is_complete(self.controller.baseline):
                 return None
             self.round = _Round()
             self.controller.finish(began_in)
@@ -201,8 +209,8 @@ class AdaptiveConcurrency(Stateful[_Limiter]):
     ) -> Any:
         if (gate := limiter.places.take(ticket, self, context)) is not None:
             await context.wait(gate)
-        began_in, began_at = limiter.round, context.now()
-        began_in.peak = max(began_in.peak, len(limiter.places.holders))
+        began_in, began_at, running = limiter.round, context.now(), len(limiter.places.holders)
+        began_in.peak = max(began_in.peak, running)
         overloaded: bool | None = None
         try:
             result = await call(context)
@@ -217,6 +225,6 @@ class AdaptiveConcurrency(Stateful[_Limiter]):
             # A quick failure says nothing of latency, but a caller who waited long and left does.
             is_timed = overloaded is False or latency > 2 * limiter.controller.baseline
             if overloaded or (is_timed and not context.streaming):
-                limit = limiter.record(began_in, None if overloaded else latency)
+                limit = limiter.record(began_in, running, None if overloaded else latency)
                 if limit is not None:
                     context.emit(Event("limit_change", self, limit=limit))

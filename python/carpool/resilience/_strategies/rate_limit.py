@@ -71,11 +71,14 @@ class _Bucket:
             if waiter not in self.queue:
                 self.join(waiter, math.inf)
             while (first := next(iter(self.queue))) is not waiter:
-                if not self._is_absent(first, now):
-                    # It is woken when it comes first. This is in case those ahead never wake.
+                # It is woken when it comes first. These times are in case those ahead never wake.
+                if self._is_absent(first, now):
+                    self.leave(first)
+                elif first.called_at is not None:
+                    return _PATIENCE
+                else:
                     ahead = waiter.position - first.position
                     return max(self._time_for(ahead + waiter.cost), _PATIENCE)
-                self.leave(first)
             if (wait := self._time_for(waiter.cost)) > SLACK:
                 return wait
             self.permits -= waiter.cost
