@@ -33,7 +33,7 @@ def refusal(db, match, table="items", **options):
         ({"columns": ["rnak"]}, "no column 'rnak' in table 'items'. Did you mean 'rank'"),
         ({"where": "rnak > 1"}, "Did you mean 'rank'"),
         ({"set": "rnak = 1"}, "Did you mean 'rank'"),
-        ({"where": "rank >"}, "syntax error"),
+        ({"where": "n >"}, "syntax error|SQL syntax"),
         ({"where": {"rank": 1}}, "where must be SQL text"),
         ({"set": 'n = 1, "id" = id + 1'}, "primary key must not change"),
         ({"set": "(n, ID) = (1, 2)"}, "primary key must not change"),
@@ -48,10 +48,14 @@ def refusal(db, match, table="items", **options):
     ],
 )
 def test_what_the_database_does_not_have(sql_db, options, match):
+    is_mysql = isinstance(sql_db, backends.Mysql)
+    if is_mysql and match in ("partial", "expression"):
+        pytest.skip("MySQL's and MariaDB's kinds of index have a test of their own")
     sql_db.items(3, rank=abs)
     sql_db.index("items", "by_rank", "rank", "n")
-    sql_db.sql('CREATE INDEX "some" ON items (rank) WHERE n = 0')
-    sql_db.sql("CREATE INDEX computed ON items ((rank + 1))")
+    if not is_mysql:
+        sql_db.sql('CREATE INDEX "some" ON items (rank) WHERE n = 0')
+        sql_db.sql("CREATE INDEX computed ON items ((rank + 1))")
     sql_db.sql("CREATE VIEW viewed AS SELECT * FROM items")
     refusal(sql_db, match, **options)
 

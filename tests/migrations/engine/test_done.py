@@ -184,7 +184,7 @@ def test_a_run_stops_when_its_index_changes(sql_db, replacement):
     migrations.define("m", "items", ranges=Range("by_rank"))(increment)
 
     def replace_the_index(status):
-        sql_db.sql("DROP INDEX by_rank")
+        sql_db.drop_index("items", "by_rank")
         if replacement:
             sql_db.index("items", "by_rank", replacement)
 

@@ -178,7 +178,10 @@ def test_history_is_bounded(db, migrations, monkeypatch):
     assert list(migrations.history_sync("m")["rows"]) == [2, 2, 2, 2, 1]
 
 
-ENDLESS = "WITH RECURSIVE r (i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM r) SELECT max(i) FROM r"
+ENDLESS = (
+    "WITH RECURSIVE r (i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM r WHERE i < 999) "
+    "SELECT max(a.i + b.i + c.i + d.i) FROM r AS a, r AS b, r AS c, r AS d"
+)
 
 
 def test_the_server_ends_a_statement_that_runs_too_long(sql_db):
@@ -211,7 +214,7 @@ def test_an_update_that_fails_names_the_row(sql_db):
     sql_db.insert("items", [{"id": key, "n": 0} for key in range(1, 51)])
     migrations = Migrations(sql_db.url)
     migrations.update("m", "items", set="n = id")
-    assert failure(migrations, match="(?i)check").key == 37
+    assert failure(migrations, match="(?i)check|constraint").key == 37
 
 
 async def test_a_locked_row_halves_the_batch_until_it_is_free(server_db):
