@@ -32,7 +32,19 @@ def checked_time(value: object, argument: str) -> float | None:
 
 @dataclass(frozen=True)
 class Range:
-    """Part of a named index: `eq` fixes its leading columns, and the bounds apply to the next."""
+    """Part of an index, for a migration to walk in that index's order.
+
+    Keep it fixed: a bound that is computed from the time of day differs at the next start, which
+    then cannot resume.
+
+    Args:
+        index: The index's name. Expression, partial and hash indexes cannot be walked.
+        eq: Values for its leading columns. None matches NULL.
+        gt: The next column is greater than this.
+        gte: It is at least this.
+        lt: It is less than this.
+        lte: It is at most this.
+    """
 
     index: str
     _: KW_ONLY
@@ -61,7 +73,20 @@ def bounds_of(range_: Range) -> dict[str, Any]:
 
 @dataclass(frozen=True, kw_only=True)
 class Limits:
-    """What one transaction may use. `None` lifts a limit. `time` is kept as seconds."""
+    """What one transaction may use. None lifts a limit.
+
+    A batch that crosses one is rolled back and halved. Bytes are those of the values that pass
+    through carpool, and all counts include what `ctx` does.
+
+    Args:
+        bytes_read: 16 MiB by default.
+        rows_read: It counts the rows that `where` leaves out too.
+        bytes_written: 16 MiB by default.
+        rows_written: The rows patched, inserted or deleted.
+        queries: Calls of `ctx` that travel together count as one.
+        time: The server also enforces it on each statement and lock wait, and an async function is
+            cancelled at it. It is kept as seconds.
+    """
 
     bytes_read: int | None = 16 * _MIB
     rows_read: int | None = 32_000
@@ -98,7 +123,14 @@ def limits_in_force(limits: Limits) -> dict[str, float]:
 
 @dataclass(frozen=True)
 class Progress:
-    """What one call of a step did: where to go on, how many items it took, and at what cost."""
+    """What one call of a step did.
+
+    Args:
+        cursor: Where the next call goes on. Any JSON value.
+        processed: How many items it took.
+        done: Whether that was the last of them.
+        usage: What it used of each metric in the step's `limits`.
+    """
 
     cursor: Any
     processed: int

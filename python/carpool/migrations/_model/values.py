@@ -34,8 +34,11 @@ class Special(enum.Enum):
 
 
 DELETE: Final = Special.DELETE
+"""Returned by a migration's function, it deletes the row."""
 UNSET: Final = Special.UNSET
+"""As a value in a patch, it removes a MongoDB field. In SQL it writes NULL."""
 JSON_NULL: Final = Special.JSON_NULL
+"""JSON's `null` as the whole value of a JSON column, where None is SQL's NULL."""
 
 
 def own_copy(value: Any) -> Any:
