@@ -14,6 +14,7 @@ import pymongo
 
 OWNERS = 10_000
 PAGE = 100
+TUNED_PAGE = 5_000
 FIRST_COUNT = 2
 _TEXT = random.Random(0).randbytes(2**20).hex()
 
@@ -122,6 +123,34 @@ class Postgres(Sql):
                     copy.write_row(row)
             connection.execute(f"VACUUM ANALYZE {table}")
             connection.execute("CHECKPOINT")
+
+    def _tuned(self, column, type_, values):
+        """What an expert writes: large locked pages, with one UPDATE and one commit for each."""
+        select = f"SELECT * FROM items WHERE id > %s ORDER BY id LIMIT {TUNED_PAGE} FOR UPDATE"
+        update = (
+            f"UPDATE items SET {column} = new.value "
+            f"FROM unnest(%b::integer[], %b::{type_}[]) AS new (id, value) WHERE items.id = new.id"
+        )
+        with self.connect() as connection:
+            # Left alone, the planner may join a page against the whole table.
+            connection.execute("SET enable_hashjoin = off; SET enable_mergejoin = off")
+            cursor, last = connection.cursor(binary=True), -1
+            while rows := cursor.execute(select, [last]).fetchall():
+                cursor.execute(update, [[row[0] for row in rows], values(cursor, rows)])
+                connection.commit()
+                last = rows[-1][0]
+
+    def patch_tuned(self):
+        self._tuned("n", "integer", lambda cursor, rows: [row[5] + 1 for row in rows])
+
+    def look_up_tuned(self):
+        def names(cursor, rows):
+            wanted = list({row[1] for row in rows})
+            found = cursor.execute("SELECT * FROM owners WHERE id = ANY (%b::integer[])", [wanted])
+            owners = {owner[0]: owner for owner in found.fetchall()}
+            return [owners[row[1]][1] for row in rows]
+
+        self._tuned("name", "text", names)
 
 
 class Mongo:

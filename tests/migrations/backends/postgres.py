@@ -23,6 +23,23 @@ class Postgres(SqlBackend):
         user_tables = "SELECT relname FROM pg_stat_user_tables"
         return {name for (name,) in self.sql(user_tables)}
 
+    def role(self, *grants, options=""):
+        """The URL of a new role that has these grants, and may create carpool's tables."""
+        role = f"role_{next(self._numbers)}"
+        self.sql(f"CREATE ROLE {role} LOGIN {options}; GRANT CREATE ON SCHEMA public TO {role}")
+        for grant in grants:
+            self.sql(f"GRANT {grant} TO {role}")
+        return self.url.replace("postgres@", f"{role}@")
+
+    def trigger(self, when, table, body):
+        """A row trigger, such as "BEFORE UPDATE", whose statements are `body`."""
+        name = f"trigger_{next(self._numbers)}"
+        self.sql(
+            f"CREATE FUNCTION {name}() RETURNS trigger LANGUAGE plpgsql "
+            f"AS $$ BEGIN {body}; RETURN new; END $$; "
+            f"CREATE TRIGGER {name} {when} ON {table} FOR EACH ROW EXECUTE FUNCTION {name}()"
+        )
+
     def kill_connections(self):
         self.sql(
             "SELECT pg_terminate_backend(pid, 5000) FROM pg_stat_activity "

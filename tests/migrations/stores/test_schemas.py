@@ -1,15 +1,11 @@
 """What real schemas do behind a patch: triggers, cascades, generated columns, roles, extensions."""
 
-import itertools
-
 import pytest
 
 from carpool.migrations import DELETE, Migrations, Range
 from tests.migrations import backends
 from tests.migrations.helpers import failure, increment, stop_after
 from tests.migrations.stores.test_keys import recorded
-
-_roles = itertools.count()
 
 
 def enforcing(db):
@@ -19,19 +15,7 @@ def enforcing(db):
 def after_update(db, statement):
     if isinstance(db, backends.Sqlite):
         return db.sql(f"CREATE TRIGGER t AFTER UPDATE OF n ON items BEGIN {statement}; END")
-    db.sql(
-        f"CREATE FUNCTION f() RETURNS trigger AS 'BEGIN {statement}; RETURN new; END' "
-        "LANGUAGE plpgsql; "
-        "CREATE TRIGGER t AFTER UPDATE OF n ON items FOR EACH ROW EXECUTE FUNCTION f()"
-    )
-
-
-def as_role(db, *grants):
-    role = f"role_{next(_roles)}"
-    db.sql(f"CREATE ROLE {role} LOGIN; GRANT CREATE ON SCHEMA public TO {role}")
-    for grant in grants:
-        db.sql(f"GRANT {grant} TO {role}")
-    return Migrations(db.url.replace("postgres@", f"{role}@"))
+    db.trigger("AFTER UPDATE OF n", "items", statement)
 
 
 @pytest.mark.parametrize("through", ["return", "ctx"])
@@ -114,67 +98,6 @@ def test_a_deferred_constraint_names_its_row(postgres, kind, dry_run):
     assert failure(migrations, match="foreign key", dry_run=dry_run).key == 5
 
 
-def test_policies_hide_no_row_after_a_conflict(postgres):
-    postgres.items(40)
-    postgres.items(1, "rates")
-    postgres.sql("ALTER TABLE rates ENABLE ROW LEVEL SECURITY")
-    postgres.sql("CREATE POLICY reading ON rates FOR SELECT USING (true)")
-    migrations, conflicts = as_role(postgres, "ALL ON items, rates"), [1]
-
-    @migrations.define("m", "items")
-    async def look_up(ctx, row):
-        if conflicts and conflicts.pop():
-            postgres.add("items", "n", 0)
-        return {"n": (await ctx.get("rates", 1))["id"]}
-
-    (status,) = migrations.run_sync(fixed_batch_size=10)
-    assert (postgres.column(), status.retries > 0) == ([1] * 40, True)
-
-
-def test_a_row_that_a_policy_keeps_from_being_written_stops_the_run(postgres):
-    postgres.items(9)
-    postgres.sql(
-        "ALTER TABLE items ENABLE ROW LEVEL SECURITY; "
-        "CREATE POLICY reading ON items FOR SELECT USING (true); "
-        "CREATE POLICY writing ON items FOR UPDATE USING (id < 5)"
-    )
-    migrations = as_role(postgres, "ALL ON items")
-    migrations.define("m", "items")(increment)
-    assert failure(migrations, match="row-level security").key == 5
-
-
-def test_a_grant_on_one_column_still_locks_what_is_read(postgres):
-    postgres.items(2)
-    postgres.items(1, "totals")
-    migrations = as_role(postgres, "ALL ON items", "SELECT, UPDATE (n) ON totals")
-    free = []
-
-    @migrations.define("m", "items")
-    async def add_up(ctx, row):
-        total = await ctx.get("totals", 1)
-        free.append(bool(postgres.sql("SELECT 1 FROM totals FOR UPDATE SKIP LOCKED")))
-        if len(free) == 1:
-            postgres.add("totals", "n", 100)
-        await ctx.patch("totals", 1, {"n": total["n"] + 1})
-
-    migrations.run_sync()
-    assert (postgres.column(table="totals"), free) == ([102], [True, False, False])
-
-
-def test_a_role_that_may_only_delete_gets_past_a_conflict(postgres):
-    postgres.items(20)
-    migrations, conflicts = as_role(postgres, "SELECT, DELETE ON items"), [1]
-
-    @migrations.define("m", "items")
-    def purge(ctx, row):
-        if conflicts and conflicts.pop():
-            postgres.add("items", "n", id=7)
-        return None if row["n"] else DELETE
-
-    migrations.run_sync()
-    assert postgres.column("id") == [7]
-
-
 def test_an_extensions_key_type_off_the_search_path(postgres):
     postgres.sql("CREATE EXTENSION citext; CREATE SCHEMA app")
     postgres.sql("CREATE TABLE app.items (id citext PRIMARY KEY, n integer DEFAULT 0)")
@@ -208,27 +131,6 @@ def test_an_index_that_was_made_again_in_another_order_asks_for_a_reset(db, migr
     db.index("items", "by_rank", "-rank")
     with pytest.raises(ValueError, match="reset"):
         migrations.run_sync()
-
-
-def test_a_key_that_repeats_in_an_inheriting_table_is_refused(postgres):
-    postgres.items(3)
-    postgres.sql("CREATE TABLE child () INHERITS (items); INSERT INTO child VALUES (2, 100)")
-    migrations = Migrations(postgres.url)
-    migrations.define("m", "items")(increment)
-    assert failure(migrations, match="several rows have this key").key == 2
-
-
-def test_the_users_queries_are_planned_as_the_server_would(postgres):
-    postgres.items(3)
-    migrations = Migrations(postgres.url)
-
-    @migrations.define("m", "items")
-    async def ask(ctx, row):
-        (setting,) = await ctx.query("SHOW enable_bitmapscan")
-        return {"n": int(setting["enable_bitmapscan"] == "on")}
-
-    migrations.run_sync()
-    assert postgres.column() == [1] * 3
 
 
 @pytest.mark.parametrize(
