@@ -54,7 +54,7 @@ async def test_state_tables_that_are_missing_read_as_empty_and_are_added(db):
         assert await store.count("skipped", name="m") == 120
         assert await store.load("skipped", name="m", id="7") == [record | {"id": "7"}]
         await store.begin(Mode.LOCKING)
-        with pytest.raises(Exception) as caught:  # noqa: PT011
+        with pytest.raises(Exception) as caught:
             await store.add("skipped", record | {"id": "new"}, record | {"id": "7"})
         assert store.verdict(caught.value) is Verdict.CONFLICT
 
@@ -124,7 +124,7 @@ async def test_an_upsert_that_loses_a_race_is_a_conflict(postgres):
         await store.begin(Mode.OPTIMISTIC)
         table = await store.table("items")
         postgres.insert("items", [{"id": 2, "n": 7}])
-        with pytest.raises(Exception) as caught:  # noqa: PT011
+        with pytest.raises(Exception) as caught:
             await table.upsert_many([{"id": 2, "n": 1}], ["id"])
         assert store.verdict(caught.value) is Verdict.CONFLICT
 

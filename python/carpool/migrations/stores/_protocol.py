@@ -9,80 +9,23 @@ A `Table` or `Scan` never works from a stale description. Any call on one may ra
 """
 
 import enum
-from collections.abc import Awaitable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Collection, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
+from carpool.migrations._model.checkpoint import Position as Position
 from carpool.migrations._model.errors import SetupError, shown
 from carpool.migrations._model.plan import Sorting
 from carpool.migrations._model.specs import Range, bounds_of
-from carpool.migrations._model.state import Record as Record
-from carpool.migrations._model.state import StateTable
+from carpool.migrations._model.state import Record, StateTable
 from carpool.migrations._model.values import Row, Special
 
-# A place in a scan's order: any JSON-ready value but None. It is lossless, and only the store
-# looks inside. A row gives the same position each time it is read.
-Position: TypeAlias = Any
 # The store's own handle on a scanned row. It is unaffected by what `fn` does to the row's dict.
 Ref: TypeAlias = Any
 # A patch, or DELETE.
 Write: TypeAlias = Row | Special
 # One value for each of a table's key columns.
 Key: TypeAlias = tuple[Any, ...]
-
-Kind: TypeAlias = Literal["migrations", "checkpoints", "history"]
-
-FORMAT_VERSION = 1
-
-# The records of each kind live in `carpool_<kind>`. Values are text, 64-bit integers or None.
-STATE_FIELDS: Mapping[Kind, Mapping[str, type]] = {
-    "migrations": {
-        "name": str,
-        "format_version": int,
-        "state": str,
-        "plan": str,
-        "limits": str,
-        "error": str,
-        "started_at": int,
-        "ended_at": int,
-        "token": str,
-        "lease_expires": int,
-        "cancelled": int,
-        "throttled": int,
-    },
-    "checkpoints": {
-        "name": str,
-        "part": int,
-        "range_index": int,
-        "token": str,
-        "version": int,
-        "position": str,
-        "upper": str,
-        "done": int,
-        "processed": int,
-        "changed": int,
-        "batches": int,
-        "retries": int,
-        "batch_size": int,
-        "limiting": str,
-        "updated_at": int,
-    },
-    "history": {
-        "name": str,
-        "part": int,
-        "attempt": int,
-        "started_at": int,
-        "size": int,
-        "rows": int,
-        "usage": str,
-        "outcome": str,
-    },
-}
-STATE_KEYS: Mapping[Kind, tuple[str, ...]] = {
-    "migrations": ("name",),
-    "checkpoints": ("name", "part"),
-    "history": ("name", "part", "attempt"),
-}
 
 
 class Verdict(enum.Enum):
@@ -194,13 +137,6 @@ class Table(Protocol):
     async def find(self, columns: Sequence[str], wanted: Sequence[Key], room: Room) -> Found:
         """In one query, a group of whole rows for each of `wanted`. None matches NULL."""
 
-    async def insert(self, row: Row) -> Key: ...
-
-    async def patch(self, key: Key, patch: Row) -> int:
-        """Returns the number of rows found. The patch's key columns are unchanged: skip them."""
-
-    async def delete(self, key: Key) -> int: ...
-
     # Each of these takes a few queries however many rows it is given, and answers for each in
     # order. Rows may name different columns. A key may repeat, and the later write then wins.
 
@@ -234,7 +170,6 @@ class Scan(Protocol):
 
     ordered_by: tuple[str, ...]  # the index's columns, then whatever breaks ties
     # What else decides the order: directions, collations, types. Stored, to notice a change.
-    sorting: tuple[str, ...]
     sortings: tuple[Sorting | str, ...]
     bounded_by: tuple[str, ...]  # the columns that decide whether a row is in the range
 
@@ -261,16 +196,12 @@ class Scan(Protocol):
         first, and not much more than that is ever held in memory.
         """
 
-    async def write(self, refs: Sequence[Ref], writes: Sequence[Write]) -> bool | None:
+    async def start_write(self, refs: Sequence[Ref], writes: Sequence[Write]) -> Awaitable[bool]:
         """Apply each write to its row, in bulk. A patch's key columns are unchanged: skip them.
 
-        True if triggers or cascades may have changed other rows of the table as well.
-        """
-
-    async def start_write(self, refs: Sequence[Ref], writes: Sequence[Write]) -> Awaitable[bool]:
-        """`write`, but it may return while the server is still at work, so that Python can be too.
-
-        Await what it returns before any other call but `rollback`. Either may raise its errors.
+        It may return while the server is still at work, so that Python can be too. Await what it
+        returns before any other call but `rollback`. That is true if triggers or cascades may
+        have changed other rows of the table as well. Either step may raise the write's errors.
         """
 
     async def fetch(self, row_ids: Sequence[str]) -> Fetched:

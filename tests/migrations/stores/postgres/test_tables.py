@@ -31,9 +31,10 @@ def test_an_inheriting_table_that_breaks_the_key_is_refused_at_once(postgres, ke
     postgres.sql(
         "CREATE TABLE child () INHERITS (items); CREATE TABLE grandchild () INHERITS (child)"
     )
-    if key == "NULL" and postgres.sql("SELECT current_setting('server_version_num') >= '18'")[0][0]:
-        pytest.skip("this server makes a table keep the NOT NULLs that it inherits")
-    postgres.sql("ALTER TABLE grandchild ALTER id DROP NOT NULL" * (key == "NULL") or "SELECT")
+    if key == "NULL":
+        if postgres.sql("SHOW server_version_num") >= [("18",)]:
+            pytest.skip("this server makes a table keep the NOT NULLs that it inherits")
+        postgres.sql("ALTER TABLE grandchild ALTER id DROP NOT NULL")
     postgres.sql(f"INSERT INTO grandchild SELECT {key}, 0")
     with pytest.raises(SetupError, match=r"inherit from 'items'.*\(id\) is not a key"):
         counting(postgres).run_sync()
@@ -56,7 +57,8 @@ def test_inheriting_tables_with_distinct_keys_are_migrated_whole(postgres, range
     postgres.items(10, code=lambda key: key)
     postgres.sql(
         "ALTER TABLE items ALTER code SET NOT NULL; CREATE UNIQUE INDEX by_code ON items (code); "
-        "CREATE TABLE child () INHERITS (items); INSERT INTO child SELECT id + 10, 0, code FROM items"
+        "CREATE TABLE child () INHERITS (items); "
+        "INSERT INTO child SELECT id + 10, 0, code FROM items"
     )
     counting(postgres, ranges=ranges).run_sync(fixed_batch_size=3)
     assert postgres.column() == [1] * 20

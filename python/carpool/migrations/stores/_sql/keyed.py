@@ -105,15 +105,6 @@ class KeyedTable:
         rows, _ = table.pager.gather(pages, Room(math.inf, math.inf))
         return {row[-1]: (row[:width], row[width:-1]) for row in rows}
 
-    async def insert(self, row: Row) -> Key:
-        return (await self.insert_many([row]))[0]
-
-    async def patch(self, key: Key, patch: Row) -> int:
-        return (await self.patch_many([key], [patch]))[0]
-
-    async def delete(self, key: Key) -> int:
-        return (await self.delete_many([key]))[0]
-
     @threaded
     def insert_many(self, rows: Sequence[Row]) -> list[Key]:
         return self._insert(rows, ())

@@ -88,10 +88,6 @@ class _Writing:
 
 
 class SqlScan:
-    @property
-    def sorting(self) -> tuple[str, ...]:
-        return tuple(map(repr, self.sortings))
-
     def __init__(
         self,
         table: KeyedTable,
@@ -255,9 +251,6 @@ class SqlScan:
         places = [place for place, row_id in enumerate(row_ids) if row_id in found]
         refs = [found[row_ids[place]] for place in places]
         return Fetched(places, self._refs.rows(refs), refs, size_of_rows(refs))
-
-    async def write(self, refs: Sequence[Ref], writes: Sequence[Write]) -> bool:
-        return await (await self.start_write(refs, writes))
 
     @threaded
     def start_write(self, refs: Sequence[Ref], writes: Sequence[Write]) -> Awaitable[bool]:

@@ -1,6 +1,7 @@
 """A SQLite table. With no round trip to save, many rows are simply one statement run many times."""
 
 import sqlite3
+import uuid
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -128,6 +129,11 @@ class SqliteTable(SqlTable):
     def update_where(self, rows: Rows, assignments: str) -> int:
         sql = f"{self._update} {rows.source} SET {assignments}{rows.where}"
         return self.connection.write(sql, rows.params)
+
+    def try_update(self, rows: Rows, assignments: str) -> str:
+        # SQLite does not notice that a cached EXPLAIN is of an older schema, and can crash on it.
+        # The driver caches statements by their text, so no two of these may have the same.
+        return f"{super().try_update(rows, assignments)} -- {uuid.uuid4()}"
 
     def _write(self, sql: str, values: list[Sequence[Any]], identities: Sequence[Any]) -> None:
         connection, rows = self.connection, zip(*values, *identities, strict=True)
