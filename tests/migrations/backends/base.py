@@ -61,6 +61,11 @@ def quote(name):
 class SqlBackend(Backend):
     mark: str
 
+    @property
+    def standard_url(self):
+        """On which "name" is a name and || joins text, as in `connect`."""
+        return self.url
+
     @abstractmethod
     def connect(self):
         """A new connection in autocommit mode, as a context manager."""
@@ -98,6 +103,9 @@ class SqlBackend(Backend):
     def index(self, table, name, *columns, unique=False):
         listed = ", ".join(quote(c.lstrip("-")) + " DESC" * c.startswith("-") for c in columns)
         self.sql(f"CREATE {'UNIQUE ' * unique}INDEX {quote(name)} ON {quote(table)} ({listed})")
+
+    def drop_index(self, table, name):
+        self.sql(f"DROP INDEX {quote(name)}")
 
     def add(self, table, column, amount=1, **equal):
         matching = " AND ".join(f"{name} = {self.mark}" for name in equal) or "1 = 1"

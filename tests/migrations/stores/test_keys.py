@@ -82,6 +82,12 @@ def test_segments_cover_an_interval_in_order(data):
     assert covered == rows[0 if after is None else rows.index(after) + 1 : rows.index(upto) + 1]
 
 
+@pytest.fixture(params=["sqlite", "postgres"])
+def sql_db(request):
+    """MySQL's types and indexes are in mysql/test_keys.py."""
+    return request.getfixturevalue(request.param)
+
+
 @pytest.fixture
 def types(sql_db):
     if isinstance(sql_db, backends.Sqlite):

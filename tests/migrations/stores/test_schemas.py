@@ -15,6 +15,8 @@ def enforcing(db):
 def after_update(db, statement):
     if isinstance(db, backends.Sqlite):
         return db.sql(f"CREATE TRIGGER t AFTER UPDATE OF n ON items BEGIN {statement}; END")
+    if isinstance(db, backends.Mysql):
+        return db.sql(f"CREATE TRIGGER t AFTER UPDATE ON items FOR EACH ROW {statement}")
     db.trigger("AFTER UPDATE OF n", "items", statement)
 
 
@@ -40,6 +42,8 @@ def test_a_patch_may_not_move_a_generated_column_of_the_scan(sql_db, through):
     assert (sql_db.column("other"), sql_db.column()) == ([1] * 5, [0, 1, 2, 3, 4])
 
 
+# In MySQL a trigger cannot write to its own table.
+@pytest.mark.parametrize("sql_db", ["sqlite", "postgres"], indirect=True)
 def test_a_row_sees_what_an_earlier_patchs_trigger_did_to_it(sql_db):
     sql_db.items(6, carried=lambda key: 0)
     after_update(sql_db, "UPDATE items SET carried = new.n WHERE id = new.id + 1")
@@ -64,7 +68,7 @@ def test_a_trigger_that_leaves_other_rows_alone_keeps_patches_in_bulk(sql_db):
 def test_cascades_follow_the_order_of_the_rows(sql_db):
     sql_db.sql(
         "CREATE TABLE items (id integer PRIMARY KEY, "
-        "parent integer REFERENCES items ON DELETE CASCADE)"
+        "parent integer, FOREIGN KEY (parent) REFERENCES items (id) ON DELETE CASCADE)"
     )
     parents = {1: None, 3: None, 2: 3, 4: 3, 5: None}
     sql_db.insert("items", [{"id": key, "parent": parent} for key, parent in parents.items()])
@@ -127,7 +131,7 @@ def test_an_index_that_was_made_again_in_another_order_asks_for_a_reset(db, migr
     if isinstance(db, backends.Mongo):
         db.database.items.drop_index("by_rank")
     else:
-        db.sql("DROP INDEX by_rank")
+        db.drop_index("items", "by_rank")
     db.index("items", "by_rank", "-rank")
     with pytest.raises(ValueError, match="reset"):
         migrations.run_sync()

@@ -216,7 +216,7 @@ def test_names_are_data(sql_db, name):
 
 def test_where_and_set_are_verbatim(sql_db):
     sql_db.items(4, note=lambda key: ["50%", "why?", "%s :a $1", "plain"][key - 1])
-    migrations = Migrations(sql_db.url)
+    migrations = Migrations(sql_db.standard_url)
     where = "items.note LIKE '%0%' OR note = 'why?' OR note = '%s :a $1' -- not the last"
     migrations.define("m", "items", where=where)(increment)
     migrations.update("u", "items", set="note = note || '%?', n = (n + 3) % 3;", where=where)
@@ -226,7 +226,7 @@ def test_where_and_set_are_verbatim(sql_db):
 
 
 def test_a_composite_key_is_a_tuple(sql_db):
-    sql_db.sql("CREATE TABLE pairs (a int, b text, n int, PRIMARY KEY (b, a))")
+    sql_db.sql("CREATE TABLE pairs (a int, b varchar(9), n int, PRIMARY KEY (b, a))")
     sql_db.insert("pairs", [{"a": 1, "b": "x", "n": 5}, {"a": 2, "b": "x", "n": 0}])
     migrations = Migrations(sql_db.url)
 

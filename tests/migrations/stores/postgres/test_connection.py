@@ -26,7 +26,7 @@ def test_a_wrong_password_is_one_line_without_it(postgres):
     url = postgres.role("ALL ON items", options="PASSWORD 'right'")
     role = url.removeprefix("postgresql://").partition("@")[0]
     postgres.server.require_password(role)
-    loaded = f"SELECT FROM pg_hba_file_rules WHERE user_name = '{{{role}}}'"
+    loaded = f"SELECT 1 FROM pg_hba_file_rules WHERE user_name = '{{{role}}}'"
     wait_until(lambda: postgres.sql(loaded), "the new rule")
     with pytest.raises(ConnectionError, match="password authentication failed") as caught:
         counting(url.replace("@", ":hunter2@")).run_sync()

@@ -9,10 +9,10 @@ import psycopg
 import pytest
 
 from carpool import Signal
-from carpool.migrations import Migrations, SetupError
+from carpool.migrations import SetupError
 from carpool.migrations.stores._registry import Address
 from tests.migrations import backends
-from tests.migrations.helpers import increment
+from tests.migrations.helpers import counting
 from tests.servers import postgres as servers
 from tests.servers import wait_until
 
@@ -37,7 +37,7 @@ def standby(pair):
 
 
 def until_caught_up(db):
-    caught_up = "SELECT FROM pg_stat_replication WHERE replay_lsn = pg_current_wal_flush_lsn()"
+    caught_up = "SELECT 1 FROM pg_stat_replication WHERE replay_lsn = pg_current_wal_flush_lsn()"
     wait_until(lambda: db.sql(caught_up), "the standby")
 
 
@@ -49,12 +49,6 @@ def held_back(standby):
             yield
         finally:
             connection.execute("SELECT pg_wal_replay_resume()")
-
-
-def counting(url):
-    migrations = Migrations(url)
-    migrations.define("m", "items")(increment)
-    return migrations
 
 
 @pytest.mark.parametrize("asked", ["primary", "standby"])
@@ -95,7 +89,7 @@ async def test_a_standby_that_has_lost_its_primary_is_infinitely_behind(pair):
         with psycopg.connect(cut_off.url(), autocommit=True) as connection:
             connection.execute("ALTER SYSTEM SET primary_conninfo = ''")
             connection.execute("SELECT pg_reload_conf()")
-            receivers = "SELECT FROM pg_stat_wal_receiver"
+            receivers = "SELECT 1 FROM pg_stat_wal_receiver"
             wait_until(lambda: not connection.execute(receivers).rowcount, "the receiver's end")
         assert await store.own_lag() == math.inf
         await store.close()

@@ -11,6 +11,10 @@ USERS = {"DateStyle": "German, DMY", "IntervalStyle": "iso_8601", "extra_float_d
 PLANNER = {"enable_seqscan": "on", "enable_bitmapscan": "on", "jit": "on"}
 SEEN = "concat_ws('|', " + ", ".join(f"current_setting('{name}')" for name in USERS | PLANNER) + ")"
 EXPECTED = "|".join((USERS | PLANNER).values())
+NOTE = (
+    "CREATE TABLE log (seen text); CREATE FUNCTION note() RETURNS trigger LANGUAGE plpgsql "
+    f"AS $$ BEGIN INSERT INTO log VALUES ({SEEN}); RETURN new; END $$"
+)
 MOMENT = datetime(2020, 1, 2, 3, 4, 5, 6, UTC)
 
 
@@ -42,11 +46,18 @@ def test_a_trigger_sees_them(postgres, migrations, kind):
     assert postgres.column("seen") == [EXPECTED + "02.01.2020"] * 5
 
 
+@pytest.mark.parametrize("when", ["BEFORE", "AFTER"])
+def test_a_trigger_for_each_statement_sees_them(postgres, migrations, when):
+    postgres.sql(f"{NOTE}; CREATE TRIGGER each {when} UPDATE ON items EXECUTE FUNCTION note()")
+    migrations.define("define", "items")(increment)
+    migrations.update("update", "items", set="n = 5")
+    migrations.run_sync()
+    assert set(postgres.column("seen", "log")) == {EXPECTED}
+
+
 def test_a_deferred_trigger_sees_them(postgres, migrations):
     postgres.sql(
-        "CREATE TABLE log (seen text); CREATE FUNCTION note() RETURNS trigger LANGUAGE plpgsql "
-        f"AS $$ BEGIN INSERT INTO log VALUES ({SEEN}); RETURN new; END $$; "
-        "CREATE CONSTRAINT TRIGGER late AFTER UPDATE ON items INITIALLY DEFERRED "
+        f"{NOTE}; CREATE CONSTRAINT TRIGGER late AFTER UPDATE ON items INITIALLY DEFERRED "
         "FOR EACH ROW EXECUTE FUNCTION note()"
     )
     migrations.define("m", "items")(increment)

@@ -122,6 +122,6 @@ def test_a_first_window_reads_little_of_a_table_without_statistics(postgres):
         "AS $$ BEGIN RETURN nextval('tested') > 0; END $$"
     )
     migrations = Migrations(postgres.url + "?options=-crandom_page_cost%3D20")
-    migrations.update("m", "items", set="n = 1", where="counted(n)")
+    migrations.update("m", "items", set="n = 1", where="counted(n) AND (SELECT true)")
     migrations.run_sync(dry_run=True, fixed_batch_size=10)
     assert postgres.sql("SELECT last_value <= 30 FROM tested") == [(True,)]

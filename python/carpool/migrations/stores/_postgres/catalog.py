@@ -49,6 +49,8 @@ SELECT has_any_column_privilege(c.oid, 'SELECT'),
   OR EXISTS (SELECT FROM pg_catalog.pg_trigger WHERE tgrelid = ANY ({tree}) AND NOT tgisinternal)
   OR EXISTS (SELECT FROM pg_catalog.pg_constraint WHERE confrelid = ANY ({tree})
              AND (confdeltype NOT IN ('a', 'r') OR confupdtype NOT IN ('a', 'r'))),
+  c.relkind NOT IN ('r', 'p') OR c.relhasrules OR row_security_active(c.oid)
+  OR EXISTS (SELECT FROM pg_catalog.pg_trigger WHERE tgrelid = c.oid AND tgtype & 3 = 2),
   EXISTS (SELECT FROM pg_catalog.pg_class WHERE oid = ANY ({tree}) AND relkind = 'f'),
   c.relkind = 'r' AND NOT c.relhassubclass
   AND coalesce(pg_relation_size(nullif(c.reltoastrelid, 0)), 0) = 0
@@ -120,6 +122,9 @@ class Traits(NamedTuple):
     is_inherited: bool  # so its keys and NOT NULLs bind only some of the rows that it shows
     shares_rows: bool  # with a table above or below it, or behind it if it is a view
     has_side_effects: bool  # triggers, rules or cascades
+    # The user's SQL is planned with a write, or runs before its first row: a view, a rule, a
+    # policy, or a BEFORE trigger for each statement.
+    joins_in_writes: bool
     has_foreign_rows: bool
     is_narrow: bool  # it has no value in TOAST, so its rows are small
 

@@ -87,14 +87,13 @@ class PostgresConnection(SqlConnection):
             driver.close()
 
     def interrupt(self) -> None:
-        if (driver := self._driver) is None:
-            return
-        try:
+        if (driver := self._driver) is not None:
             driver.cancel_safe(timeout=1)
-        except psycopg.OperationalError:
-            # The server is out of reach, so only the end of the socket will end the wait.
+
+    def sever(self) -> None:
+        if (driver := self._driver) is not None:
             with (
-                contextlib.suppress(OSError),
+                contextlib.suppress(OSError, psycopg.Error),
                 socket.socket(fileno=socket.dup(driver.fileno())) as duplicate,
             ):
                 duplicate.shutdown(socket.SHUT_RDWR)
@@ -136,9 +135,10 @@ class PostgresConnection(SqlConnection):
     def write(self, sql: str, params: Any = None) -> int:
         return self.run(sql, params, exact=False).rowcount
 
-    def seek(self, sql: str) -> psycopg.RawCursor[Any]:
+    def seek(self, sql: str, *, exact: bool = True) -> psycopg.RawCursor[Any]:
         """Run a statement that must follow an index, and leave the planner as it was."""
-        cursor = self.run("; ".join([*settings.FOLLOW_INDEX, sql, *settings.PLAN_FREELY]))
+        script = "; ".join([*settings.FOLLOW_INDEX, sql, *settings.PLAN_FREELY])
+        cursor = self.run(script, exact=exact)
         for _ in settings.FOLLOW_INDEX:
             cursor.nextset()
         return cursor

@@ -16,6 +16,10 @@ _LONGEST_TIMEOUT_MS = 2**31 - 1
 _PLANNER = "enable_seqscan", "enable_bitmapscan", "jit"
 FOLLOW_INDEX = [f"SET LOCAL {name} = off" for name in _PLANNER]
 PLAN_FREELY = [f"SET LOCAL {name} TO DEFAULT" for name in _PLANNER]
+# A condition that does the same before its statement touches any row, but after it is planned.
+RUN_FREELY = "(SELECT {} IS NOT NULL)".format(
+    " || ".join(f"set_config('{name}', NULL, true)" for name in _PLANNER)
+)
 
 # Under these, keys and values are rendered the same way everywhere, and without rounding.
 _EXACT = {"DateStyle": "ISO", "IntervalStyle": "postgres", "extra_float_digits": "1"}

@@ -9,6 +9,7 @@ from typing import Any
 from carpool.migrations._model.errors import RefusedError, SetupError, resolve, shown
 from carpool.migrations._model.plan import Sorting
 from carpool.migrations._model.values import Row
+from carpool.migrations.stores._postgres import settings
 from carpool.migrations.stores._postgres.catalog import BTree, Description
 from carpool.migrations.stores._postgres.connection import PostgresConnection
 from carpool.migrations.stores._postgres.dialect import DIALECT, quoted
@@ -19,7 +20,7 @@ from carpool.migrations.stores._sql.dialect import Params
 from carpool.migrations.stores._sql.pages import Pager, Pages, Tuples, by_column
 from carpool.migrations.stores._sql.schema import Column, Index, Ordered
 from carpool.migrations.stores._sql.table import Intent, Rows, SqlTable
-from carpool.migrations.stores._sql.text import where
+from carpool.migrations.stores._sql.text import has_any, where
 
 # The server's own count, which includes what triggers and cascades did.
 _WRITTEN = """
@@ -304,9 +305,23 @@ class PostgresTable(SqlTable):
             found = connection.run(f"SELECT {values} FROM {source}", texts).fetchall()
         return len(found), found
 
-    def _matches(self, values: Sequence[str]) -> str:
+    def update_where(self, rows: Rows, assignments: str) -> int:
+        return self._write_where(f"UPDATE {self.sql} SET {assignments}", rows)
+
+    def delete_where(self, rows: Rows) -> int:
+        return self._write_where(f"DELETE FROM {self.sql}", rows)
+
+    def _write_where(self, write: str, rows: Rows) -> int:
+        """In the index's order, so as not to deadlock, if that alters no plan of the user's."""
+        has_subquery = has_any(" ".join([write, *rows.filters]), {"SELECT", "TABLE"})
+        if has_subquery or self._traits.joins_in_writes or not rows.order_by:
+            return self.connection.write(write + rows.where)
+        gated = rows._replace(conditions=[settings.RUN_FREELY, *rows.conditions])
+        return self.connection.seek(write + gated.where, exact=False).rowcount
+
+    def _matches(self, values: Sequence[str]) -> list[str]:
         pairs = zip(self.key_order, values, strict=False)
-        return where(self._equal(DIALECT.collated(each), each.column, sql) for each, sql in pairs)
+        return [self._equal(DIALECT.collated(each), each.column, sql) for each, sql in pairs]
 
     def update_rows(
         self, columns: Sequence[Column], identities: Sequence[Any], values: Sequence[Any]
@@ -319,15 +334,17 @@ class PostgresTable(SqlTable):
         assignments = ", ".join(
             f"{DIALECT.quote(column.name)} = {value}" for column, value in pairs
         )
-        update = f"UPDATE {self.sql} SET {assignments} FROM {source}{self._matches(sql)}"
-        self._start_write(update, params, identities)
+        update = f"UPDATE {self.sql} SET {assignments} FROM {source}"
+        self._start_write(update, self._matches(sql), params, identities)
 
     def delete_rows(self, identities: Sequence[Any]) -> None:
         source, sql, params = self._unnest(self.identity, identities, exact=len(self.identity))
-        delete = f"DELETE FROM {self.sql} USING {source}{self._matches(sql)}"
-        self._start_write(delete, params, identities)
+        delete = f"DELETE FROM {self.sql} USING {source}"
+        self._start_write(delete, self._matches(sql), params, identities)
 
-    def _start_write(self, sql: str, params: list[str], identities: Sequence[Any]) -> None:
+    def _start_write(
+        self, write: str, conditions: list[str], params: list[str], identities: Sequence[Any]
+    ) -> None:
         traits = self._traits
         expected = len(set(zip(*identities, strict=True)) if traits.is_inherited else identities[0])
 
@@ -342,7 +359,10 @@ class PostgresTable(SqlTable):
                     "row-level security lets this role read the row, but not write it"
                 )
 
-        self.connection.start_write(sql, params, check)
+        if not traits.joins_in_writes:
+            self.connection.write("; ".join(settings.FOLLOW_INDEX))
+            conditions = [settings.RUN_FREELY, *conditions]
+        self.connection.start_write(write + where(conditions), params, check)
 
     def strays(self) -> int | None:
         if not self._traits.has_side_effects:

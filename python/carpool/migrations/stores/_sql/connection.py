@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import functools
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar
 
@@ -15,6 +15,8 @@ from carpool.migrations.stores._sql.json import JsonCodec
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
+
+_PATIENCE_SECONDS = 2
 
 
 class KeyTaken(Exception):
@@ -73,6 +75,9 @@ class SqlConnection(ABC):
     def settle(self) -> None:  # noqa: B027
         """Wait for a write that was left running, and raise its error."""
 
+    def sever(self) -> None:  # noqa: B027
+        """Break the connection, so that any wait on it ends. Called from another thread."""
+
     def perform(self, work: Callable[[], _R]) -> _R:
         """Every call passes through here, where a driver's vaguer errors can be told apart."""
         return work()
@@ -97,12 +102,22 @@ class SqlConnection(ABC):
                     self.interrupt()
             raise
 
+    @contextlib.contextmanager
+    def impatient(self) -> Iterator[None]:
+        """For giving up a transaction, which a silent server must not hold up."""
+        timer = asyncio.get_running_loop().call_later(_PATIENCE_SECONDS, self.sever)
+        try:
+            yield
+        finally:
+            timer.cancel()
+
     async def close(self) -> None:
         if self._thread is not None:
             thread, self._thread = self._thread, None
             closed = thread.submit(self.disconnect)
             thread.shutdown(wait=False)
-            await asyncio.shield(asyncio.wrap_future(closed))
+            with self.impatient():
+                await asyncio.shield(asyncio.wrap_future(closed))
 
 
 class _Threaded(Protocol):

@@ -55,7 +55,8 @@ class SqlStateStore(ABC):
         await self.call(self.connection.commit)
 
     async def rollback(self) -> None:
-        await self.call(self.connection.rollback)
+        with self.connection.impatient():
+            await self.call(self.connection.rollback)
 
     def _exists(self, table: StateTable) -> bool:
         if f"carpool_{table}" not in self._created:
@@ -95,13 +96,10 @@ class SqlStateStore(ABC):
         sql = f"SELECT {what} FROM {self._name(table)}{self._matching(params, equal)}"
         return list(self.connection.run(sql, params).fetchall())
 
-    def _record(self, table: StateTable, row: Sequence[Any]) -> Record:
-        return dict(zip(STATE_FIELDS[table], row, strict=True))
-
     @threaded
     def load(self, table: StateTable, /, **equal: object) -> list[Record]:
         rows = self._select(self.dialect.names(STATE_FIELDS[table]), table, equal)
-        return [self._record(table, row) for row in rows]
+        return [dict(zip(STATE_FIELDS[table], row, strict=True)) for row in rows]
 
     @threaded
     def count(self, table: StateTable, /, **equal: object) -> int:
