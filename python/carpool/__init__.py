@@ -14,15 +14,19 @@ from carpool.batching import (
     Batcher,
     BatcherClosedError,
     BatcherStats,
+    BatchInfo,
     BatchResultError,
     BatchSizeExhaustedError,
     BatchSizer,
+    Load,
     MissingResultError,
     QueueFullError,
+    QueueTimeoutError,
     Simulation,
     ThreadBatcher,
     batched,
     identity,
+    observe_batches,
     simulate,
 )
 from carpool.resilience import (
@@ -52,6 +56,7 @@ else:
 
 __all__ = [
     "AbortedError",
+    "BatchInfo",
     "BatchResultError",
     "BatchSizeExhaustedError",
     "BatchSizer",
@@ -64,10 +69,12 @@ __all__ = [
     "Duration",
     "ExecutionContext",
     "LimitExceededError",
+    "Load",
     "MigrationFailedError",
     "MigrationIncompleteError",
     "MissingResultError",
     "QueueFullError",
+    "QueueTimeoutError",
     "RateLimitRejectedError",
     "RejectedError",
     "Signal",
@@ -77,6 +84,7 @@ __all__ = [
     "batched",
     "current_context",
     "identity",
+    "observe_batches",
     "simulate",
     "to_seconds",
 ]

@@ -18,18 +18,18 @@ class Batch:
     deadline: int
     slots: dict = dataclasses.field(default_factory=dict)  # item -> the callers that want it
 
-    @property
-    def weight(self):
-        return sum(item.weight for item in self.slots)
-
 
 class Model:
-    def __init__(self, max_size, max_wait, keyed, max_weight, max_concurrency):
+    def __init__(self, max_size, max_wait, keyed, max_weight, padded, max_concurrency):
         self.max_size, self.max_wait, self.keyed = max_size, max_wait, keyed
         self.max_weight = max_weight or math.inf
         self.places = max_concurrency or math.inf
-        self.now = 0
+        self.padded, self.now = padded, 0
         self.waiting, self.due, self.sent = [], [], []
+        self.callers = {}  # the first item of a batch that was sent -> that batch's callers
+
+    def weigh(self, weights):
+        return max(weights) * len(weights) if self.padded else sum(weights)
 
     def load(self, item, caller):
         batches = [batch for batch in self.waiting if batch.partition == item.partition]
@@ -37,7 +37,7 @@ class Model:
             for other, callers in batch.slots.items():
                 if other.key == item.key:
                     return callers.add(caller)
-        if batches and not self._fits(batches[-1], item):
+        if batches and not self._fits(batches[-1], item.weight):
             self._make_due(batches.pop())
             batches = []
         if not batches:
@@ -45,7 +45,8 @@ class Model:
             self.waiting += batches
         batch = batches[-1]
         batch.slots[item] = {caller}
-        if len(batch.slots) == self.max_size or batch.weight >= self.max_weight:
+        weight = self.weigh([each.weight for each in batch.slots])
+        if weight >= self.max_weight or not self._fits(batch, 0):
             self._make_due(batch)
         self._send()
 
@@ -71,8 +72,9 @@ class Model:
         self.places += 1
         self._send()
 
-    def _fits(self, batch, item):
-        return len(batch.slots) < self.max_size and batch.weight + item.weight <= self.max_weight
+    def _fits(self, batch, weight):
+        weights = [weight, *(each.weight for each in batch.slots)]
+        return len(weights) <= self.max_size and self.weigh(weights) <= self.max_weight
 
     def _make_due(self, batch):
         if batch not in self.due:
@@ -83,3 +85,4 @@ class Model:
             self.places -= 1
             self.waiting.remove(batch := self.due.pop(0))
             self.sent.append(list(batch.slots))
+            self.callers[self.sent[-1][0]] = set().union(*batch.slots.values())

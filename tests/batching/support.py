@@ -1,4 +1,7 @@
 import asyncio
+import subprocess
+import sys
+import textwrap
 
 from carpool import Batcher
 
@@ -35,3 +38,11 @@ async def turns(count=20):
 
 def outcomes(*loads):
     return asyncio.gather(*loads, return_exceptions=True)
+
+
+def script(source):
+    """The lines that a new process prints. It must succeed, with nothing on its stderr."""
+    command = [sys.executable, "-W", "ignore", "-c", textwrap.dedent(source)]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    assert (done.returncode, done.stderr) == (0, "")
+    return done.stdout.splitlines()

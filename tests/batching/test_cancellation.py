@@ -50,7 +50,7 @@ async def test_an_emptied_batch_never_runs_and_its_timer_stops(clock):
     assert backend.batches == [[3]]
 
 
-async def test_a_batch_that_has_left_runs_to_its_end():
+async def test_a_batch_that_was_sent_runs_to_its_end():
     finished = []
 
     async def run(items):
@@ -59,7 +59,9 @@ async def test_a_batch_that_has_left_runs_to_its_end():
         return items
 
     batcher = make(run, max_size=1)
-    batcher.load(1).cancel()
+    load = batcher.load(1)
+    await turns(1)
+    load.cancel()
     await batcher.aclose()
     assert finished == [1]
 

@@ -1,12 +1,11 @@
-"""`asyncio.gather` is told of many loads at once, which nothing may be able to notice."""
+"""`asyncio.gather` must not be able to tell loads from its own futures."""
 
 import asyncio
-import sys
 
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.batching.support import Backend, make, turns
+from tests.batching.support import make, turns
 
 FATES = st.lists(st.sampled_from(["value"] * 5 + ["error", "cancelled", "watched"]), min_size=1)
 GATHERS = st.lists(st.tuples(st.lists(st.integers(0, 99), min_size=1), st.booleans()), max_size=4)
@@ -60,14 +59,3 @@ def test_loads_are_gathered_as_plain_futures_are(fates, gathers, max_size):
         return await observe(futures, fates, gathers, answer)
 
     assert asyncio.run(with_loads()) == asyncio.run(with_futures())
-
-
-async def test_gather_is_called_back_once_for_a_batch():
-    calls = []
-    gathered = asyncio.gather(*map(make(Backend()).load, range(50)))
-    sys.setprofile(lambda frame, event, _: event == "call" and calls.append(frame.f_code.co_name))
-    try:
-        assert await gathered == list(range(0, 500, 10))
-    finally:
-        sys.setprofile(None)
-    assert calls.count("_done_callback") == 1

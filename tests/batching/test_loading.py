@@ -4,6 +4,7 @@ import asyncio
 import collections
 import contextlib
 import contextvars
+import functools
 import itertools
 import sys
 
@@ -168,6 +169,58 @@ async def test_a_batch_runs_in_the_context_where_the_batcher_was_made():
     assert seen == [("maker", 0, None, False)] * 2
 
 
+async def test_a_given_context_takes_the_place_of_the_makers():
+    tenant, given = contextvars.ContextVar("tenant", default=None), contextvars.Context()
+
+    def run(items):
+        carpool.current_context().signal.raise_if_aborted()
+        seen = tenant.get()
+        tenant.set("left behind by a batch")
+        return [seen]
+
+    tenant.set("the first request")
+    batcher = make(run, context=given)
+    assert await batcher.load(1) is None
+    given.run(tenant.set, "everybody")
+    assert [await batcher.load(2), await batcher.load(3)] == ["everybody"] * 2
+    with (signal := Signal()).scope():
+        batcher = make(run, context=contextvars.copy_context())
+    signal.abort()
+    assert await batcher.load(4) == "the first request"
+
+
+async def test_a_batcher_is_named_in_its_tasks_and_errors():
+    def prices(items):
+        return {1: asyncio.current_task().get_name(), 2: SystemExit()} if items[0] else []
+
+    assert make(functools.partial(prices)).name == "prices"
+    assert make(Backend()).name == "Backend"
+    batcher = make(prices, name="shop", key=identity, max_pending=3)
+    task, *errors = await outcomes(*map(batcher.load, [1, 2, 3, 4]))
+    errors += await outcomes(batcher.load(0))
+    assert (task, ["'shop'" in str(error) for error in errors]) == (
+        "carpool batch: shop",
+        [True] * 4,
+    )
+    await batcher.aclose()
+    with pytest.raises(BatcherClosedError, match="'shop'"):
+        batcher.load(1)
+
+
+async def test_a_padded_batch_weighs_its_heaviest_item_times_its_length():
+    batcher = make(backend := Backend(), weight=identity, max_weight=12, padded=True)
+    await batcher.load_many([1, 1, 4, 1, 2, 2, 2, 2, 3, 20, 6, 1])
+    assert backend.batches == [[1, 1, 4], [1, 2, 2, 2, 2], [3], [20], [6, 1]]
+
+
+async def test_padding_shrinks_when_the_heaviest_item_leaves():
+    batcher = make(backend := Backend(), weight=identity, max_weight=12, padded=True)
+    light, heavy = batcher.load(1), batcher.load(4)
+    heavy.cancel()
+    await asyncio.gather(light, batcher.load_many([2] * 5))
+    assert backend.batches == [[1, 2, 2, 2, 2, 2]]
+
+
 async def test_stats():
     def run(items):
         return [KeyError() if item == 3 else item for item in items]
@@ -239,6 +292,25 @@ async def test_an_error_in_leaving_the_lock_reaches_the_callers():
 
     with pytest.raises(OSError, match="commit failed"):
         await make(Backend(), lock=Transaction()).load(1)
+
+
+@pytest.mark.parametrize("results", [False, True])
+@pytest.mark.parametrize(
+    ("raised", "received"), [(OSError, OSError), (GeneratorExit, RuntimeError)]
+)
+async def test_a_lock_that_swallows_the_error_does_not_hide_it(results, raised, received):
+    class Forgiving:
+        async def __aenter__(self):
+            pass
+
+        async def __aexit__(self, *error):
+            return True
+
+    def write(items):
+        raise raised
+
+    with pytest.raises(received):
+        await make(write, lock=Forgiving(), results=results).load(1)
 
 
 async def test_max_pending_counts_running_loads_and_admits_load_many_whole():
@@ -317,6 +389,10 @@ def test_load_needs_a_running_loop():
         ("max_pending", 0, ValueError),
         ("split_on", [ValueError, 3], TypeError),
         ("split_on", int, TypeError),
+        *((name, 3, TypeError) for name in ("name", "context", "executor", "cancel_abandoned")),
+        ("padded", 1, TypeError),
+        ("padded", True, ValueError),
+        *(("max_queue_time", value, ValueError) for value in (0, "soon")),
         ("max_sise", 3, TypeError),
     ],
 )

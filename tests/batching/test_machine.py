@@ -21,13 +21,24 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 
-from carpool import AbortedError, Batcher, BatchSizer, QueueFullError, Signal
+from carpool import (
+    AbortedError,
+    Batcher,
+    BatchSizer,
+    QueueFullError,
+    QueueTimeoutError,
+    Signal,
+    TimeoutRejectedError,
+)
 from carpool.testing import FakeClock
 from tests.batching.model import Item, Model
 from tests.batching.support import turns
 
 SHAPES = st.tuples(st.integers(0, 4), st.integers(0, 1), st.integers(0, 7))
 PICKS = st.integers(0, 100)
+SIGNALS = st.sampled_from([None, None, 0, 1])
+# In milliseconds. Deadlines fall between the clock's whole steps, so none ties with a flush.
+TIMEOUTS = st.sampled_from([None, None, None, 1.5, 6.5])
 
 
 class Split(Exception):
@@ -39,6 +50,8 @@ class Caller:
     items: list
     future: object
     signal: Signal | None
+    deadline: float
+    stale_at: float
     gave_up: type | None = None
     answers: int = 0
 
@@ -70,6 +83,9 @@ class BatcherMachine(RuleBasedStateMachine):
         keyed=st.booleans(),
         partitioned=st.booleans(),
         max_weight=st.sampled_from([None, 6]),
+        padded=st.booleans(),
+        patience=st.sampled_from([None, None, 0.5, 4.5]),
+        cancel_abandoned=st.booleans(),
         max_concurrency=st.sampled_from([None, 1, 2]),
         max_pending=st.sampled_from([None, None, 6]),
         extra=st.sampled_from([None, None, "lock", "sizer"]),
@@ -81,11 +97,16 @@ class BatcherMachine(RuleBasedStateMachine):
         keyed,
         partitioned,
         max_weight,
+        padded,
+        patience,
+        cancel_abandoned,
         max_concurrency,
         max_pending,
         extra,
     ):
-        self.model = Model(max_size, max_wait, keyed, max_weight, max_concurrency)
+        self.model = Model(max_size, max_wait, keyed, max_weight, padded, max_concurrency)
+        self.max_queue_time = math.inf if patience is None else max_wait + patience
+        self.cancel_abandoned, self.broken = cancel_abandoned, []
         self.exact, self.keyed, self.partitioned = extra is None, keyed, partitioned
         self.most_working = 1 if extra == "lock" else max_concurrency or math.inf
         self.max_pending = max_pending or math.inf
@@ -97,6 +118,9 @@ class BatcherMachine(RuleBasedStateMachine):
             partition=attrgetter("partition") if partitioned else None,
             weight=attrgetter("weight"),
             max_weight=max_weight,
+            padded=padded,
+            max_queue_time=patience and f"{self.max_queue_time}ms",
+            cancel_abandoned=cancel_abandoned,
             max_concurrency=max_concurrency,
             max_pending=max_pending,
             lock=asyncio.Lock() if extra == "lock" else None,
@@ -106,6 +130,8 @@ class BatcherMachine(RuleBasedStateMachine):
         )
 
     async def bulk(self, items):
+        resent = any(items[0] in earlier for earlier in self.sent)
+        self.broken += [item for item in items if not self.is_wanted(item, resent)]
         self.sent.append(items)
         self.running.append(call := Call(items, asyncio.Queue()))
         try:
@@ -118,17 +144,40 @@ class BatcherMachine(RuleBasedStateMachine):
             if not self.draining and order is OSError:
                 raise OSError
             return items
+        except asyncio.CancelledError:
+            self.model.finish()
+            for caller in self.nested_callers:
+                if caller.future is call.nested:
+                    self.give_up(caller, AbortedError)
+            if not self.cancel_abandoned or (self.exact and self.has_callers(call)):
+                self.broken.append(call)
+            raise
         finally:
             self.running.remove(call)
 
-    def start(self, shapes, signal, many, nested=False):
+    def is_wanted(self, item, resent):
+        return any(
+            not caller.future.done()
+            and (resent or self.clock.now() * 1000 < caller.stale_at)
+            and any(own[1:3] == item[1:3] if self.keyed else own is item for own in caller.items)
+            for caller in self.callers + self.nested_callers
+        )
+
+    def has_callers(self, call):
+        return any(not caller.future.done() for caller in self.model.callers[call.items[0]])
+
+    def start(self, shapes, signal, many, timeout=None, nested=False):
         items = [Item(next(self.serials), k, p * self.partitioned, w) for k, p, w in shapes]
         pending = self.batcher.stats().pending
+        options = {"signal": signal, "timeout": timeout and f"{timeout}ms"}
         if many:
-            future = self.batcher.load_many(items, signal=signal, return_exceptions=True)
+            future = self.batcher.load_many(items, **options, return_exceptions=True)
         else:
-            future = self.batcher.load(items[0], signal=signal)
-        caller = Caller(items, future, signal)
+            future = self.batcher.load(items[0], **options)
+        now = self.clock.now() * 1000
+        caller = Caller(
+            items, future, signal, now + (timeout or math.inf), now + self.max_queue_time
+        )
         future.add_done_callback(lambda _: setattr(caller, "answers", caller.answers + 1))
         if signal is not None and signal.aborted:
             caller.gave_up = AbortedError
@@ -152,17 +201,15 @@ class BatcherMachine(RuleBasedStateMachine):
             caller.gave_up = how
             self.model.give_up(caller)
 
-    @rule(
-        shapes=st.lists(SHAPES, min_size=1, max_size=3), signal=st.sampled_from([None, None, 0, 1])
-    )
-    def load(self, shapes, signal):
+    @rule(shapes=st.lists(SHAPES, min_size=1, max_size=3), signal=SIGNALS, timeout=TIMEOUTS)
+    def load(self, shapes, signal, timeout):
         signal = None if signal is None else self.signals[signal]
-        self.step(lambda: [self.start([shape], signal, many=False) for shape in shapes])
+        self.step(lambda: [self.start([shape], signal, False, timeout) for shape in shapes])
 
-    @rule(shapes=st.lists(SHAPES, max_size=8), signal=st.sampled_from([None, None, 0, 1]))
-    def load_many(self, shapes, signal):
+    @rule(shapes=st.lists(SHAPES, max_size=8), signal=SIGNALS, timeout=TIMEOUTS)
+    def load_many(self, shapes, signal, timeout):
         signal = None if signal is None else self.signals[signal]
-        self.step(lambda: self.start(shapes, signal, many=True))
+        self.step(lambda: self.start(shapes, signal, True, timeout))
 
     @precondition(lambda self: self.callers)
     @rule(pick=PICKS)
@@ -182,8 +229,18 @@ class BatcherMachine(RuleBasedStateMachine):
 
     @rule(milliseconds=st.integers(1, 10))
     def advance(self, milliseconds):
-        self.model.advance(milliseconds)
-        self.step(lambda: self.clock.advance_sync(f"{milliseconds}ms"))
+        async def tick():
+            self.clock.advance_sync("0.5ms")
+            for caller in self.callers:
+                if min(caller.deadline, caller.stale_at) < self.model.now + 1:
+                    self.model.give_up(caller)
+            await turns(6)
+            self.model.advance(1)
+            self.clock.advance_sync("0.5ms")
+            await turns(6)
+
+        for _ in range(milliseconds):
+            self.runner.run(tick())
 
     @rule()
     def flush(self):
@@ -212,11 +269,25 @@ class BatcherMachine(RuleBasedStateMachine):
         assert not self.exact or self.sent == self.model.sent
 
     @invariant()
+    def nothing_is_sent_for_nobody_or_cancelled_under_somebody(self):
+        assert not self.broken
+
+    @invariant()
+    def nobody_waits_past_a_deadline(self):
+        assert all(each.future.done() for each in self.callers if each.deadline < self.model.now)
+
+    @invariant()
+    def an_abandoned_batch_is_cancelled(self):
+        if self.exact and self.cancel_abandoned:
+            assert all(map(self.has_callers, self.running))
+
+    @invariant()
     def no_cap_is_exceeded(self):
         assert sum(call.working for call in self.running) <= self.most_working
         for items in self.sent:
             assert 1 <= len(items) <= self.model.max_size
-            assert len(items) == 1 or sum(item.weight for item in items) <= self.model.max_weight
+            weight = self.model.weigh([item.weight for item in items])
+            assert len(items) == 1 or weight <= self.model.max_weight
             assert len({item.partition for item in items}) == 1
             assert not self.keyed or len({item.key for item in items}) == len(items)
         assert self.batcher.stats().pending <= self.max_pending
@@ -227,7 +298,9 @@ class BatcherMachine(RuleBasedStateMachine):
                 self.runner.run(self.drain())
                 for caller in self.callers + self.nested_callers:
                     self.check_answer(caller)
-                assert len(set(self.finished)) == len(self.finished) == self.batcher.stats().items
+                assert not self.broken
+                assert len(set(self.finished)) == len(self.finished)
+                assert len(set().union(*self.sent)) == self.batcher.stats().items
 
     async def drain(self):
         self.draining = True
@@ -248,11 +321,16 @@ class BatcherMachine(RuleBasedStateMachine):
             assert caller.future.cancelled()
         elif caller.gave_up is not None:
             assert type(caller.future.exception()) is caller.gave_up
+        elif isinstance(caller.future.exception(), TimeoutRejectedError):
+            assert caller.deadline < self.model.now
         else:
             result = caller.future.exception() or caller.future.result()
             results = result if isinstance(result, list) else [result]
             for item, answer in zip(caller.items, results, strict=True):
-                if not isinstance(answer, OSError):
+                if isinstance(answer, QueueTimeoutError):
+                    assert caller.stale_at < self.model.now
+                    assert self.keyed or not any(item in items for items in self.sent)
+                elif not isinstance(answer, OSError):
                     assert answer in self.finished
                     assert answer[1:3] == item[1:3] if self.keyed else answer is item
 
@@ -260,5 +338,5 @@ class BatcherMachine(RuleBasedStateMachine):
 def test_the_batcher_follows_its_model(loop_factory):
     run_state_machine_as_test(
         lambda: BatcherMachine(loop_factory),
-        settings=settings(max_examples=100, stateful_step_count=30),
+        settings=settings(max_examples=80, stateful_step_count=30),
     )

@@ -3,13 +3,14 @@
 import asyncio
 import concurrent.futures
 import gc
+import os
 import threading
 import weakref
 
 import pytest
 
-from carpool import Batcher, BatcherClosedError, Signal, _native, identity
-from tests.batching.support import Backend, make, outcomes, turns
+from carpool import Batcher, BatcherClosedError, Load, Signal, _native, identity
+from tests.batching.support import Backend, make, outcomes, script, turns
 
 
 class Key:
@@ -249,7 +250,7 @@ async def test_misuse_of_the_native_classes_is_an_ordinary_error():
         lambda: Batcher.__new__(Batcher).load(1),
         lambda: _native.BatcherCore().load_many([1]),
         lambda: _native.Load(),
-        lambda: _native.Lane(_native.BatcherCore(), object(), None, None),
+        lambda: _native.Lane(_native.BatcherCore(), object(), None, timers),
         lambda: timers.start(float("nan"), print, None),
         lambda: timers.stop(-1),
         lambda: _native.Timers(lambda: -1).start(1, print, None),
@@ -258,3 +259,60 @@ async def test_misuse_of_the_native_classes_is_an_ordinary_error():
         with pytest.raises((AttributeError, TypeError, ValueError, OverflowError)):
             misuse()
     assert timers.stop(2**64 - 1) is False
+
+
+async def test_a_load_has_a_public_type():
+    load = make(list).load(1)
+    assert (type(load), Load.__module__, await load) == (Load, "carpool", 1)
+
+
+def test_no_depth_of_loads_overflows_the_stack():
+    assert (
+        script("""
+        import asyncio, threading, carpool
+        from carpool.compat.aiodataloader import DataLoader
+
+        class Wrapping(DataLoader):
+            async def batch_load_fn(self, keys): ...
+            def load(self, key):
+                return key
+
+        async def main():
+            batcher = carpool.Batcher(list, max_size=10, max_wait="1h")
+            for end in ("set_result", "cancel"):
+                load = None
+                for _ in range(20_000):
+                    load, held = batcher.load(0), load
+                    getattr(load, end)(held)
+                del load, held
+            wrap = Wrapping().load_many
+            for answered in (True, False):
+                first = last = batcher.load(0)
+                for _ in range(20_000):
+                    last = wrap([last])
+                first.set_result(0) if answered else last.cancel()
+                print(first.done(), last.done())
+                del first, last
+
+        threading.stack_size(512 * 1024)
+        thread = threading.Thread(target=asyncio.run, args=[main()])
+        thread.start()
+        thread.join()
+    """)
+        == ["True True"] * 2
+    )
+
+
+@pytest.mark.posix
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+async def test_a_forked_child_does_not_see_its_parents_loop():
+    batcher = make(list)
+    waiting = batcher.load(1)
+    if (child := os.fork()) == 0:
+        try:
+            batcher.load(2)
+        except RuntimeError:
+            os._exit(0)
+        finally:
+            os._exit(1)
+    assert (os.waitpid(child, 0)[1], await waiting) == (0, 1)

@@ -1,16 +1,12 @@
 """Loads made from inside a running batch."""
 
 import asyncio
-import copy
-import dataclasses
-import inspect
-import pickle
-import weakref
+import contextlib
 
 import pytest
 
-from carpool import batched, identity
-from tests.batching.support import Backend, make, turns
+from carpool import Signal, identity
+from tests.batching.support import Backend, make, outcomes, turns
 
 
 @pytest.mark.parametrize("places", [None, 1, 2])
@@ -110,41 +106,9 @@ async def test_a_batch_may_close_its_own_batcher():
     assert await batcher.load_many([1, 2]) == [1, 2]
 
 
-async def test_batched_makes_a_coroutine_function_of_one_item():
-    @batched(max_size=10, max_wait=0, key=identity)
-    async def size(items: list[int]) -> list[int]:
-        """The size of the batch."""
-        return [len(items)] * len(items)
-
-    assert inspect.iscoroutinefunction(size)
-    assert (size.__name__, size.__doc__) == ("size", "The size of the batch.")
-    assert list(inspect.signature(size).parameters) == ["item"]
-    assert await asyncio.gather(size(1), size(2), asyncio.create_task(size(2))) == [2, 2, 2]
-
-
-@dataclasses.dataclass(frozen=True, slots=True, weakref_slot=True)
-class Shop:
-    name: str
-
-    @batched(max_size=10, max_wait=0)
-    async def stock(self, items):
-        return [(id(self), tuple(items))] * len(items)
-
-
-async def test_each_instance_has_its_own_batcher_and_is_left_as_it_was():
-    one, equal = Shop("a"), Shop("a")
-    assert inspect.iscoroutinefunction(one.stock)
-    results = await asyncio.gather(one.stock(1), equal.stock(2), one.stock(3))
-    assert results == [(id(one), (1, 3)), (id(equal), (2,)), (id(one), (1, 3))]
-    assert pickle.loads(pickle.dumps(one)) == copy.copy(one) == one
-    reference = weakref.ref(one)
-    del one
-    await turns()
-    assert reference() is None
-
-
-def test_batched_refuses_bad_options_and_signatures():
-    with pytest.raises(ValueError, match="max_size"):
-        batched(max_size=0, max_wait=0)
-    with pytest.raises(TypeError, match=r"\(a, b, c\)"):
-        batched(max_size=1, max_wait=0)(lambda a, b, c: None)
+async def test_a_load_obeys_the_outermost_of_many_scopes():
+    with contextlib.ExitStack() as scopes:
+        outer, *_ = [scopes.enter_context(Signal().scope()) for _ in range(3_000)]
+        load = make(Backend(), max_wait="1h").load(1)
+        outer.abort(reason := LookupError())
+    assert await outcomes(load) == [reason]

@@ -131,14 +131,49 @@ async def test_a_sizer_times_the_last_attempt_only(clock):
 
 
 async def test_a_split_informs_the_sizer():
-    async def run(items):
+    def run(items):
         if len(items) > 4:
             raise TooLarge
-        await asyncio.Event().wait()
+        return items
 
-    batcher = make(run, sizer=(sizer := BatchSizer({"time": 1}, initial=8)), split_on=TooLarge)
-    load = batcher.load_many(range(8))
-    await turns()
+    batcher = make(run, sizer=(sizer := BatchSizer({"time": "1h"}, initial=8)), split_on=TooLarge)
+    await batcher.load_many(range(8))
     assert sizer.size == 4
-    await batcher.aclose(cancel=True)
-    assert load.cancelled()
+
+
+@pytest.mark.parametrize("places", [1, 4])
+@pytest.mark.parametrize(("limit", "size"), [(99, 32), (20, 16)])
+async def test_an_item_that_fails_alone_says_nothing_about_size(places, limit, size):
+    async def run(items):
+        await turns(2)
+        if len(items) > limit or any(item % 64 == 5 for item in items):
+            raise TooLarge
+        return items
+
+    sizer = BatchSizer({"time": "1h"}, initial=32, max_size=32)
+    batcher = make(run, sizer=sizer, split_on=TooLarge, max_concurrency=places)
+    sizes = []
+    for first in range(0, 640, 128):
+        results = await batcher.load_many(range(first, first + 128), return_exceptions=True)
+        assert [at for at, each in enumerate(results) if isinstance(each, TooLarge)] == [5, 69]
+        sizes.append(sizer.size)
+    assert min(sizes) >= size * 3 // 4
+
+
+@pytest.mark.parametrize(
+    ("limits", "why"),
+    [
+        ({"tokens": 100}, "'tokens'"),
+        ({"time": 1, "bytes": 9}, "'bytes'"),
+        ({"weight": 9}, "weight="),
+    ],
+)
+def test_a_sizer_that_would_never_be_fed_is_refused(limits, why):
+    with pytest.raises(ValueError, match=why):
+        make(list, sizer=BatchSizer(limits))
+
+
+async def test_a_sizer_is_given_the_padded_weight():
+    sizer = BatchSizer({"weight": 160}, initial=4)
+    await make(Backend(), sizer=sizer, weight=identity, padded=True).load_many([1, 1, 10, 1])
+    assert sizer.size == 8

@@ -1,7 +1,9 @@
 """What callers get, for each thing that the bulk call can return or raise."""
 
+import array
 import asyncio
 import collections
+import ctypes
 import dataclasses
 import gc
 import traceback
@@ -17,6 +19,55 @@ from tests.batching.support import make, outcomes, turns
 @pytest.mark.parametrize("kind", [list, tuple, np.array, collections.deque])
 async def test_a_sequence_answers_by_position(kind):
     assert await make(lambda items: kind(items[::-1])).load_many([1, 2, 3]) == [3, 2, 1]
+
+
+class Tensor:
+    """As a torch tensor or an Arrow array is: no `Sequence`, but it has positions."""
+
+    def __init__(self, entries):
+        self.entries = entries
+
+    def __len__(self):
+        return len(self.entries)
+
+    def __getitem__(self, position):
+        return self.entries[position % len(self)]
+
+
+class Frame(Tensor):
+    columns = ("a", "b")
+
+
+class Series(Tensor):
+    def keys(self):
+        return [1, 0]
+
+
+@pytest.mark.parametrize(
+    "kind", [Tensor, lambda n: array.array("i", n), lambda n: (ctypes.c_int * len(n))(*n)]
+)
+async def test_anything_with_a_length_and_positions_answers_by_position(kind):
+    assert await make(kind).load_many([3, 4, 5]) == [3, 4, 5]
+    with pytest.raises(BatchResultError, match="2 results for 1 items"):
+        await make(lambda items: kind([1, 2])).load(1)
+
+
+@pytest.mark.parametrize("kind", [Frame, Series, frozenset, bytearray])
+async def test_what_is_not_indexed_by_position_is_refused(kind):
+    with pytest.raises(BatchResultError, match=f"returned a {kind.__name__}"):
+        await make(kind).load_many([1, 2])
+
+
+@pytest.mark.parametrize(
+    "kind", [asyncio.CancelledError, SystemExit, KeyboardInterrupt, GeneratorExit]
+)
+@pytest.mark.parametrize("shape", [list, lambda entries: dict(enumerate(entries))])
+async def test_a_result_cannot_pass_for_the_callers_own_cancellation_or_exit(kind, shape):
+    batcher = make(lambda items: shape([entry, "fine"]), key=identity)
+    entry, many = kind(), batcher.load_many([0, 1], return_exceptions=True)
+    for loads in (outcomes(*map(batcher.load, [0, 1])), many):
+        error, fine = await loads
+        assert (type(error), error.__cause__, fine) == (AbortedError, entry, "fine")
 
 
 async def test_each_caller_gets_its_row_of_an_array():
@@ -182,3 +233,20 @@ async def test_an_error_that_nobody_reads_is_logged_once():
     await turns()
     gc.collect()
     assert [details["exception"].args for details in logged] == [("lost",)]
+
+
+@pytest.mark.parametrize("many", [False, True])
+async def test_an_unread_error_is_logged_from_a_reference_cycle_too(many):
+    def lookup(items):
+        raise OSError("lost")
+
+    logged = []
+    asyncio.get_running_loop().set_exception_handler(lambda loop, details: logged.append(details))
+    cycle = [make(lookup).load_many([1, 2]) if many else make(lookup).load(1)]
+    cycle.append(cycle)
+    await turns()
+    del cycle
+    gc.collect()
+    (details,) = logged
+    assert details["message"].endswith("never retrieved, in lookup")
+    assert traceback.extract_tb(details["exception"].__traceback__)[-1].name == "lookup"

@@ -1,10 +1,13 @@
 import asyncio
+import os
+import pickle
+import sys
 import threading
 import time
 
 import pytest
 
-from carpool._core.clock import SYSTEM_CLOCK
+from carpool._core.clock import SYSTEM_CLOCK, _ThreadTimers
 from carpool.testing import FakeClock
 from tests.batching.support import turns
 
@@ -104,3 +107,42 @@ def test_a_blocking_wait_moves_a_fake_clock_until_its_event_is_set():
 def test_a_fake_clock_refuses_what_it_cannot_advance_by(duration):
     with pytest.raises(ValueError, match="duration"):
         FakeClock().advance_sync(duration)
+
+
+def test_a_timer_thread_that_fails_to_start_is_tried_again(monkeypatch):
+    def refuse(thread):
+        raise RuntimeError("can't start new thread")
+
+    timers, fired = _ThreadTimers(time.monotonic_ns), threading.Event()
+    with monkeypatch.context() as patch:
+        patch.setattr(threading.Thread, "start", refuse)
+        with pytest.raises(RuntimeError, match="new thread"):
+            timers.start(0, print, None)
+    assert len(timers) == 0
+    timers.start(0.001, threading.Event.set, fired)
+    assert fired.wait(60)
+
+
+def test_the_timer_thread_outlives_a_callback_that_exits(caplog):
+    timers, fired = SYSTEM_CLOCK.thread_timers(), threading.Event()
+    timers.start(0, sys.exit, None)
+    timers.start(0.001, threading.Event.set, fired)
+    assert fired.wait(60)
+    assert "SystemExit" in caplog.text
+
+
+@pytest.mark.posix
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_child_has_working_timers_and_none_of_its_parents():
+    inherited, fired = SYSTEM_CLOCK.thread_timers(), threading.Event()
+    timer = inherited.start(3600, print, None)
+    if (child := os.fork()) == 0:
+        own = SYSTEM_CLOCK.thread_timers()
+        empty = len(own) == 0
+        own.start(0.001, threading.Event.set, fired)
+        os._exit(not (empty and fired.wait(60)))
+    assert (inherited.stop(timer), os.waitpid(child, 0)[1]) == (True, 0)
+
+
+def test_the_system_clock_pickles_as_itself():
+    assert pickle.loads(pickle.dumps(SYSTEM_CLOCK)) is SYSTEM_CLOCK

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import abc
 import asyncio
+import contextlib
 import contextvars
 import logging
 import os
+import queue
 import threading
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
 from carpool._core.options import wrong_type
 from carpool._native import Timers, running_loop
@@ -23,6 +25,13 @@ _LONGEST_WAIT = 86_400.0
 # An emptied wheel keeps its loop timer for this many turns. Calls that follow one another then
 # share that timer, and still nothing is left to wake an idle loop.
 _IDLE_TURNS = 3
+
+
+class Waitable(Protocol):
+    """What a clock needs of a `threading.Event`."""
+
+    def is_set(self) -> bool: ...
+    def wait(self, timeout: float | None = None) -> bool: ...
 
 
 class Clock(abc.ABC):
@@ -41,24 +50,15 @@ class Clock(abc.ABC):
         """The wheel that all blocking code shares."""
 
     @abc.abstractmethod
-    def wait_sync(self, event: threading.Event, seconds: float) -> bool:
+    def wait_sync(self, event: Waitable, seconds: float) -> bool:
         """Block until the event is set (True) or the time has passed (False)."""
-
-    def _timers(self, loop: asyncio.AbstractEventLoop) -> Timers:
-        return self.timers(loop)
-
-    def _thread_timers(self) -> Timers:
-        return self.thread_timers()
-
-    def _wait_sync(self, event: threading.Event, seconds: float) -> bool:
-        return self.wait_sync(event, seconds)
 
 
 def fire(timers: Timers, *most: int) -> None:
     """Fire what is due. One callback's error must not hold up the others."""
     while True:
         try:
-            return timers._fire(*most)
+            return timers.fire(*most)
         except Exception:
             _log.exception("a timer's callback failed")
 
@@ -76,7 +76,7 @@ def call_on(loop: asyncio.AbstractEventLoop, callback: Callable[[], object]) -> 
 
 
 def _delay(timers: Timers) -> float | None:
-    deadline = timers._next_ns()
+    deadline = timers.next_ns()
     if deadline is None:
         return None
     return min(max(deadline - time.monotonic_ns(), 0) / 1e9, _LONGEST_WAIT)
@@ -92,11 +92,15 @@ class _LoopTimers(Timers):
         self._context = contextvars.Context()
 
     def _arm(self) -> None:
-        if self._handle is not None:
-            self._handle.cancel()
-            self._handle = None
-        if (delay := _delay(self)) is not None:
-            self._handle = self._loop.call_later(delay, self._ring, context=self._context)
+        # The old timer goes last, so that an interrupt here never leaves the wheel with none.
+        old, delay = self._handle, _delay(self)
+        self._handle = (
+            None
+            if delay is None
+            else self._loop.call_later(delay, self._ring, context=self._context)
+        )
+        if old is not None:
+            old.cancel()
 
     def _ring(self) -> None:
         self._handle = None
@@ -122,56 +126,64 @@ class _ThreadTimers(Timers):
     """Fires timers on one thread, which starts with the first of them."""
 
     def __init__(self, now_ns: Callable[[], int]) -> None:
-        self._changed = threading.Event()
-        self._first = threading.Lock()
+        # An Event's methods are Python code, which Ctrl-C could leave holding its lock.
+        self._changed: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._starting = threading.RLock()
+        self._started = False
 
     def _arm(self) -> None:
-        if self._first.acquire(blocking=False):
-            thread = threading.Thread(target=self._serve, name="carpool-timers", daemon=True)
-            contextvars.Context().run(thread.start)
-        self._changed.set()
+        self._changed.put(None)
+        with self._starting:
+            # Set last, so that the next timer tries again. A second thread would do no harm.
+            if not self._started:
+                thread = threading.Thread(target=self._serve, name="carpool-timers", daemon=True)
+                contextvars.Context().run(thread.start)
+                self._started = True
 
     def _emptied(self) -> None:
         """Waking the thread to disarm it would cost as much as letting it find nothing due."""
 
     def _serve(self) -> None:
         while True:
-            self._changed.clear()
-            fire(self)
-            self._changed.wait(_delay(self))
+            try:
+                self.fire()
+            except BaseException:
+                _log.exception("a timer's callback failed")
+            with contextlib.suppress(queue.Empty):
+                self._changed.get(timeout=_delay(self))
 
 
 class _SystemClock(Clock):
     now = time.monotonic
 
     def __init__(self) -> None:
-        self._forget_threads()
+        self.forget_threads()
 
     def __reduce__(self) -> str:
         return "SYSTEM_CLOCK"
 
-    def _forget_threads(self) -> None:
+    def forget_threads(self) -> None:
         self._blocking = _ThreadTimers(time.monotonic_ns)
 
     def timers(self, loop: Any) -> Timers:
         # The wheel's callbacks refer to the loop, so only the loop itself can own the wheel: a
         # weak dictionary would keep both alive for ever.
         try:
-            timers: Timers = loop._carpool_timers
+            timers: Timers = loop.carpool_timers
         except AttributeError:
-            timers = loop._carpool_timers = _LoopTimers(time.monotonic_ns, loop)
+            timers = loop.carpool_timers = _LoopTimers(time.monotonic_ns, loop)
         return timers
 
     def thread_timers(self) -> Timers:
         return self._blocking
 
-    def wait_sync(self, event: threading.Event, seconds: float) -> bool:
+    def wait_sync(self, event: Waitable, seconds: float) -> bool:
         return event.wait(seconds if seconds < threading.TIMEOUT_MAX else None)
 
 
 SYSTEM_CLOCK = _SystemClock()
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=SYSTEM_CLOCK._forget_threads)
+    os.register_at_fork(after_in_child=SYSTEM_CLOCK.forget_threads)
 
 
 def check_clock(clock: object) -> Clock:

@@ -5,15 +5,17 @@ from __future__ import annotations
 import contextvars
 import dataclasses
 from collections.abc import Callable
-from typing import Any, Generic, Self, TypeVar
+from typing import Any, Generic, TypeVar
 
 from carpool._native import BatcherCore
 from carpool.batching._errors import BatcherClosedError
-from carpool.batching._nesting import RUNNING
+from carpool.batching._lane import BaseLane
+from carpool.batching._nesting import RUNNING, reach
 from carpool.batching._settings import Settings
 
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
+_Lane = TypeVar("_Lane", bound=BaseLane)
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -21,13 +23,15 @@ class BatcherStats:
     """A batcher's counts so far, over all loops. Each item of a `load_many` is one load."""
 
     loads: int
+    """The loads that were made."""
     batches: int
+    """The batches that were sent, each once however often it was retried or split."""
     items: int
-    """The items that were sent, each once however often its batch was retried or split."""
+    """The items of those batches."""
     deduplicated: int
     """The loads that joined the slot of an equal key."""
     cancelled: int
-    """The loads whose caller gave up."""
+    """The loads whose caller gave up, by cancellation, a signal or a `timeout`."""
     failed: int
     """The loads that were answered with an error, or refused."""
     pending: int
@@ -40,27 +44,29 @@ class BaseBatcher(BatcherCore[_Item, _Result], Generic[_Item, _Result]):
     _context: contextvars.Context
     _cancelled = False
 
-    @classmethod
-    def _of(
-        cls, run: Callable[[list[Any]], Any], settings: Settings, context: contextvars.Context
-    ) -> Self:
-        """A batcher of options that have been checked already."""
-        batcher = cls.__new__(cls)
-        batcher._run, batcher._settings, batcher._context = run, settings, context
-        return batcher
+    @property
+    def name(self) -> str:
+        """What errors, logs, task names and metrics call this batcher."""
+        return self._settings.name
 
     def stats(self) -> BatcherStats:
         """A snapshot of the counts."""
         return BatcherStats(*self._counts(), sum(lane.pending for lane in self._lanes()))
 
+    def _new_lane(self, kind: type[_Lane], loop: Any, bulk: Callable[[list[Any]], Any]) -> _Lane:
+        settings = self._settings
+        timers = settings.clock.thread_timers() if loop is None else settings.clock.timers(loop)
+        return self._adopt(kind(self, settings.native, loop, timers, settings, bulk, self._context))
+
     def _is_reentered(self) -> bool:
         """Whether this code runs in one of this batcher's batches, or in one that they wait for."""
         here = RUNNING.get()
-        return here is not None and any(
-            run.waits_for(here) for lane in self._lanes() for run in lane.runs.copy()
-        )
+        runs = (run for lane in self._lanes() for run in lane.runs.copy().values())
+        return here is not None and here in reach(runs, set())
 
     def _check_open(self) -> None:
         """Closing sends what was accepted, so its batches may still load what they need."""
         if self._cancelled or not self._is_reentered():
-            raise BatcherClosedError("the batcher is closed, and takes no more loads")
+            raise BatcherClosedError(
+                f"the batcher {self.name!r} is closed, and takes no more loads"
+            )

@@ -10,13 +10,17 @@ class BatchResultError(CarpoolError, ValueError, TypeError):
 class MissingResultError(CarpoolError, KeyError):
     """The mapping that the bulk call returned has no entry for `key`."""
 
-    def __init__(self, key: object) -> None:
+    batcher: str | None = None
+
+    def __init__(self, key: object, batcher: str | None = None) -> None:
         super().__init__(key)
         self.key = key
+        self.batcher = batcher
 
     def __str__(self) -> str:
+        batch = "the batch" if self.batcher is None else f"the batch of {self.batcher!r}"
         return (
-            f"the batch returned no result for key {self.key!r}. "
+            f"{batch} returned no result for key {self.key!r}. "
             "Give the batcher a default= if that is expected."
         )
 
@@ -25,8 +29,12 @@ class QueueFullError(CarpoolError, RuntimeError):
     """A load was refused because the batcher is at `max_pending`."""
 
 
+class QueueTimeoutError(CarpoolError, TimeoutError):
+    """A load was not sent within the batcher's `max_queue_time`, and never will be."""
+
+
 class BatcherClosedError(CarpoolError, RuntimeError):
-    """A load was made after the batcher was closed."""
+    """A load was made after the batcher was closed, or could not be sent before exit."""
 
 
 class BatchSizeExhaustedError(CarpoolError, RuntimeError):

@@ -1,53 +1,66 @@
-"""Starts due batches and sees each through. Subclasses add only how to wait."""
+"""Sees each batch through its lock, pipeline and bulk call. Subclasses add only how to wait."""
 
 from __future__ import annotations
 
 import asyncio
+import contextvars
 import functools
 from collections.abc import Awaitable, Callable
-from contextlib import AbstractAsyncContextManager
+from contextlib import AbstractAsyncContextManager, nullcontext
 from typing import Any
 
-from carpool._core.errors import AbortedError
-from carpool._native import Batch, Lane, Timers
-from carpool.batching._base import BaseBatcher
-from carpool.batching._errors import QueueFullError
-from carpool.batching._nesting import RUNNING, Holders, Run
-from carpool.batching._results import line_up
+from carpool._core.signal import AMBIENT
+from carpool._native import Batch, BatcherCore, Load, Options, Timers
+from carpool.batching._errors import QueueFullError, QueueTimeoutError
+from carpool.batching._executor import Deserted, Job
+from carpool.batching._nesting import RUNNING, Holders, LendingLane, Run
+from carpool.batching._observers import OBSERVERS, observed
+from carpool.batching._results import for_callers, line_up
 from carpool.batching._settings import Settings
 from carpool.batching._split import Passing
-
-# Raised in a caller, these would look like its own cancellation or the program's end.
-_NOT_FOR_CALLERS = (asyncio.CancelledError, GeneratorExit, KeyboardInterrupt, SystemExit)
+from carpool.resilience import TimeoutRejectedError
 
 
-class BaseLane(Lane):
+class BaseLane(LendingLane):
     def __init__(
         self,
-        batcher: BaseBatcher[Any, Any],
+        _batcher: BatcherCore[Any, Any],
+        _options: Options,
+        loop: Any,
+        _timers: Timers,
         settings: Settings,
-        _loop: asyncio.AbstractEventLoop | None,
-        _timers: Timers | None,
+        bulk: Callable[[list[Any]], Any],
+        context: contextvars.Context,
     ) -> None:
+        self.loop = loop
         self.settings = settings
-        self.runs: dict[Run, Any] = {}
-        self.places: dict[int, list[Run]] = {}
-        self._bulk = batcher._run
-        self._context = batcher._context
+        self.runs = {}
+        self.waiting_runs = {}
+        self.free = settings.places
+        self.holders = settings.holders
+        self._bulk = bulk
+        self._context = context
         if settings.sizer is not None:
             self.resize(settings.sizer.size)
 
-    def _launch(self, run: Run) -> object:
-        """Have `_execute(run)` start soon and `_finish(run)` follow it. Returns a handle."""
-        raise NotImplementedError
-
     def _through_pipeline(self, attempt: Callable[..., Any], items: list[Any]) -> Awaitable[Any]:
         raise NotImplementedError
+
+    def _offload(self, run: Run, job: Job) -> Any:
+        """Run the job in the executor, as an attempt of the pipeline."""
+        raise NotImplementedError
+
+    async def _outlast_strays(self, run: Run) -> None:
+        """Wait until the run's calls in the executor have really ended."""
 
     def _new_lock(self) -> object:
         raise NotImplementedError
 
     def _holding(self, lock: Any) -> AbstractAsyncContextManager[object]:
+        raise NotImplementedError
+
+    def _abandon(self, run: Run) -> None:
+        """Stop a run that has no callers left. Any thread may call this."""
         raise NotImplementedError
 
     def _waits_anew(self, run: Run) -> None:
@@ -61,108 +74,138 @@ class BaseLane(Lane):
         assert most is not None
         asked = f"more than {most:,}" if count > most else f"{count:,} more"
         return QueueFullError(
-            f"the batcher has {self.pending:,} unanswered loads and cannot take {asked}: "
-            f"max_pending is {most:,}. Shed this load, or try again later."
+            f"the batcher {self.settings.name!r} has {self.pending:,} unanswered loads and cannot "
+            f"take {asked}: max_pending is {most:,}. Shed this load, or try again later."
         )
 
-    def _pump(self) -> None:
-        """Start every due batch that there is a place for."""
-        if self.settings.sizer is not None:
-            self.resize(self.settings.sizer.size)
-        while len(self.places) < self.settings.places:
-            if (batch := self.take()) is None:
-                return
-            self._start(batch, [])
-        for place in list(self.places.values()):
-            if place and (place[-1].loads or self.settings.holders):
-                self._lend(place)
+    def time_out(self, load: Load[Any], seconds: float) -> None:
+        message = f"a load from {self.settings.name!r} had no answer within {seconds:g} s"
+        self.give_up(load, TimeoutRejectedError(message))
 
-    def _lend(self, place: list[Run]) -> None:
-        for load in place[-1].awaited_loads():
-            if (batch := self.take(load)) is not None:
-                return self._start(batch, place)
+    def _timed_out(self, timer: tuple[Load[Any], float]) -> None:
+        self.time_out(*timer)
 
-    def _start(self, batch: Batch, place: list[Run]) -> None:
-        run = Run(self, batch, place)
-        place.append(run)
-        self.places[id(place)] = place
-        # Listed first, because a thread may start on it before `_launch` returns.
-        self.runs[run] = None
-        self.runs[run] = self._launch(run)
+    def _overdue(self, timer: tuple[Load[Any], float]) -> None:
+        error = self._stale()
+        for serial in self.shed(timer[0], error):
+            if (run := self.runs.get(serial)) is not None:
+                for part in run.parts.copy():
+                    part.shed(error)
 
-    def _finish(self, run: Run) -> None:
-        del self.runs[run]
-        run.place.remove(run)
-        if not run.place:
-            del self.places[id(run.place)]
-        self._pump()
+    def _stale(self) -> QueueTimeoutError:
+        return QueueTimeoutError(
+            f"the batcher {self.settings.name!r} is overloaded: it did not send this load within "
+            f"its max_queue_time of {self.settings.max_queue_time:g} s. Try again later."
+        )
+
+    def _lost_caller(self, serial: int) -> None:
+        run = self.runs.get(serial)
+        if run is not None and not any(part.wanted for part in run.parts.copy()):
+            self._abandon(run)
 
     def _fail(self, run: Run, error: BaseException) -> None:
-        """Answer whoever is left, after something other than an `Exception` ended the run."""
-        if isinstance(error, _NOT_FOR_CALLERS):
-            cause, error = error, AbortedError(f"the bulk call raised {type(error).__name__}")
-            error.__cause__ = cause
+        """Answer whoever is left, after something other than a call's error ended the run."""
+        error = for_callers(error, self.settings.name)
         while run.parts:
             self._reject(run.parts.pop(), error)
 
     def _resolve(self, batch: Batch, results: Any) -> None:
         try:
-            batch.resolve(line_up(results, batch, self.settings))
+            batch.resolve(line_up(results, batch, self.settings), self._for_callers)
         except Exception as error:
             self._reject(batch, error)
+
+    def _for_callers(self, error: BaseException) -> BaseException:
+        return for_callers(error, self.settings.name)
 
     def _reject(self, batch: Batch, error: BaseException) -> None:
         batch.fail(error)
 
     async def _execute(self, run: Run) -> None:
         RUNNING.set(run)
-        parts, holders = run.parts, self.settings.holders
-        while parts:
-            batch = parts[-1]
-            try:
-                call = self._call(batch) if holders is None else self._call_locked(run, holders)
-                results = await call
-            except Exception as error:
-                parts[-1:] = reversed(self._split_or_fail(batch, error))
-                continue
+        if AMBIENT.get() is not None:
+            AMBIENT.set(None)
+        too_large: list[int] = []
+        await self._settle(run, too_large)
+        if (sizer := self.settings.sizer) is not None:
+            for count in sorted(too_large, reverse=True):
+                self.resize(sizer.record_failure(count))
+
+    async def _settle(self, run: Run, too_large: list[int]) -> bool:
+        """Answer the callers of the run's next part. Returns whether an item failed alone.
+
+        Such an item explains why the parts around it failed. The sizes of those that failed with
+        no such excuse go in `too_large`.
+        """
+        batch, holders, split_on = run.parts[-1], self.holders, self.settings.split_on
+        try:
+            call = self._call(run, batch) if holders is None else self._call_locked(run, holders)
+            results = await call
+        except Exception as error:
+            count = len(batch)
+            if count <= 1 or split_on is None or not split_on(error):
+                self._reject(batch, error)
+                run.parts.pop()
+                return count == 1
+        else:
             self._resolve(batch, results)
-            parts.pop()
+            run.parts.pop()
+            return False
+        run.parts[-1:] = reversed(batch.halve())
+        poisoned = await self._settle(run, too_large) | await self._settle(run, too_large)
+        if not poisoned:
+            too_large.append(count)
+        return poisoned
 
-    def _split_or_fail(self, batch: Batch, error: Exception) -> tuple[Batch, ...]:
-        """Returns what is to run in the batch's place."""
-        split_on, sizer = self.settings.split_on, self.settings.sizer
-        if len(batch) == 1 or split_on is None or not split_on(error):
-            self._reject(batch, error)
-            return ()
-        if sizer is not None:
-            self.resize(sizer.record_failure(len(batch)))
-        return batch.halve()
+    def _call(self, run: Run, batch: Batch) -> Awaitable[Any]:
+        """The bulk call's results, or no results if no caller is left for it."""
+        if self.settings.plain and not OBSERVERS and (items := batch.send()):
+            return self._through_pipeline(self._bulk, items)
+        return self._call_in_attempts(run, batch)
 
-    async def _call(self, batch: Batch) -> Any:
+    async def _call_in_attempts(self, run: Run, batch: Batch) -> Any:
         settings = self.settings
         started = None
 
-        def attempt(items: list[Any]) -> Any:
+        def board(items: list[Any]) -> list[Any]:
+            """A strategy or the executor may have kept the batch waiting, while callers left."""
             nonlocal started
+            if not batch.sent:
+                if settings.max_queue_time is not None:
+                    batch.shed(self._stale())
+                # In place, because later attempts are given this same list.
+                items[:] = batch.send()
             started = settings.clock.now()
-            return self._bulk(items.copy())
+            return items.copy()
 
-        try:
-            results = await self._through_pipeline(attempt, list(batch.items))
-        except Passing as passing:
-            error = passing.error
-        else:
-            # Only the last attempt is timed: delays and waits say nothing about the size.
-            if settings.sizer is not None and started is not None:
-                usage = {"time": settings.clock.now() - started, "weight": batch.weight}
-                measured = usage.keys() & settings.sizer.limits
-                self.resize(settings.sizer.record(len(batch), {m: usage[m] for m in measured}))
-            return results
-        raise error
+        def attempt(items: list[Any]) -> Any:
+            if settings.executor is not None:
+                return self._offload(run, Job(self._bulk, functools.partial(board, items)))
+            if not (boarded := board(items)):
+                raise Deserted
+            return self._bulk(boarded)
+
+        if not batch.trim():
+            return []
+        with observed(batch, settings.name) if OBSERVERS else nullcontext():
+            try:
+                results = await self._through_pipeline(attempt, batch.items())
+            except Deserted:
+                return []
+            except Passing as passing:
+                error = passing.error
+            else:
+                # Only the last attempt is timed: delays and waits say nothing about the size.
+                if settings.sizer is not None and started is not None:
+                    usage = {"time": settings.clock.now() - started, "weight": batch.weight}
+                    measured = {metric: usage[metric] for metric in settings.sizer.limits}
+                    self.resize(settings.sizer.record(len(batch), measured))
+                return results
+            raise error
 
     async def _call_locked(self, run: Run, holders: Holders) -> Any:
         """Callers are answered after the lock is left, so an error in leaving it reaches them."""
-        while True:
+        while run.parts[-1].trim():
             lender = holders.lender_to(run)
             run.wanted = self.settings.lock if lender is None else lender.loan
             try:
@@ -170,16 +213,21 @@ class BaseLane(Lane):
                     run.wanted = None
                     if lender is not None and lender not in holders:
                         continue
-                    return await self._call_holding(run, holders)
+                    try:
+                        return await self._call_holding(run, holders)
+                    except BaseException as error:
+                        swallowed = error
+                        raise
             except asyncio.CancelledError:
                 redirected, run.redirected = run.redirected, False
-                if not redirected or self.runs[run].uncancel():
+                if not redirected or run.handle.uncancel():
                     raise
                 continue
             finally:
                 run.wanted = None
-            # The lock swallowed the bulk call's error.
-            return None
+            # Whatever the lock makes of the error, the call has failed.
+            raise swallowed
+        return []
 
     async def _call_holding(self, run: Run, holders: Holders) -> Any:
         run.loan = self._new_lock()
@@ -187,19 +235,27 @@ class BaseLane(Lane):
         holders.append(run)
         batch = run.parts[-1]
         try:
-            results = await self._call(batch)
+            results = await self._call(run, batch)
             run.answer = functools.partial(self._resolve, batch, results)
             return results
         except Exception as error:
             if self.settings.split_on is None or len(batch) == 1:
                 run.answer = functools.partial(self._reject, batch, error)
+                if run.strays:
+                    run.answer()
             raise
         finally:
-            holders.remove(run)
             try:
-                if run.loan.locked():
-                    self._waits_anew(run)
-                    async with self._holding(run.loan):
-                        pass
+                await self._outlast_strays(run)
             finally:
-                run.answer, run.earlier = None, ()
+                await self._stop_holding(run, holders)
+
+    async def _stop_holding(self, run: Run, holders: Holders) -> None:
+        holders.remove(run)
+        try:
+            if run.loan.locked():
+                self._waits_anew(run)
+                async with self._holding(run.loan):
+                    pass
+        finally:
+            run.answer, run.earlier = None, ()

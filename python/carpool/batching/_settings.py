@@ -3,48 +3,60 @@
 from __future__ import annotations
 
 import contextvars
+import functools
+import inspect
 import sys
 from collections.abc import Awaitable, Callable, Hashable, Mapping, Sequence
+from concurrent.futures import Executor
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
-from typing import TYPE_CHECKING, Any, TypeAlias, TypedDict, TypeVar
+from typing import Any, Protocol, TypeAlias, TypedDict, TypeVar
 
+from carpool import _native
 from carpool._core.clock import Clock, check_clock
-from carpool._core.context import AMBIENT
 from carpool._core.durations import Duration, to_seconds
 from carpool._core.options import (
     ErrorFilter,
     error_filter,
     flag,
+    function,
+    is_kind,
     plain_function,
     positive_number,
     whole_number,
     wrong_type,
 )
-from carpool._native import identity
+from carpool._core.signal import AMBIENT
 from carpool.batching._nesting import holders_of
-from carpool.batching._results import NO_DEFAULT
 from carpool.batching._sizer import BatchSizer
 from carpool.batching._split import PassBy
 from carpool.resilience import Pipeline
-
-if TYPE_CHECKING:
-    from numpy.typing import NDArray
+from carpool.resilience._pipeline import with_each
 
 _Result = TypeVar("_Result")
+_Entry = TypeVar("_Entry", covariant=True)
+
+NO_DEFAULT: Any = object()
+
+
+class Indexed(Protocol[_Entry]):
+    def __len__(self) -> int: ...
+    def __getitem__(self, position: int, /) -> _Entry: ...
+
 
 Results: TypeAlias = (
-    "Sequence[_Result | BaseException] | Mapping[Any, _Result | BaseException] "
-    "| NDArray[Any] | None"
+    Sequence[_Result | BaseException]
+    | Mapping[Any, _Result | BaseException]
+    | Indexed[_Result | BaseException]
+    | None
 )
-AsyncResults: TypeAlias = "Awaitable[Results[_Result]] | Results[_Result]"
-
+AsyncResults: TypeAlias = Awaitable[Results[_Result]] | Results[_Result]
 
 # It has no strategies, so it never reads its clock; it gives each call a `current_context()`.
 _JUST_CALL = Pipeline()
 
 
 class Options(TypedDict, total=False):
-    """The optional arguments of `Settings`, for the signatures that pass them on."""
+    """The optional arguments that `Batcher` describes, for the signatures that pass them on."""
 
     key: Callable[[Any], Hashable] | None
     pipeline: Pipeline | None
@@ -60,6 +72,18 @@ class Options(TypedDict, total=False):
     sizer: BatchSizer | None
     split_on: ErrorFilter | None
     clock: Clock | None
+    name: str | None
+    context: contextvars.Context | None
+    executor: Executor | None
+    max_queue_time: Duration | None
+    padded: bool
+    cancel_abandoned: bool
+
+
+def name_of(run: object) -> str:
+    while isinstance(run, functools.partial):
+        run = run.func
+    return str(getattr(run, "__name__", type(run).__name__))
 
 
 def _count(value: object, name: str) -> int:
@@ -73,10 +97,11 @@ def _instance(value: Any, name: str, kind: type) -> Any:
 
 
 class Settings:
-    """Native code reads the attributes that `entry.rs` names."""
+    """Native code reads the attributes that `options.rs` names."""
 
     def __init__(
         self,
+        run: Callable[..., Any],
         blocking: bool,
         /,
         *,
@@ -96,19 +121,46 @@ class Settings:
         sizer: BatchSizer | None = None,
         split_on: ErrorFilter | None = None,
         clock: Clock | None = None,
+        name: str | None = None,
+        context: contextvars.Context | None = None,
+        executor: Executor | None = None,
+        max_queue_time: Duration | None = None,
+        padded: bool = False,
+        cancel_abandoned: bool = False,
     ) -> None:
+        self.name: str = _instance(name, "name", str) or name_of(run)
+        self.task_name = f"carpool batch: {self.name}"
+        self.context: contextvars.Context | None = _instance(
+            context, "context", contextvars.Context
+        )
+        self.cancel_abandoned = flag(cancel_abandoned, "cancel_abandoned")
+        if executor is not None and not isinstance(executor, Executor):
+            raise wrong_type("executor", "a concurrent.futures.Executor", executor)
+        self.executor = executor
+        if is_kind(inspect.iscoroutinefunction, function(run, "run")):
+            if blocking:
+                raise TypeError(
+                    "run must be a plain function; for `async def`, use carpool.Batcher"
+                )
+            if executor is not None:
+                raise TypeError("an executor can run only a plain function, and run is `async def`")
+
         self.max_size = _count(max_size, "max_size")
         self.max_wait = to_seconds(max_wait, "max_wait")
         self.max_pending = None if max_pending is None else _count(max_pending, "max_pending")
+        self.max_queue_time = _queue_time(max_queue_time, self.max_wait)
         self.clock = check_clock(clock)
 
         self.key = plain_function(key, "key")
-        self.item_is_key = key is identity
+        self.item_is_key = key is _native.identity
         self.partition = plain_function(partition, "partition")
         self.weight = plain_function(weight, "weight")
         self.max_weight = None if max_weight is None else positive_number(max_weight, "max_weight")
         if max_weight is not None and weight is None:
             raise ValueError("max_weight needs weight=, the function that weighs an item")
+        self.padded = flag(padded, "padded")
+        if padded and weight is None:
+            raise ValueError("padded needs weight=, the function that gives an item's length")
 
         self.results = flag(results, "results")
         self.default = default
@@ -128,16 +180,46 @@ class Settings:
         self.holders = None if lock is None else holders_of(lock)
 
         self.sizer: BatchSizer | None = _instance(sizer, "sizer", BatchSizer)
+        if sizer is not None:
+            _check_metrics(sizer, weighed=weight is not None)
         self.adaptive = sizer is not None
         self.pipeline: Pipeline = _instance(pipeline, "pipeline", Pipeline) or _JUST_CALL
         self.split_on = None if split_on is None else error_filter(split_on, "split_on")
         if self.split_on is not None:
-            self.pipeline = self.pipeline._with_each(PassBy(self.split_on))
+            self.pipeline = with_each(self.pipeline, PassBy(self.split_on))
+
+        # Whether nothing comes between a batch and its one call, or looks at it afterwards.
+        self.plain = all(each is None for each in (pipeline, sizer, executor, max_queue_time))
+        self.native = _native.Options(self)
+
+    def batch_context(self) -> contextvars.Context:
+        """The context for a new batcher's batches: the given one, or else a copy of this one."""
+        if self.context is not None:
+            return self.context
+        context = contextvars.copy_context()
+        # A batch is outside any execution or scope, and the batcher should not keep one alive.
+        if AMBIENT.get() is not None:
+            context.run(AMBIENT.set, None)
+        return context
 
 
-def batch_context() -> contextvars.Context:
-    """A copy of this context, outside any execution or scope, for batches to run in."""
-    context = contextvars.copy_context()
-    if AMBIENT.get() is not None:
-        context.run(AMBIENT.set, None)
-    return context
+def _queue_time(value: Duration | None, max_wait: float) -> float | None:
+    if value is None:
+        return None
+    if (seconds := to_seconds(value, "max_queue_time")) <= max_wait:
+        raise ValueError(
+            f"max_queue_time ({seconds:g} s) must be longer than max_wait ({max_wait:g} s), "
+            "or even an idle batcher would shed loads"
+        )
+    return seconds
+
+
+def _check_metrics(sizer: BatchSizer, *, weighed: bool) -> None:
+    for metric in sizer.limits:
+        if metric == "weight" and not weighed:
+            raise ValueError("the sizer's limit on 'weight' needs weight=, to weigh each item")
+        if metric not in ("time", "weight"):
+            raise ValueError(
+                f"the sizer has a limit on {metric!r}, but a batcher measures only 'time' and "
+                "'weight'. Call that limit 'weight', and pass weight= to measure each item."
+            )

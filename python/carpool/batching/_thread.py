@@ -5,7 +5,7 @@ from __future__ import annotations
 import atexit
 import concurrent.futures
 import contextvars
-import inspect
+import logging
 import os
 import threading
 import time
@@ -14,25 +14,29 @@ from collections.abc import Callable, Iterable
 from typing import Any, Generic, Literal, Self, TypeVar, Unpack, overload
 
 from carpool._core.durations import Duration, to_seconds
-from carpool._core.options import function, is_kind
 from carpool._core.signal import Signal
+from carpool._native import Load
 from carpool.batching._base import BaseBatcher, BatcherStats
-from carpool.batching._settings import Options, Results, Settings, batch_context
-from carpool.batching._workers import ThreadLane
-from carpool.resilience._errors import TimeoutRejectedError
+from carpool.batching._errors import BatcherClosedError
+from carpool.batching._settings import Options, Results, Settings
+from carpool.batching._submitted import Submitted, wait
+from carpool.batching._workers import INLINE, BlockingLane, InlineLane, ThreadLane
 
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
 
 # How long the interpreter's exit waits for all batchers together.
 _EXIT_SECONDS = 5.0
+_POLL_SECONDS = 0.001
 
-_BATCHERS: weakref.WeakSet[ThreadBatcher[Any, Any]] = weakref.WeakSet()
 _LANES: weakref.WeakSet[ThreadLane] = weakref.WeakSet()
+_AFTER_FORK: weakref.WeakKeyDictionary[Any, weakref.WeakMethod[Any]] = weakref.WeakKeyDictionary()
+
+_log = logging.getLogger("carpool")
 
 
 class _Core(BaseBatcher[Any, Any]):
-    """A batcher's state in one process. It has one lane, made by the first load."""
+    """A batcher's state in one process. It has one lane with threads, made by the first load."""
 
     def __init__(
         self, run: Callable[[list[Any]], Any], settings: Settings, context: contextvars.Context
@@ -41,48 +45,57 @@ class _Core(BaseBatcher[Any, Any]):
         self._lane: ThreadLane | None = None
         self._once = threading.RLock()
 
-    def _lane_for(self, _loop: object) -> ThreadLane:
+    def lane(self) -> BlockingLane:
+        """The lane for a new load, which must then be passed to `dispatch`."""
+        if self._closed:
+            self._check_open()
+        if INLINE.get():
+            return self._new_lane(InlineLane, None, self._run)
+        return self._lane or self._start()
+
+    def dispatch(self, lane: BlockingLane) -> None:
+        if isinstance(lane, InlineLane):
+            lane.drain()
+        elif self._closed:
+            # The load got in while the batcher was closing, and the threads may have ended.
+            self.close(wait=False)
+
+    def flush(self) -> None:
+        if self._lane is not None:
+            self._lane.flush()
+
+    def close(self, *, wait: bool) -> None:
+        self._close()
+        if self._lane is not None:
+            # A batch that closes its own batcher cannot wait for itself.
+            self._lane.close(wait=wait and not self._is_reentered())
+
+    def forked(self) -> _Core:
+        """A child has none of the threads, and the waiting items are the parent's to send."""
+        if self._settings.holders is not None:
+            self._settings.holders.clear()
+        core = _Core(self._run, self._settings, self._context)
+        if self._closed:
+            core.close(wait=False)
+        return core
+
+    def _start(self) -> ThreadLane:
         with self._once:
             if self._lane is None:
-                timers = self._settings.clock.thread_timers() if self._settings.max_wait else None
-                self._lane = self._adopt(ThreadLane(self, self._settings, None, timers))
-                _LANES.add(self._lane)
+                lane = self._new_lane(ThreadLane, None, self._run)
+                _LANES.add(lane)
+                self._lane = lane
             return self._lane
 
 
-class _Submitted(concurrent.futures.Future[Any]):
-    """Stays pending until it is answered, so that its caller can always give up."""
-
-    def __init__(self, load: Any) -> None:
-        super().__init__()
-        self._load = load
-        load.add_done_callback(self._settle)
-
-    def cancel(self) -> bool:
-        cancelled = super().cancel()
-        if cancelled:
-            self._load.cancel()
-        return cancelled
-
-    def result(self, timeout: float | None = None) -> Any:
-        self.exception(timeout)
-        # Raised by the load, a shared error's traceback does not grow with each caller.
-        return self._load.result()
-
-    def _settle(self, load: Any) -> None:
-        if self.set_running_or_notify_cancel():
-            if (error := load.exception()) is None:
-                self.set_result(load.result())
-            else:
-                self.set_exception(error)
-
-
 class ThreadBatcher(Generic[_Item, _Result]):
-    """`Batcher` for threads: it takes the same options, and its loads block.
+    """`Batcher` for threads: it takes the same arguments, and its loads block.
 
-    `run` is a plain function. It is called on the batcher's own threads, of which there are
-    `max_concurrency` (one by default), and `lock` is a plain context manager. With `max_wait=0` a
-    batch leaves as soon as one of those threads is free.
+    `run` is a plain function, and `lock` a plain context manager. `run` is called on the batcher's
+    own threads, so it is never part of a caller's transaction. There are `max_concurrency` of them
+    (one by default), and more for loads made inside a batch. With `max_wait=0` a batch leaves as
+    soon as one is free. A thread cannot be cancelled, so `cancel_abandoned` only aborts the
+    batch's signal.
     """
 
     def __init__(
@@ -93,19 +106,24 @@ class ThreadBatcher(Generic[_Item, _Result]):
         max_wait: Duration,
         **options: Unpack[Options],
     ) -> None:
-        if is_kind(inspect.iscoroutinefunction, function(run, "run")):
-            raise TypeError("run must be a plain function; for `async def`, use carpool.Batcher")
-        settings = Settings(True, max_size=max_size, max_wait=max_wait, **options)
-        self._core = _Core(run, settings, batch_context())
-        self._closed = False
-        _BATCHERS.add(self)
+        settings = Settings(run, True, max_size=max_size, max_wait=max_wait, **options)
+        self._core = _Core(run, settings, settings.batch_context())
+        _AFTER_FORK[self] = weakref.WeakMethod(self._start_afresh)
+
+    @property
+    def name(self) -> str:
+        """What errors, logs, thread names and metrics call this batcher."""
+        return self._core.name
 
     def load(
         self, item: _Item, *, signal: Signal | None = None, timeout: Duration | None = None
     ) -> _Result:
-        """Queue `item` and block for its result. After `timeout`, give up with `TimeoutError`."""
-        seconds = _patience(timeout)
-        result: _Result = _wait(self._core.load(item, signal=signal), seconds)
+        """Queue `item` and block for its result.
+
+        After `timeout`, in real time, the load gives up with `TimeoutRejectedError`.
+        """
+        seconds, lane = _patience(timeout), self._core.lane()
+        result: _Result = self._result(lane, lane.load(item, signal, None), seconds)
         return result
 
     @overload
@@ -135,20 +153,24 @@ class ThreadBatcher(Generic[_Item, _Result]):
         return_exceptions: bool = False,
     ) -> Any:
         """Queue all of `items` and block for their results, in the same order."""
-        seconds = _patience(timeout)
-        load = self._core.load_many(items, signal=signal, return_exceptions=return_exceptions)
-        return _wait(load, seconds)
+        seconds, lane = _patience(timeout), self._core.lane()
+        return self._result(lane, lane.load_many(items, signal, return_exceptions), seconds)
 
     def submit(
-        self, item: _Item, *, signal: Signal | None = None
+        self, item: _Item, *, signal: Signal | None = None, timeout: Duration | None = None
     ) -> concurrent.futures.Future[_Result]:
-        """Queue `item` and return at once. Cancelling the future gives the load up."""
-        return _Submitted(self._core.load(item, signal=signal))
+        """Queue `item` and return at once. Cancelling the future gives the load up.
+
+        After `timeout`, by the batcher's clock, the load gives up with `TimeoutRejectedError`.
+        """
+        lane = self._core.lane()
+        future = Submitted(lane.load(item, signal, timeout))
+        self._core.dispatch(lane)
+        return future
 
     def flush(self) -> None:
         """Send what is waiting, without waiting for `max_wait`."""
-        for lane in self._core._lanes():
-            lane.flush()
+        self._core.flush()
 
     def stats(self) -> BatcherStats:
         """A snapshot of the counts."""
@@ -156,11 +178,7 @@ class ThreadBatcher(Generic[_Item, _Result]):
 
     def close(self) -> None:
         """Send what is waiting and wait for every batch. Later loads raise `BatcherClosedError`."""
-        self._closed = True
-        self._core._close()
-        for lane in self._core._lanes():
-            # A batch that closes its own batcher cannot wait for itself.
-            lane.close(wait=not self._core._is_reentered())
+        self._core.close(wait=True)
 
     def __enter__(self) -> Self:
         return self
@@ -168,22 +186,22 @@ class ThreadBatcher(Generic[_Item, _Result]):
     def __exit__(self, *error: object) -> None:
         self.close()
 
+    def _result(self, lane: BlockingLane, load: Load[Any], seconds: float | None) -> Any:
+        try:
+            self._core.dispatch(lane)
+            if not wait(load, seconds):
+                lane.time_out(load, seconds or 0)
+        except BaseException:
+            load.cancel()
+            raise
+        return load.result()
 
-def _patience(timeout: Duration | None) -> float:
-    return -1 if timeout is None else min(to_seconds(timeout, "timeout"), threading.TIMEOUT_MAX)
+    def _start_afresh(self) -> None:
+        self._core = self._core.forked()
 
 
-def _wait(load: Any, seconds: float) -> Any:
-    gate = threading.Lock()
-    gate.acquire()
-    try:
-        load.add_done_callback(lambda _: gate.release())
-        if not gate.acquire(timeout=seconds):
-            load._abort(TimeoutRejectedError(f"the load had no answer within {seconds:g} s"))
-    except BaseException:
-        load.cancel()
-        raise
-    return load.result()
+def _patience(timeout: Duration | None) -> float | None:
+    return None if timeout is None else to_seconds(timeout, "timeout")
 
 
 @atexit.register
@@ -191,27 +209,32 @@ def _send_at_exit() -> None:
     end = time.monotonic() + _EXIT_SECONDS
     # A batch may submit to another batcher, so a chain of them needs a round for each. There are
     # no more rounds than that, or daemon threads that go on loading would hold the exit up.
-    for _ in range(len(_BATCHERS) + len(_LANES)):
-        lanes = [lane for lane in list(_LANES) if lane.pending or lane.runs]
-        for lane in lanes:
-            lane.flush()
-        for lane in lanes:
-            lane.drain(end - time.monotonic())
-        if not lanes or time.monotonic() >= end:
-            return
+    for _ in range(len(_AFTER_FORK) + len(_LANES)):
+        finished = {lane: lane.watch() for lane in list(_LANES)}
+        while time.monotonic() < end and (
+            busy := [lane for lane, is_finished in finished.items() if not is_finished()]
+        ):
+            for lane in busy:
+                lane.flush()
+            time.sleep(_POLL_SECONDS)
+    for lane in list(_LANES):
+        name = lane.settings.name
+        error = BatcherClosedError(f"the process ended before {name!r} could send this load")
+        if count := lane.drop_unsent(error):
+            _log.error(
+                "the batcher %r could not send %d items before exit, and dropped them. "
+                "Call its close() first, which waits for them all.",
+                name,
+                count,
+            )
 
 
-def _start_afresh() -> None:
-    """A forked child has none of the threads, and the waiting items are the parent's to send."""
+def _after_fork() -> None:
     _LANES.clear()
-    for batcher in _BATCHERS:
-        old = batcher._core
-        if old._settings.holders is not None:
-            old._settings.holders.clear()
-        batcher._core = _Core(old._run, old._settings, old._context)
-        if batcher._closed:
-            batcher._core._close()
+    for method in list(_AFTER_FORK.values()):
+        if (start_afresh := method()) is not None:
+            start_afresh()
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_start_afresh)
+    os.register_at_fork(after_in_child=_after_fork)

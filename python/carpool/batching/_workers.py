@@ -1,9 +1,16 @@
-"""The lane of a `ThreadBatcher`: runs batches on threads of its own."""
+"""The lanes of a `ThreadBatcher`: one with threads of its own, and one that borrows its caller's.
+
+Ctrl-C can land between any two steps of a caller's Python code. So a caller only queues its load,
+which is native, and knocks on the workers' inbox, which is one call into C. The workers take the
+batches and keep the books. They share a plain lock with callers, and never a `Condition`, whose
+methods are Python code that an interrupt could leave half done.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import contextvars
+import functools
 import queue
 import threading
 import weakref
@@ -11,25 +18,14 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
-from carpool._native import Timers
-from carpool.batching._base import BaseBatcher
+from carpool._core.signal import Signal
+from carpool._native import Batch
+from carpool.batching._executor import Job
 from carpool.batching._lane import BaseLane
 from carpool.batching._nesting import Run
-from carpool.batching._settings import Settings
 
-_Inbox = queue.SimpleQueue["Callable[[], None] | None"]
-
-
-def _work(inbox: _Inbox) -> None:
-    """Holds nothing but its inbox between batches, so that an unused batcher can be freed."""
-    while job := inbox.get():
-        job()
-        del job
-
-
-def _dismiss(inbox: _Inbox, threads: list[threading.Thread]) -> None:
-    for _ in threads:
-        inbox.put(None)
+# Whether a `ThreadBatcher` runs its batches in its caller's thread.
+INLINE = contextvars.ContextVar("carpool.inline", default=False)
 
 
 class _Held:
@@ -45,41 +41,13 @@ class _Held:
         return self._lock.__exit__(*error)
 
 
-class ThreadLane(BaseLane):
-    def __init__(
-        self, batcher: BaseBatcher[Any, Any], settings: Settings, loop: None, timers: Timers | None
-    ) -> None:
-        super().__init__(batcher, settings, loop, timers)
-        # Guards `runs`, `places` and the threads. No bulk call or callback runs under it.
-        self._changed = threading.Condition()
-        self._inbox: _Inbox = queue.SimpleQueue()
-        self._threads: list[threading.Thread] = []
-        self._closing = False
-        weakref.finalize(self, _dismiss, self._inbox, self._threads).atexit = False
-        # Newer Pythons start no threads during exit, which is when the first batch may leave.
-        self._hire()
+class BlockingLane(BaseLane):
+    _inline: bool
 
-    def _hire(self) -> None:
-        thread = threading.Thread(target=_work, args=[self._inbox], name="carpool", daemon=True)
-        contextvars.Context().run(thread.start)
-        self._threads.append(thread)
-
-    def _expire_soon(self, batch: int) -> None:
-        self._expire(batch)
-
-    def _pump(self) -> None:
-        with self._changed:
-            super()._pump()
-
-    def _launch(self, run: Run) -> None:
-        if len(self.runs) > len(self._threads):
-            # When no more threads can start, the batch waits for one that has.
-            with contextlib.suppress(RuntimeError):
-                self._hire()
-        self._inbox.put(lambda: self._serve(run))
-
-    def _serve(self, run: Run) -> None:
+    def _serve(self, run: Run) -> BaseException | None:
+        """Answer the run's callers. Returns what stopped it, if something did."""
         context = self._context.copy()
+        context.run(INLINE.set, self._inline)
         try:
             # Blocking waits never suspend the coroutine, so one step takes it to its end.
             context.run(self._execute(run).send, None)
@@ -88,13 +56,33 @@ class ThreadLane(BaseLane):
         except BaseException as error:
             # The callers' callbacks run here, and their loads need this run's place.
             context.run(self._fail, run, error)
-        with self._changed:
-            self._finish(run)
-            self._dismiss_if_done()
-            self._changed.notify_all()
+            return error
+        return None
+
+    def _enter(self, batch: Batch, place: list[Run]) -> Run:
+        run = super()._enter(batch, place)
+        if self.settings.cancel_abandoned:
+            run.handle = Signal()
+        return run
+
+    def _call(self, run: Run, batch: Batch) -> Any:
+        return super()._call(run, batch) if run.handle is None else self._call_until(run, batch)
+
+    async def _call_until(self, run: Run, batch: Batch) -> Any:
+        with run.handle.scope():
+            return await super()._call(run, batch)
+
+    def _abandon(self, run: Run) -> None:
+        # A run that has no signal yet has not been sent, and now has nothing to send.
+        if run.handle is not None:
+            run.handle.abort(f"every caller of this batch of {self.settings.name!r} has left")
 
     async def _through_pipeline(self, attempt: Callable[..., Any], items: list[Any]) -> Any:
         return self.settings.pipeline.execute_sync(attempt, items)
+
+    def _offload(self, run: Run, job: Job) -> Any:
+        assert self.settings.executor is not None
+        return job.outcome(self.settings.executor.submit(job))
 
     def _new_lock(self) -> object:
         return threading.Lock()
@@ -102,24 +90,151 @@ class ThreadLane(BaseLane):
     def _holding(self, lock: Any) -> Any:
         return _Held(lock)
 
-    def _dismiss_if_done(self) -> None:
-        if self._closing and not self.runs:
-            _dismiss(self._inbox, self._threads)
-            self._threads.clear()
 
-    def drain(self, timeout: float | None = None) -> None:
-        """Send what is waiting, and wait until no batch is running."""
+class InlineLane(BlockingLane):
+    """Holds the items of one call, until that call runs them itself."""
+
+    _inline = True
+
+    def drain(self) -> None:
         self.flush()
-        with self._changed:
-            self._changed.wait_for(lambda: not self.runs, timeout)
+        while (run := self._claim()) is not None:
+            stop = self._serve(run)
+            self._leave(run)
+            if isinstance(stop, KeyboardInterrupt):
+                raise stop
+
+    def reconsider(self, runs: list[Run]) -> None:
+        """No batch here waits for a place, so there is nothing to decide."""
+
+    def _pump(self) -> None:
+        """Nothing leaves before `drain`."""
+
+    def _expire_soon(self, batch: int) -> None:
+        """`drain` makes every batch due."""
+
+    def _queued_by_a_batch(self) -> None:
+        """The lane is this one call's, so its place is free."""
+
+
+def _work(inbox: queue.SimpleQueue[object], _lane: weakref.ref[ThreadLane]) -> None:
+    """Holds its lane only weakly between batches, so that an unused batcher can be freed."""
+    while isinstance(knock := inbox.get(), ThreadLane):
+        if not knock.work():
+            return
+        del knock
+    inbox.put(knock)
+
+
+class ThreadLane(BlockingLane):
+    _inline = False
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        # Guards the runs, the places and the threads. No bulk call or callback runs under it.
+        self._guard = threading.RLock()
+        self._inbox: queue.SimpleQueue[object] = queue.SimpleQueue()
+        self._threads: set[threading.Thread] = set()
+        self._retired: list[threading.Thread] = []
+        self._closing = False
+        self._pump = functools.partial(self._inbox.put, self)
+        # Newer Pythons start no threads during exit, which is when the first batch may leave.
+        self._hire()
+
+    def work(self) -> bool:
+        """Run batches while there are any to take. Returns whether this thread is still needed."""
+        run = None
+        while True:
+            with self._guard:
+                if run is not None:
+                    self._leave(run)
+                if (run := self._next()) is None:
+                    return not self._retire()
+            self._serve(run)
 
     def close(self, *, wait: bool) -> None:
-        with self._changed:
-            self.flush()
-            threads = self._threads.copy()
+        """Send what is waiting, and have the threads end when nothing is left."""
+        with self._guard:
             self._closing = True
-            self._dismiss_if_done()
-        if wait:
-            self.drain()
-            for thread in threads:
+            if self.has_waiting and not self._threads:
+                self._hire()
+            self.flush()
+        while wait and self._threads:
+            for thread in self._threads.copy():
                 thread.join()
+        # A thread leaves the set just before it ends.
+        for thread in self._retired.copy() if wait else ():
+            thread.join()
+
+    def watch(self) -> Callable[[], bool]:
+        """A test of whether all that the lane has now, waiting or running, is finished."""
+        with self._guard:
+            loads = [load for _, load in self.waiting()]
+            runs = list(self.runs)
+
+        def is_finished() -> bool:
+            nonlocal runs
+            with self._guard:
+                while loads and not self.holds(loads[-1]):
+                    loads.pop()
+                    runs = list(self.runs)
+                return not loads and not any(serial in self.runs for serial in runs)
+
+        return is_finished
+
+    def drop_unsent(self, error: BaseException) -> int:
+        """Fail the loads whose items the bulk function has not been given. Returns that count."""
+        with self._guard:
+            batches = self.take_all()
+            batches += [part for run in self.runs.values() for part in run.parts if not part.sent]
+        count = sum(batch.trim() for batch in batches)
+        for batch in batches:
+            batch.fail(error, quietly=True)
+        return count
+
+    def reconsider(self, runs: list[Run]) -> None:
+        self._pump()
+
+    def _next(self) -> Run | None:
+        if self.settings.sizer is not None:
+            self.resize(self.settings.sizer.size)
+        run = self._claim() or next(self._borrow(self._lenders()), None)
+        if run is not None:
+            self._keep_one_idle()
+            if self.has_due and len(self._threads) > len(self.runs):
+                self._pump()
+        return run
+
+    def _retire(self) -> bool:
+        if not self._closing or self.runs or self.has_waiting:
+            return False
+        self._retired.append(threading.current_thread())
+        self._threads.discard(threading.current_thread())
+        if self._threads:
+            self._pump()
+        return True
+
+    def _keep_one_idle(self) -> None:
+        """Only an idle thread hears a knock, so one must be there while a batch could leave."""
+        if len(self._threads) <= len(self.runs) and (self.free or self._lenders()):
+            # When no more threads can start, the batch waits for one that has.
+            with contextlib.suppress(RuntimeError):
+                self._hire()
+
+    def _hire(self) -> None:
+        # When the lane is freed, the reference puts itself in the inbox, and that ends the thread.
+        arguments = (self._inbox, weakref.ref(self, self._inbox.put))
+        name = f"carpool: {self.settings.name}"
+        thread = threading.Thread(target=_work, args=arguments, name=name, daemon=True)
+        contextvars.Context().run(thread.start)
+        self._threads.add(thread)
+
+    def _expire_soon(self, batch: int) -> None:
+        self._expire(batch)
+
+    def _queued_by_a_batch(self) -> None:
+        with self._guard:
+            self.awaited = True
+            self._keep_one_idle()
+            if self.has_due:
+                self._pump()

@@ -4,33 +4,46 @@ from __future__ import annotations
 
 import asyncio
 import contextvars
+import functools
 import math
 import sys
 import weakref
-from collections.abc import Awaitable, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from contextlib import AbstractAsyncContextManager
-from typing import Any, TypeVar
+from types import MethodType
+from typing import Any, TypedDict, TypeVar
 
+from carpool._core.durations import Duration
 from carpool._core.options import wrong_type
-from carpool._native import Batch, gather, running_loop
-from carpool.batching._batcher import Batcher, LoopLane
+from carpool._native import BatcherCore, gather, running_loop
+from carpool.batching._batcher import Batcher
 from carpool.batching._errors import BatchResultError
-from carpool.batching._settings import Settings, batch_context
+from carpool.batching._loop import LoopLane, pause
+from carpool.batching._settings import Settings
+from carpool.resilience import Pipeline
 
 _T = TypeVar("_T")
 
-Lock = AbstractAsyncContextManager[Any]
+
+class LoaderOptions(TypedDict, total=False):
+    """What the drop-ins take and the originals do not."""
+
+    lock: AbstractAsyncContextManager[Any] | None
+    max_wait: Duration
+    pipeline: Pipeline | None
+    name: str | None
+    context: contextvars.Context | None
+    cancel_abandoned: bool
 
 
 class BaseLoader:
     """A subclass keeps one shared load for each key in its cache, and hands out followers.
 
-    Users' subclasses were written for the originals, so what those lack has a `_carpool` name.
+    Users' subclasses were written for the originals, so what those lack has a `carpool` name.
     """
 
-    def __init__(self, loop: asyncio.AbstractEventLoop | None, lock: Lock | None) -> None:
-        self._loop = loop
-        self._carpool = _LoaderBatcher(self, lock)
+    _carpool: LoaderBatcher
+    _loop: asyncio.AbstractEventLoop | None = None
 
     @property
     def loop(self) -> asyncio.AbstractEventLoop:
@@ -45,30 +58,140 @@ class BaseLoader:
         """Finish every load, or `cancel` them. Later loads raise `BatcherClosedError`."""
         await self._carpool.aclose(cancel=cancel)
 
-    async def _carpool_fetch(self, keys: list[Any]) -> Any:
+
+class LoaderLane(LoopLane):
+    """A subclass says how its kind of loader fetches, sizes and fails."""
+
+    loader: Any
+
+    @staticmethod
+    async def fetch(loader: Any, keys: list[Any]) -> list[Any]:
         raise NotImplementedError
 
-    def _carpool_size(self) -> int | None:
+    def _max_batch_size(self) -> Any:
         raise NotImplementedError
 
-    def _carpool_failed(self, keys: Iterable[Any]) -> None:
-        pass
+    def _expire_soon(self, batch: int) -> None:
+        # The originals collect keys for two turns of the loop, and resolvers rely on it. The
+        # second turn is the first of the task that will run the batch.
+        self.loop.call_soon(self._start_collecting, batch, context=contextvars.Context())
+
+    def _start_collecting(self, batch: int) -> None:
+        self._spawn(self._collect(batch))
+
+    async def _collect(self, batch: int) -> None:
+        try:
+            await pause()
+        except asyncio.CancelledError:
+            self._tasks().discard(asyncio.current_task())
+            for waiting in self.take_all():
+                waiting.cancel()
+            raise
+        task = asyncio.current_task()
+        self._make_due(batch)
+        self._size_batches()
+        run = self._claim()
+        if self.has_due:
+            super()._fill_places()
+        self.resize(sys.maxsize)
+        if run is None:
+            self._tasks().discard(task)
+        else:
+            run.handle = task
+            await self._serve(run, paused=False)
+
+    def _fill_places(self) -> None:
+        self._size_batches()
+        super()._fill_places()
+        self.resize(sys.maxsize)
+
+    def _size_batches(self) -> None:
+        """As in the originals, keys are cut into batches only as they leave. Until then they can
+        be primed, and the size can change. Zero means no limit, as None does.
+        """
+        if not (size := self._max_batch_size()):
+            return
+        try:
+            self.resize(math.ceil(min(max(size, 1), sys.maxsize)))
+        except (TypeError, ValueError):
+            while (batch := self.take()) is not None:
+                self._reject(batch, wrong_type("max_batch_size", "a number or None", size))
+
+
+# Loaders are made for every request, and most have no options.
+@functools.lru_cache(maxsize=1024)
+def _usual_settings(name: str, cancel_abandoned: bool) -> Settings:
+    return _settings(name=name, cancel_abandoned=cancel_abandoned)
+
+
+def _settings(max_wait: Duration = 0, **options: Any) -> Settings:
+    if unknown := options.keys() - LoaderOptions.__annotations__:
+        raise TypeError(f"DataLoader() got an unexpected keyword argument {min(unknown)!r}")
+    return Settings(list, False, max_size=sys.maxsize, max_wait=max_wait, **options)
+
+
+class LoaderBatcher(Batcher[Any, Any]):
+    """Has no `key`, since the cache deduplicates. Only a busy lane keeps the loader alive, so a
+    request's loaders and their caches are freed with it, not by the garbage collector.
+    """
+
+    load_cached: Callable[..., asyncio.Future[Any]] = vars(BatcherCore)["_load_cached"]
+
+    def __init__(
+        self,
+        loader: BaseLoader,
+        kind: type[LoaderLane],
+        name: str,
+        cancel_abandoned: bool,
+        options: LoaderOptions,
+    ) -> None:
+        self._loader = weakref.ref(loader)
+        self._kind = kind
+        if options:
+            given: dict[str, Any] = {"cancel_abandoned": cancel_abandoned, **options}
+            settings = _settings(**given | {"name": options.get("name") or name})
+        else:
+            settings = _usual_settings(name, cancel_abandoned)
+        self._settings = settings
+        self._context = settings.batch_context()
+
+    def waiting(self) -> list[tuple[Any, asyncio.Future[Any]]]:
+        """Each key that has not left yet, with its load."""
+        return [each for lane in self._lanes() for each in lane.waiting()]
+
+    def _own_future(self, cached: asyncio.Future[_T]) -> asyncio.Future[_T] | None:
+        """A caller's future of a cached one that is not a load: a primed one, or the user's own."""
+        loop = self._owner().loop
+        if not is_usable(cached, loop):
+            return None
+        if not cached.done():
+            return asyncio.shield(cached)
+        if cached.get_loop() is loop:
+            return cached
+        # It belongs to an earlier loop, which `asyncio.gather` would refuse.
+        error = cached.exception()
+        return finished(loop, cached.result() if error is None else error, error is not None)
+
+    def _owner(self) -> BaseLoader:
+        loader = self._loader()
+        assert loader is not None, "only the loader loads"
+        return loader
+
+    def _lane_for(self, loop: asyncio.AbstractEventLoop | None) -> LoopLane:
+        loader = self._owner()
+        if loop is None:
+            # A loader may be given keys before its loop runs.
+            loop = loader.loop
+            if lanes := [lane for lane in self._lanes() if lane.loop is loop]:
+                return lanes[0]  # type: ignore[no-any-return]
+        lane = self._new_lane(self._kind, loop, MethodType(self._kind.fetch, loader))
+        lane.loader = loader
+        return lane
 
 
 def is_usable(cached: asyncio.Future[Any], loop: asyncio.AbstractEventLoop) -> bool:
     """A future that waits on another loop may never end, so its key is loaded again."""
     return not cached.cancelled() if cached.done() else cached.get_loop() is loop
-
-
-def own_future(cached: asyncio.Future[_T], loop: asyncio.AbstractEventLoop) -> asyncio.Future[_T]:
-    """`follow`, for a cached future that is not a load: a primed one, or the user's own."""
-    if not cached.done():
-        return asyncio.shield(cached)
-    if cached.get_loop() is loop:
-        return cached
-    # It belongs to an earlier loop, which `asyncio.gather` would refuse.
-    error = cached.exception()
-    return finished(loop, cached.result() if error is None else error, error is not None)
 
 
 def finished(
@@ -94,76 +217,3 @@ def listed(values: Any) -> list[Any]:
             f"not {type(values).__name__}"
         )
     return list(values)
-
-
-def _size_of(loader: BaseLoader) -> int:
-    """Zero means no limit, as None does."""
-    size = loader._carpool_size() or sys.maxsize
-    try:
-        return math.ceil(min(max(size, 1), sys.maxsize))
-    except (TypeError, ValueError):
-        raise wrong_type("max_batch_size", "a number or None", size) from None
-
-
-class _LoaderLane(LoopLane):
-    loader: BaseLoader
-
-    def _expire_soon(self, batch: int) -> None:
-        # The originals collect keys for two turns of the loop, and resolvers rely on it.
-        self.loop.call_soon(super()._expire_soon, batch, context=contextvars.Context())
-
-    def _pump(self) -> None:
-        # As in the originals, keys are cut into batches only as they leave. Until then they can
-        # be primed, and the size can change.
-        try:
-            self.resize(_size_of(self.loader))
-        except TypeError as error:
-            while (batch := self.take()) is not None:
-                self._reject(batch, error)
-        super()._pump()
-        self.resize(sys.maxsize)
-
-    def _reject(self, batch: Batch, error: BaseException) -> None:
-        try:
-            self.loader._carpool_failed(batch.items)
-        finally:
-            super()._reject(batch, error)
-
-
-def _settings(lock: Lock | None) -> Settings:
-    return Settings(False, max_size=sys.maxsize, max_wait=0, lock=lock)
-
-
-# Loaders are made for every request, and most have no lock.
-_UNLOCKED = _settings(None)
-
-
-class _LoaderBatcher(Batcher[Any, Any]):
-    """Has no `key`, since the cache deduplicates. Only a busy lane keeps the loader alive, so a
-    request's loaders and their caches are freed with it, not by the garbage collector.
-    """
-
-    def __init__(self, loader: BaseLoader, lock: Lock | None) -> None:
-        self._loader = weakref.ref(loader)
-        self._settings = _UNLOCKED if lock is None else _settings(lock)
-        self._context = batch_context()
-
-    @property
-    def _run(self) -> Any:  # type: ignore[override]
-        return self._owner()._carpool_fetch
-
-    def _owner(self) -> BaseLoader:
-        loader = self._loader()
-        assert loader is not None, "only the loader loads"
-        return loader
-
-    def _lane_for(self, loop: asyncio.AbstractEventLoop | None) -> LoopLane:
-        loader = self._owner()
-        if loop is None:
-            # A loader may be given keys before its loop runs.
-            loop = loader.loop
-            if lanes := [lane for lane in self._lanes() if lane.loop is loop]:
-                return lanes[0]  # type: ignore[no-any-return]
-        lane = self._adopt(_LoaderLane(self, self._settings, loop, None))
-        lane.loader = loader
-        return lane

@@ -6,18 +6,20 @@ import asyncio
 import inspect
 import sys
 from collections.abc import Callable, Coroutine, Iterable, MutableMapping
-from typing import Any, Generic, Self, TypeVar
+from typing import Any, Generic, Self, TypeVar, Unpack
 
 from carpool._core.options import is_kind
-from carpool._native import follow, identity
+from carpool._native import Batch, identity
+from carpool.batching._settings import name_of
 from carpool.compat._loader import (
     BaseLoader,
-    Lock,
+    LoaderBatcher,
+    LoaderLane,
+    LoaderOptions,
     finished,
     gathered,
     is_usable,
     listed,
-    own_future,
 )
 
 __all__ = ["DataLoader"]
@@ -29,11 +31,30 @@ _Value = TypeVar("_Value")
 _is_async = (inspect if sys.version_info >= (3, 14) else asyncio).iscoroutinefunction
 
 
+class _Lane(LoaderLane):
+    @staticmethod
+    async def fetch(loader: Any, keys: list[Any]) -> list[Any]:
+        return listed(await loader.batch_load_fn(keys))
+
+    def _max_batch_size(self) -> Any:
+        return self.loader.max_batch_size if self.loader.batch else 1
+
+    def _reject(self, batch: Batch, error: BaseException) -> None:
+        """One key's error is cached. A whole batch's is not."""
+        try:
+            for key in batch.items():
+                self.loader.clear(key)
+        finally:
+            super()._reject(batch, error)
+
+
 class DataLoader(BaseLoader, Generic[_Key, _Value]):
     """Batches and caches loads. A subclass may give any argument as an attribute or method.
 
     Unlike the original, each caller has its own future, so cancelling one leaves the others
-    waiting. `lock` is an async context manager that is held around each batch.
+    waiting. Beyond the original's arguments it takes `max_wait`, `pipeline`, `lock`, `name`,
+    `context` and `cancel_abandoned`, which `carpool.Batcher` describes. Without `max_wait`, keys
+    are collected for two turns of the loop.
     """
 
     batch: bool = True
@@ -51,10 +72,9 @@ class DataLoader(BaseLoader, Generic[_Key, _Value]):
         get_cache_key: Callable[[_Key], Any] | None = None,
         cache_map: MutableMapping[Any, asyncio.Future[_Value]] | None = None,
         loop: asyncio.AbstractEventLoop | None = None,
-        *,
-        lock: Lock | None = None,
+        **options: Unpack[LoaderOptions],
     ) -> None:
-        super().__init__(loop, lock)
+        self._loop = loop
         if batch_load_fn is not None:
             self.batch_load_fn = batch_load_fn
         if batch is not None:
@@ -65,11 +85,13 @@ class DataLoader(BaseLoader, Generic[_Key, _Value]):
             self.cache = cache
         if get_cache_key is not None or not hasattr(self, "get_cache_key"):
             self.get_cache_key = get_cache_key or identity
-        if not is_kind(_is_async, self.batch_load_fn):
+        if not (_is_async(self.batch_load_fn) or is_kind(_is_async, self.batch_load_fn)):
             # The type that the original raises.
             raise AssertionError(
                 f"batch_load_fn must be coroutine function (async def), not {self.batch_load_fn!r}"
             )
+        name = type(self).__name__ if batch_load_fn is None else name_of(batch_load_fn)
+        self._carpool = LoaderBatcher(self, _Lane, name, False, options)
         self._cache = {} if cache_map is None else cache_map
 
     def load(self, key: _Key) -> asyncio.Future[_Value]:
@@ -78,14 +100,7 @@ class DataLoader(BaseLoader, Generic[_Key, _Value]):
             raise TypeError("load() must be called with a key, not None")
         if not self.cache:
             return self._carpool.load(key)
-        cache_key = self.get_cache_key(key)
-        cached = self._cache.get(cache_key)
-        if cached is not None and (own := follow(cached)) is not None:
-            return own
-        if cached is not None and is_usable(cached, self.loop):
-            return own_future(cached, self.loop)
-        self._cache[cache_key] = shared = self._carpool._lead(key)
-        return follow(shared) or shared
+        return self._carpool.load_cached(key, self.get_cache_key(key), self._cache)
 
     def load_many(self, keys: Iterable[_Key]) -> asyncio.Future[list[_Value]]:
         """A future of the values for `keys`, in the same order."""
@@ -109,14 +124,3 @@ class DataLoader(BaseLoader, Generic[_Key, _Value]):
         if cache_key not in self._cache or not is_usable(self._cache[cache_key], self.loop):
             self._cache[cache_key] = finished(self.loop, value, isinstance(value, Exception))
         return self
-
-    async def _carpool_fetch(self, keys: list[Any]) -> list[Any]:
-        return listed(await self.batch_load_fn(keys))
-
-    def _carpool_size(self) -> int | None:
-        return self.max_batch_size if self.batch else 1
-
-    def _carpool_failed(self, keys: Iterable[Any]) -> None:
-        """One key's error is cached. A whole batch's is not."""
-        for key in keys:
-            self.clear(key)

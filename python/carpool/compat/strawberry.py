@@ -6,17 +6,19 @@ import abc
 import asyncio
 import sys
 from collections.abc import Awaitable, Callable, Hashable, Iterable, Mapping, Sequence
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, TypeVar, Unpack
 
-from carpool._native import follow, identity
+from carpool._native import identity
+from carpool.batching._settings import name_of
 from carpool.compat._loader import (
     BaseLoader,
-    Lock,
+    LoaderBatcher,
+    LoaderLane,
+    LoaderOptions,
     finished,
     gathered,
     is_usable,
     listed,
-    own_future,
 )
 
 __all__ = ["AbstractCache", "DataLoader", "DefaultCache"]
@@ -65,10 +67,38 @@ class DefaultCache(AbstractCache[_Key, _Value]):
         self.cache_map.clear()
 
 
+class _AsMapping:
+    """Any other cache, as native code asks for it."""
+
+    def __init__(self, cache: AbstractCache[Any, Any]) -> None:
+        self._cache = cache
+        self.get = cache.get
+
+    def __setitem__(self, key: object, value: asyncio.Future[Any]) -> None:
+        self._cache.set(key, value)
+
+
+class _Lane(LoaderLane):
+    @staticmethod
+    async def fetch(loader: Any, keys: list[Any]) -> list[Any]:
+        count = len(keys)
+        values = listed(await loader.load_fn(keys))
+        # Code that catches Strawberry's error for this has imported it.
+        if len(values) != count and (errors := sys.modules.get("strawberry.exceptions")):
+            raise errors.WrongNumberOfResultsReturned(expected=count, received=len(values))
+        return values
+
+    def _max_batch_size(self) -> Any:
+        return self.loader.max_batch_size
+
+
 class DataLoader(BaseLoader, Generic[_Key, _Value]):
     """Batches and caches loads. Errors are cached too, until they are cleared.
 
-    `lock` is an async context manager that is held around each batch.
+    Beyond the original's arguments it takes `max_wait`, `pipeline`, `lock`, `name`, `context` and
+    `cancel_abandoned`, which `carpool.Batcher` describes. Without `max_wait`, keys are collected
+    for two turns of the loop. As in the original, a batch whose callers have all left is
+    cancelled, unless `cancel_abandoned` is False.
     """
 
     cache: bool = False
@@ -82,10 +112,10 @@ class DataLoader(BaseLoader, Generic[_Key, _Value]):
         loop: asyncio.AbstractEventLoop | None = None,
         cache_map: AbstractCache[_Key, _Value] | None = None,
         cache_key_fn: Callable[[_Key], Hashable] | None = None,
-        *,
-        lock: Lock | None = None,
+        **options: Unpack[LoaderOptions],
     ) -> None:
-        super().__init__(loop, lock)
+        self._loop = loop
+        self._carpool = LoaderBatcher(self, _Lane, name_of(load_fn), True, options)
         self.load_fn = load_fn
         self.max_batch_size = max_batch_size
         self.cache = cache
@@ -96,18 +126,10 @@ class DataLoader(BaseLoader, Generic[_Key, _Value]):
         """A future of the value for `key`, from the cache or from the next batch."""
         if not self.cache:
             return self._carpool.load(key)
-        cached = self.cache_map.get(key)
-        if cached is not None and (own := follow(cached)) is not None:
-            return own
-        if cached is not None and is_usable(cached, self.loop):
-            return own_future(cached, self.loop)
-        shared = self._carpool._lead(key)
-        try:
-            self.cache_map.set(key, shared)
-        except BaseException:
-            shared.cancel()
-            raise
-        return follow(shared) or shared
+        cache = self.cache_map
+        if type(cache) is DefaultCache:
+            return self._carpool.load_cached(key, cache.cache_key_fn(key), cache.cache_map)
+        return self._carpool.load_cached(key, key, _AsMapping(cache))
 
     def load_many(self, keys: Iterable[_Key]) -> Awaitable[list[_Value]]:
         """A future of the values for `keys`, in the same order."""
@@ -139,7 +161,7 @@ class DataLoader(BaseLoader, Generic[_Key, _Value]):
             cached = self.cache_map.get(key)
             if force or cached is None or not is_usable(cached, self.loop):
                 self.cache_map.set(key, finished(self.loop, value))
-        waiting = [each for lane in self._carpool._lanes() for each in lane.waiting()]
+        waiting = self._carpool.waiting()
         if not waiting or not data:
             return
         cache_key = (self.cache and getattr(self.cache_map, "cache_key_fn", None)) or identity
@@ -149,14 +171,3 @@ class DataLoader(BaseLoader, Generic[_Key, _Value]):
         for key, load in waiting:
             if cache_key(key) in primed:
                 load.set_result(primed[cache_key(key)])
-
-    async def _carpool_fetch(self, keys: list[Any]) -> list[Any]:
-        count = len(keys)
-        values = listed(await self.load_fn(keys))
-        # Code that catches Strawberry's error for this has imported it.
-        if len(values) != count and (errors := sys.modules.get("strawberry.exceptions")):
-            raise errors.WrongNumberOfResultsReturned(expected=count, received=len(values))
-        return values
-
-    def _carpool_size(self) -> int | None:
-        return self.max_batch_size

@@ -10,9 +10,9 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
-from carpool._core.clock import Clock, call_on, fire
+from carpool._core.clock import Clock, Waitable, call_on, fire
 from carpool._core.durations import Duration, to_seconds
-from carpool._native import Timers
+from carpool._native import Timers, running_loop
 
 _T = TypeVar("_T")
 
@@ -78,12 +78,12 @@ class FakeClock(Clock):
 
     def _pass_to(self, end: int) -> Iterator[None]:
         """Move time to `end`, pausing after each timer."""
-        here = asyncio._get_running_loop()
+        here = running_loop()
         wheels = [self._blocking] if here is None else [self._blocking, self.timers(here)]
         while due := [
             (moment, place)
             for place, wheel in enumerate(wheels)
-            if (moment := wheel._next_ns()) is not None and moment <= end
+            if (moment := wheel.next_ns()) is not None and moment <= end
         ]:
             moment, place = min(due)
             self._move_to(moment)
@@ -104,7 +104,7 @@ class FakeClock(Clock):
     def thread_timers(self) -> Timers:
         return self._blocking
 
-    def wait_sync(self, event: threading.Event, seconds: float) -> bool:
+    def wait_sync(self, event: Waitable, seconds: float) -> bool:
         timers = self._pass_to(self._after(seconds))
         return event.is_set() or any(event.is_set() for _ in timers)
 

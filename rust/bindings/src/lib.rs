@@ -1,38 +1,32 @@
 //! `carpool._native`: PyO3 classes over `carpool-core`.
+//!
+//! No module is in an import cycle. Where a class's methods need modules that need the class, its
+//! data has one file and its `#[pymethods]` another.
+#![deny(unsafe_code)]
 
-mod admission;
-mod batch;
 mod batcher;
-mod caller;
-mod context;
-mod entry;
-mod few;
-mod future;
-mod gathering;
-mod keys;
-mod lane;
+#[allow(unsafe_code)]
+mod cpython;
 mod load;
-mod lock;
-mod outcome;
-mod running;
-mod shortcuts;
 mod sizer;
 mod timers;
-mod wake;
 
 use pyo3::prelude::*;
 
 #[pymodule]
 mod _native {
     #[pymodule_export]
-    use crate::{
-        batch::Batch, batcher::BatcherCore, caller::wire, entry::identity, lane::Lane, load::Load,
-        load::sharing::follow, load::sharing::gather, running::running_loop, sizer::Sizer,
-        timers::Timers,
+    use crate::batcher::{
+        batch::Batch, caller::observe, caller::wire, lane::Lane, nesting::blockers,
+        options::Options, options::identity, shared::BatcherCore,
     };
+    #[pymodule_export]
+    use crate::load::{future::error_of, sharing::gather, state::Load, waits::Waits};
+    #[pymodule_export]
+    use crate::{cpython::asyncio::running_loop, sizer::Sizer, timers::Timers};
 
     #[pymodule_init]
     fn init(py: pyo3::Python<'_>) {
-        crate::shortcuts::install_send(py);
+        crate::cpython::slots::install::<Load>(py);
     }
 }

@@ -9,7 +9,7 @@ use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::{PyTraverseError, PyVisit, intern};
 
-use crate::lock::Lock;
+use crate::cpython::lock::Lock;
 
 /// A selector rounds its wait up to a whole millisecond, so a coarser tick would turn 5 ms into 6.
 const TICK_NS: u64 = 1_000;
@@ -17,7 +17,7 @@ const TICK_NS: u64 = 1_000;
 #[derive(Default)]
 struct State {
     wheel: Wheel<(Py<PyAny>, Py<PyAny>)>,
-    /// The tick for which the subclass has promised to call `_fire`.
+    /// The tick for which the subclass has promised to call `fire`.
     armed: Option<u64>,
     starts: u64,
 }
@@ -32,7 +32,7 @@ pub struct Timers {
 }
 
 /// The cast saturates: a negative time is zero, and an infinite one outlasts the process.
-fn nanoseconds(seconds: f64) -> PyResult<u64> {
+pub fn nanoseconds(seconds: f64) -> PyResult<u64> {
     if seconds.is_nan() {
         return Err(PyValueError::new_err("a timer's time must not be NaN"));
     }
@@ -40,7 +40,8 @@ fn nanoseconds(seconds: f64) -> PyResult<u64> {
 }
 
 impl Timers {
-    fn insert(
+    /// If the subclass fails to arm itself, no timer is left, and the next one asks it again.
+    pub fn insert(
         slf: &Bound<'_, Self>,
         deadline_ns: u64,
         call: (Py<PyAny>, Py<PyAny>),
@@ -52,13 +53,15 @@ impl Timers {
         if state.armed.is_none_or(|armed| deadline < armed) {
             state.armed = Some(deadline);
             drop(state);
-            slf.call_method0(intern!(slf.py(), "_arm"))?;
+            if let Err(error) = slf.call_method0(intern!(slf.py(), "_arm")) {
+                let mut state = slf.get().state.locked();
+                state.armed = None;
+                let _timer = state.wheel.remove(id);
+                drop(state);
+                return Err(error);
+            }
         }
         Ok(id)
-    }
-
-    fn now(&self, py: Python<'_>) -> PyResult<u64> {
-        self.now_ns.bind(py).call0()?.extract()
     }
 }
 
@@ -70,6 +73,10 @@ impl Timers {
         Self { now_ns, state: Mutex::default(), watching: AtomicBool::new(false) }
     }
 
+    pub fn now_ns(&self, py: Python<'_>) -> PyResult<u64> {
+        self.now_ns.bind(py).call0()?.extract()
+    }
+
     /// Calls `callback(argument)` after `delay` seconds. Returns the id to `stop` it by.
     #[pyo3(signature = (delay, callback, argument, /))]
     pub fn start(
@@ -78,7 +85,7 @@ impl Timers {
         callback: Py<PyAny>,
         argument: Py<PyAny>,
     ) -> PyResult<Id> {
-        let deadline_ns = slf.get().now(slf.py())?.saturating_add(nanoseconds(delay)?);
+        let deadline_ns = slf.get().now_ns(slf.py())?.saturating_add(nanoseconds(delay)?);
         Self::insert(slf, deadline_ns, (callback, argument))
     }
 
@@ -110,8 +117,8 @@ impl Timers {
 
     /// Fires due timers in order, `most` of them at most. A callback's error is passed on.
     #[pyo3(signature = (most = usize::MAX, /))]
-    fn _fire(&self, py: Python<'_>, most: usize) -> PyResult<()> {
-        let now = self.now(py)? / TICK_NS;
+    fn fire(&self, py: Python<'_>, most: usize) -> PyResult<()> {
+        let now = self.now_ns(py)? / TICK_NS;
         for _ in 0..most {
             let Some((callback, argument)) = self.state.locked().wheel.pop_due(now) else { break };
             callback.bind(py).call1((argument,))?;
@@ -119,8 +126,8 @@ impl Timers {
         Ok(())
     }
 
-    /// The time, in nanoseconds, at which the caller must next call `_fire`.
-    fn _next_ns(&self) -> Option<u64> {
+    /// The time, in nanoseconds, at which the caller must next call `fire`.
+    fn next_ns(&self) -> Option<u64> {
         let mut state = self.state.locked();
         state.armed = state.wheel.next_deadline();
         state.armed.map(|tick| tick.saturating_mul(TICK_NS))

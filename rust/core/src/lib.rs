@@ -1,6 +1,7 @@
 //! The algorithms behind carpool. Nothing here knows Python or reads a clock.
 #![forbid(unsafe_code)]
 
+pub mod caps;
 pub mod list;
 pub mod queue;
 pub mod sizer;

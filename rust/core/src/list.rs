@@ -70,6 +70,12 @@ impl<T> Arena<T> {
         self.0.iter().map(|(index, node)| (index as Index, &node.value))
     }
 
+    /// The elements of one list, in order.
+    pub fn walk(&self, list: List) -> impl Iterator<Item = &T> {
+        let node = |index: Index| self.0.get(index as usize);
+        std::iter::successors(node(list.first), move |each| node(each.next)).map(|each| &each.value)
+    }
+
     #[inline(always)]
     pub fn push(&mut self, list: &mut List, value: T) -> Index {
         let index = self.0.insert(Node { value, previous: list.last, next: END }) as Index;

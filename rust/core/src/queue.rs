@@ -7,24 +7,9 @@
 //! The partition keys `P`, items `T` and waiters `W` are opaque. They are never compared or
 //! dropped here: whatever leaves the queue is handed back.
 
+use crate::caps::{Caps, Fill};
 use crate::list::{self, Arena, Id, Index, List};
 use crate::slots::SlotMap;
-
-#[derive(Clone, Copy)]
-pub struct Caps {
-    pub size: usize,
-    pub weight: f64,
-    /// Whether `size` changes over time, so that batches cut earlier may now be joined.
-    pub adaptive: bool,
-}
-
-impl Caps {
-    /// An empty batch takes any item, which is how one heavier than the cap travels alone.
-    #[inline]
-    fn has_room(&self, size: usize, weight: f64, extra: f64) -> bool {
-        size == 0 || (size < self.size && weight + extra <= self.weight)
-    }
-}
 
 struct Partition<P> {
     key: P,
@@ -35,8 +20,9 @@ struct Batch {
     serial: u32,
     partition: Index,
     slots: List,
-    size: usize,
-    weight: f64,
+    fill: Fill,
+    /// Whether its heaviest item may have gone since `fill` was counted.
+    lightened: bool,
     timer: Option<Id>,
     /// Its place in the line of due batches.
     due: Option<Index>,
@@ -185,25 +171,19 @@ impl<P, T, W> Queue<P, T, W> {
         caps: Caps,
     ) -> Added {
         let mut made_due = false;
-        let index = match self.partitions[partition].batches.last() {
-            Some(last)
-                if caps.has_room(self.batches[last].size, self.batches[last].weight, weight) =>
-            {
-                last
-            }
-            last => {
-                made_due = last.is_some_and(|last| self.make_due(last));
-                self.open_batch(partition)
-            }
-        };
+        let last = self.partitions[partition].batches.last();
+        let roomy = last.filter(|&last| caps.has_room(self.fill(last, caps), weight));
+        let index = roomy.unwrap_or_else(|| {
+            made_due = last.is_some_and(|last| self.make_due(last));
+            self.open_batch(partition)
+        });
         let batch = &mut self.batches[index];
         let slot = Slot { item, weight, batch: index, waiters: List::default() };
         let slot =
             self.slots.push(&mut batch.slots, hash.map(|hash| within(partition, hash)), slot);
-        batch.size += 1;
-        batch.weight += weight;
-        let full = batch.size >= caps.size || batch.weight >= caps.weight;
-        let opened = (batch.size == 1 && !full).then(|| list::id(index, batch.serial));
+        batch.fill = batch.fill.with(weight);
+        let full = caps.is_full(batch.fill);
+        let opened = (batch.fill.size == 1 && !full).then(|| list::id(index, batch.serial));
         made_due |= full && self.make_due(index);
         Added { ticket: self.join(slot, waiter), opened, made_due }
     }
@@ -273,24 +253,24 @@ impl<P, T, W> Queue<P, T, W> {
 
     /// Cuts by the caps of this moment. What no longer fits stays behind, and is still due.
     fn depart(&mut self, mut index: Index, caps: Caps) -> Departure<P, T, W> {
-        let Batch { size, partition, .. } = self.batches[index];
+        let Batch { fill: Fill { size, .. }, partition, .. } = self.batches[index];
         let leaving = size.min(caps.size);
         let (items, waiters) = (Vec::with_capacity(leaving), Vec::with_capacity(leaving));
         let mut left = Departure { items, waiters, partition: None };
         if self.batches.len() == 1 && size <= caps.size {
             self.slots.forget_keys();
         }
-        let mut weight = 0.0;
+        let mut fill = Fill::default();
         loop {
             while let Some(first) = self.batches[index].slots.first() {
-                if !caps.has_room(left.items.len(), weight, self.slots[first].weight) {
+                if !caps.has_room(fill, self.slots[first].weight) {
                     return left;
                 }
                 let mut slot = self.remove_slot(first);
                 while let Some(Waiter { waiter, .. }) = self.waiters.pop(&mut slot.waiters) {
                     left.waiters.push((left.items.len(), waiter));
                 }
-                weight += slot.weight;
+                fill = fill.with(slot.weight);
                 left.items.push((slot.item, slot.weight));
             }
             left.partition = self.remove_batch(index);
@@ -304,14 +284,24 @@ impl<P, T, W> Queue<P, T, W> {
         }
     }
 
+    /// Only padding depends on the heaviest item, so only then is it looked for again.
+    #[inline(always)]
+    fn fill(&mut self, index: Index, caps: Caps) -> Fill {
+        let batch = &mut self.batches[index];
+        if caps.padded && std::mem::take(&mut batch.lightened) {
+            batch.fill = self.slots.walk(batch.slots).map(|slot| slot.weight).collect();
+        }
+        batch.fill
+    }
+
     fn open_batch(&mut self, partition: Index) -> Index {
         self.serial = self.serial.wrapping_add(1);
         let batch = Batch {
             serial: self.serial,
             partition,
             slots: List::default(),
-            size: 0,
-            weight: 0.0,
+            fill: Fill::default(),
+            lightened: false,
             timer: None,
             due: None,
         };
@@ -332,8 +322,8 @@ impl<P, T, W> Queue<P, T, W> {
     fn remove_slot(&mut self, index: Index) -> Slot<T> {
         let batch = &mut self.batches[self.slots[index].batch];
         let slot = self.slots.remove(&mut batch.slots, index);
-        batch.size -= 1;
-        batch.weight -= slot.weight;
+        batch.lightened |= batch.fill.is_heaviest(slot.weight);
+        batch.fill = batch.fill.without(slot.weight);
         slot
     }
 

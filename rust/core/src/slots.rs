@@ -40,6 +40,11 @@ impl<T> SlotMap<T> {
         self.slots.iter().map(|(_, slot)| &slot.value)
     }
 
+    /// The values of one list, in order.
+    pub fn walk(&self, list: List) -> impl Iterator<Item = &T> {
+        self.slots.walk(list).map(|slot| &slot.value)
+    }
+
     pub fn reserve(&mut self, additional: usize) {
         self.slots.reserve(additional);
         self.table.reserve(additional, |&index| self.slots[index].hash);

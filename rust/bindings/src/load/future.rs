@@ -9,15 +9,15 @@ use pyo3::exceptions::asyncio::{CancelledError, InvalidStateError};
 use pyo3::exceptions::{PyBaseException, PyStopIteration};
 use pyo3::prelude::*;
 use pyo3::types::PyType;
-use pyo3::{PyTraverseError, PyVisit};
+use pyo3::{PyTraverseError, PyVisit, intern};
+use smallvec::SmallVec;
 
-use crate::context;
-use crate::few::Few;
-use crate::gathering;
-use crate::load::{Callback, Load};
-use crate::lock::Lock;
-use crate::outcome::{Failure, Outcome};
-use crate::wake;
+use crate::cpython::lock::Lock;
+use crate::cpython::slots::{Future, Step};
+use crate::cpython::{asyncio, context, trash};
+use crate::load::outcome::{Failure, Outcome};
+use crate::load::state::{Callback, Load};
+use crate::load::wake::{self, give_up};
 
 fn cancelled_error(message: Option<Py<PyAny>>) -> PyErr {
     message
@@ -28,20 +28,19 @@ fn not_done() -> PyErr {
     InvalidStateError::new_err("the load has no result yet")
 }
 
-pub enum Step {
-    Suspend,
-    Return(Py<PyAny>),
-    Raise,
+/// The error that a load failed with, if it did. Unlike `exception()`, this does not count as read.
+#[pyfunction]
+#[pyo3(signature = (load, /))]
+pub fn error_of(load: &Bound<'_, Load>) -> Option<Py<PyBaseException>> {
+    match &load.get().state.locked().outcome {
+        Some(Outcome::Failed(failure)) => Some(failure.error().clone_ref(load.py())),
+        _ => None,
+    }
 }
 
-impl Load {
-    fn peek(&self, py: Python<'_>) -> Option<Outcome> {
-        self.state.locked().outcome.as_ref().map(|outcome| outcome.clone_ref(py))
-    }
-
-    /// One step of `await`.
+impl Future for Load {
     #[inline]
-    pub fn step(&self, py: Python<'_>) -> Step {
+    fn step(&self, py: Python<'_>) -> Step {
         match &self.state.locked().outcome {
             Some(Outcome::Value(value)) => Step::Return(value.clone_ref(py)),
             Some(_) => Step::Raise,
@@ -52,15 +51,35 @@ impl Load {
         }
     }
 
-    /// What to raise for a load that has no value.
     #[cold]
-    pub fn error(&self, py: Python<'_>) -> PyErr {
+    fn error(&self, py: Python<'_>) -> PyErr {
         self.exception(py)
             .map_or_else(|error| error, |error| error.map_or_else(not_done, PyErr::from_value))
     }
 
+    /// Logs an error that nobody has read.
+    fn finalize(&self, py: Python<'_>) {
+        if !take(&mut self.state.locked().unread) {
+            return;
+        }
+        let Some(Outcome::Failed(failure)) = self.peek(py) else { return };
+        let Some(origin) = failure.origin() else { return };
+        // This may be running while another exception unwinds the stack.
+        let unwinding = PyErr::take(py);
+        let message = format!("a load's exception was never retrieved, in {}", origin.bind(py));
+        let error = failure.restored(py).map_or_else(|error| error, PyErr::from_value);
+        asyncio::report(py, self.event_loop.as_ref(), &message, error);
+        unwinding.into_iter().for_each(|error| error.restore(py));
+    }
+}
+
+impl Load {
+    fn peek(&self, py: Python<'_>) -> Option<Outcome> {
+        self.state.locked().outcome.as_ref().map(|outcome| outcome.clone_ref(py))
+    }
+
     fn force(slf: &Bound<'_, Self>, outcome: Outcome) -> PyResult<()> {
-        let set = Self::give_up(slf, outcome)?;
+        let set = give_up(slf, outcome)?;
         set.then_some(()).ok_or_else(|| InvalidStateError::new_err("the load has already ended"))
     }
 }
@@ -84,11 +103,11 @@ impl Load {
         }
     }
 
-    pub fn done(&self) -> bool {
+    fn done(&self) -> bool {
         self.state.locked().outcome.is_some()
     }
 
-    pub fn cancelled(&self) -> bool {
+    fn cancelled(&self) -> bool {
         matches!(self.state.locked().outcome, Some(Outcome::Cancelled(_)))
     }
 
@@ -103,7 +122,7 @@ impl Load {
 
     fn exception<'py>(&self, py: Python<'py>) -> PyResult<Option<Bound<'py, PyAny>>> {
         let mut state = self.state.locked();
-        state.unseen = false;
+        state.unread = false;
         let outcome = match &state.outcome {
             Some(Outcome::Value(_)) => return Ok(None),
             other => other.as_ref().map(|outcome| outcome.clone_ref(py)),
@@ -118,8 +137,8 @@ impl Load {
 
     #[pyo3(signature = (msg = None))]
     fn cancel(slf: &Bound<'_, Self>, msg: Option<Py<PyAny>>) -> PyResult<bool> {
-        slf.get().state.locked().unseen = false;
-        Self::give_up(slf, Outcome::Cancelled(msg))
+        slf.get().state.locked().unread = false;
+        give_up(slf, Outcome::Cancelled(msg))
     }
 
     #[pyo3(signature = (result, /))]
@@ -131,19 +150,17 @@ impl Load {
     fn set_exception(slf: &Bound<'_, Self>, exception: Bound<'_, PyAny>) -> PyResult<()> {
         let error =
             if exception.is_instance_of::<PyType>() { exception.call0()? } else { exception };
-        Self::force(slf, Outcome::Failed(Failure::new(error.cast()?)?))
+        let failure = Failure::new(error.cast()?)?.logged_as(intern!(slf.py(), "set_exception()"));
+        Self::force(slf, Outcome::Failed(failure))
     }
 
     /// A signal's callback, on any thread. Whoever aborts knows the reason, so it is not logged.
     #[pyo3(signature = (reason, /))]
     pub fn _abort(slf: &Bound<'_, Self>, reason: &Bound<'_, PyBaseException>) -> PyResult<()> {
-        if Self::give_up(slf, Outcome::Failed(Failure::new(reason)?))? {
-            slf.get().state.locked().unseen = false;
-        }
-        Ok(())
+        give_up(slf, Outcome::Failed(Failure::new(reason)?)).map(drop)
     }
 
-    pub fn get_loop(&self, py: Python<'_>) -> Option<Py<PyAny>> {
+    fn get_loop(&self, py: Python<'_>) -> Option<Py<PyAny>> {
         self.event_loop.as_ref().map(|event_loop| event_loop.clone_ref(py))
     }
 
@@ -155,9 +172,7 @@ impl Load {
     ) -> PyResult<()> {
         let (py, this) = (slf.py(), slf.get());
         let context = match context {
-            None if this.event_loop.is_some() && !gathering::is_callback(function.bind(py)) => {
-                Some(context::copy_current(py)?.unbind())
-            }
+            None if this.event_loop.is_some() => Some(context::copy_current(py)?.unbind()),
             given => given,
         };
         let mut state = this.state.locked();
@@ -166,9 +181,7 @@ impl Load {
             return Ok(());
         }
         drop(state);
-        let mut woken = wake::Woken::default();
-        woken.push(slf.clone().unbind());
-        woken.schedule(py, this.event_loop.as_ref())
+        wake::schedule(py, vec![slf.clone().unbind()])
     }
 
     #[pyo3(signature = (function, /))]
@@ -182,15 +195,10 @@ impl Load {
                 equal.push(each);
             }
         }
-        let (mut kept, mut removed) = (Few::default(), Vec::new());
         let mut state = self.state.locked();
-        take(&mut state.callbacks).for_each(|callback| {
-            if equal.iter().any(|each| each.is(&callback.function)) {
-                removed.push(callback);
-            } else {
-                kept.push(callback);
-            }
-        });
+        let (removed, kept): (SmallVec<_>, _) = take(&mut state.callbacks)
+            .into_iter()
+            .partition(|callback| equal.iter().any(|each| each.is(&callback.function)));
         state.callbacks = kept;
         drop(state);
         Ok(removed.len())
@@ -222,12 +230,6 @@ impl Load {
     #[getter]
     fn _source_traceback(&self) {}
 
-    /// The lane that still owes this load an answer.
-    #[getter]
-    fn _lane(&self, py: Python<'_>) -> Option<Py<crate::lane::Lane>> {
-        self.lane(py)
-    }
-
     fn __repr__(&self, py: Python<'_>) -> &'static str {
         match self.peek(py) {
             None => "<Load pending>",
@@ -249,18 +251,12 @@ impl Load {
 
 impl Drop for Load {
     fn drop(&mut self) {
-        if let Ok(state) = self.state.get_mut()
-            && state.unseen
-            && let (Some(Outcome::Failed(failure)), Some(event_loop)) =
-                (&state.outcome, &self.event_loop)
-        {
-            Python::try_attach(|py| {
-                // This may be running while another exception unwinds the stack.
-                let unwinding = PyErr::take(py);
-                let error = PyErr::from_value(failure.error().bind(py).clone().into_any());
-                wake::report(py, Some(event_loop), "a load's exception was never retrieved", error);
-                unwinding.into_iter().for_each(|error| error.restore(py));
-            });
+        if self.state.get_mut().is_ok_and(|state| state.unread) {
+            Python::try_attach(|py| self.finalize(py));
+        }
+        // A load's result, item or callback may hold another load, and so on without end.
+        if let Ok(state) = self.state.get_mut() {
+            trash::discard(take(state));
         }
     }
 }

@@ -2,6 +2,7 @@
 
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
+use pyo3::types::PyString;
 use pyo3::{PyTraverseError, PyVisit};
 
 /// Returns its argument. As `key=identity` it is recognised, and never called.
@@ -11,20 +12,41 @@ pub fn identity(item: Py<PyAny>) -> Py<PyAny> {
     item
 }
 
-/// Read from the attributes of the Python object that checked them.
+/// Read once from the attributes of the Python object that checked them.
 #[derive(FromPyObject)]
-pub struct Options {
+pub struct Settings {
+    pub name: Py<PyString>,
     pub max_size: usize,
     pub max_wait: f64,
     pub max_weight: Option<f64>,
     pub max_pending: Option<usize>,
+    pub max_queue_time: Option<f64>,
+    pub padded: bool,
     pub adaptive: bool,
     /// Whether there is a `max_concurrency`.
     pub capped: bool,
-    pub item_is_key: bool,
-    pub key: Option<Py<PyAny>>,
-    pub weight: Option<Py<PyAny>>,
-    pub partition: Option<Py<PyAny>>,
+    pub cancel_abandoned: bool,
+    item_is_key: bool,
+    key: Option<Py<PyAny>>,
+    weight: Option<Py<PyAny>>,
+    partition: Option<Py<PyAny>>,
+}
+
+#[pyclass(frozen, module = "carpool._native")]
+pub struct Options(pub Settings);
+
+#[pymethods]
+impl Options {
+    #[new]
+    #[pyo3(signature = (settings, /))]
+    fn new(settings: Settings) -> Self {
+        Self(settings)
+    }
+
+    fn __traverse__(&self, visit: PyVisit<'_>) -> Result<(), PyTraverseError> {
+        let Settings { key, weight, partition, .. } = &self.0;
+        [key, weight, partition].into_iter().try_for_each(|each| visit.call(each))
+    }
 }
 
 pub struct Item {
@@ -63,7 +85,7 @@ fn weigh(weight: Bound<'_, PyAny>) -> PyResult<f64> {
     }
 }
 
-impl Options {
+impl Settings {
     #[inline(always)]
     pub fn entry(&self, item: Bound<'_, PyAny>) -> PyResult<Entry> {
         let call = |function: &Py<PyAny>| function.bind(item.py()).call1((&item,));
@@ -89,9 +111,5 @@ impl Options {
             }
         };
         Ok(Entry { item: Item { value: item.unbind(), key }, hash, weight, partition })
-    }
-
-    pub fn traverse(&self, visit: PyVisit<'_>) -> Result<(), PyTraverseError> {
-        [&self.key, &self.weight, &self.partition].into_iter().try_for_each(|each| visit.call(each))
     }
 }

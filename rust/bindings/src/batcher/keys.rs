@@ -7,11 +7,10 @@ use std::collections::BTreeMap;
 
 use carpool_core::list::Index;
 use pyo3::prelude::*;
-
-use crate::few::Few;
+use smallvec::SmallVec;
 
 /// Keys with the right hash, still to be compared.
-pub struct Undecided(Few<Py<PyAny>>);
+pub struct Undecided(SmallVec<[Py<PyAny>; 1]>);
 
 /// What is known about one wanted key. It holds the keys it compared, so their addresses stay theirs.
 #[derive(Default)]
@@ -28,7 +27,7 @@ impl Search {
         wanted: &Bound<'_, PyAny>,
         candidates: impl Iterator<Item = (Index, &'a Py<PyAny>)>,
     ) -> Result<Option<Index>, Undecided> {
-        let mut undecided = Few::default();
+        let mut undecided = SmallVec::new();
         let mut found = None;
         for (index, key) in candidates {
             match self.verdict(wanted, key) {

@@ -2,12 +2,15 @@
 
 use pyo3::exceptions::{PyBaseException, PyRuntimeError, PyStopIteration};
 use pyo3::prelude::*;
+use pyo3::types::PyString;
 use pyo3::{PyTraverseError, PyVisit, intern};
 
 /// An exception with the traceback it had when it became an answer.
 pub struct Failure {
     error: Py<PyBaseException>,
     traceback: Py<PyAny>,
+    /// The name to log it under if nobody reads it. `None` for one that its maker knows about.
+    origin: Option<Py<PyString>>,
 }
 
 impl Failure {
@@ -21,7 +24,15 @@ impl Failure {
             error = wrapper.into_value(py).into_bound(py);
         }
         let traceback = error.getattr(intern!(py, "__traceback__"))?.unbind();
-        Ok(Self { error: error.unbind(), traceback })
+        Ok(Self { error: error.unbind(), traceback, origin: None })
+    }
+
+    pub fn logged_as(self, origin: &Bound<'_, PyString>) -> Self {
+        Self { origin: Some(origin.clone().unbind()), ..self }
+    }
+
+    pub fn origin(&self) -> Option<&Py<PyString>> {
+        self.origin.as_ref()
     }
 
     pub fn caught(py: Python<'_>, error: PyErr) -> PyResult<Self> {
@@ -29,7 +40,11 @@ impl Failure {
     }
 
     pub fn clone_ref(&self, py: Python<'_>) -> Self {
-        Self { error: self.error.clone_ref(py), traceback: self.traceback.clone_ref(py) }
+        Self {
+            error: self.error.clone_ref(py),
+            traceback: self.traceback.clone_ref(py),
+            origin: self.origin.as_ref().map(|origin| origin.clone_ref(py)),
+        }
     }
 
     pub fn error(&self) -> &Py<PyBaseException> {
@@ -52,15 +67,6 @@ pub enum Outcome {
 }
 
 impl Outcome {
-    /// An entry of a batch's results: an exception fails its item.
-    #[inline]
-    pub fn of(entry: Bound<'_, PyAny>) -> PyResult<Self> {
-        Ok(match entry.cast::<PyBaseException>() {
-            Ok(error) => Self::Failed(Failure::new(error)?),
-            Err(_) => Self::Value(entry.unbind()),
-        })
-    }
-
     #[inline]
     pub fn clone_ref(&self, py: Python<'_>) -> Self {
         match self {

@@ -1,10 +1,8 @@
 import concurrent.futures
 import contextvars
 import gc
-import os
-import subprocess
+import sqlite3
 import sys
-import textwrap
 import threading
 import traceback
 
@@ -14,13 +12,14 @@ from carpool import (
     AbortedError,
     BatcherClosedError,
     QueueFullError,
+    QueueTimeoutError,
     Signal,
     ThreadBatcher,
     current_context,
     identity,
 )
 from carpool.resilience import Pipeline, Retry, Timeout
-from carpool.testing import FakeClock
+from carpool.testing import FakeClock, inline
 
 
 def make(run=list, **options):
@@ -30,13 +29,6 @@ def make(run=list, **options):
 def in_threads(count, work):
     with concurrent.futures.ThreadPoolExecutor(count) as pool:
         return list(pool.map(work, range(count)))
-
-
-def script(source):
-    command = [sys.executable, "-W", "ignore", "-c", textwrap.dedent(source)]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=60)
-    assert (done.returncode, done.stderr) == (0, "")
-    return done.stdout.splitlines()
 
 
 @pytest.mark.parametrize("max_wait", [0, "1ms"])
@@ -175,7 +167,9 @@ def test_a_futures_callback_may_load():
 def test_the_callback_of_an_aborted_batch_may_load():
     results = []
     with make(lambda items: sys.exit() if 1 in items else items, max_wait="1h") as batcher:
-        batcher.submit(1).add_done_callback(lambda _: results.append(batcher.load(2, timeout=10)))
+        aborted = batcher.submit(1)
+        aborted.add_done_callback(lambda _: results.append(batcher.load(2, timeout=10)))
+    assert isinstance(aborted.exception(), AbortedError)
     assert results == [2]
 
 
@@ -203,69 +197,102 @@ def test_async_options_are_refused():
         make(lock=object())
 
 
-@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
-def test_a_forked_child_drops_what_it_inherits_and_works():
-    assert script("""
-        import os, sys, carpool
-        parent = os.getpid()
-        def run(items):
-            print("parent" if os.getpid() == parent else "child", items, flush=True)
-            return items
-        slow = carpool.ThreadBatcher(run, max_size=9, max_wait="1h")
-        fast = carpool.ThreadBatcher(run, max_size=9, max_wait="1ms")
-        fast.load("before")
-        slow.submit("inherited")
-        if os.fork() == 0:
-            fast.load("loaded")
-            slow.submit("at exit")
-            sys.exit()
-        assert os.wait()[1] == 0
-    """) == ["parent ['before']", "child ['loaded']", "child ['at exit']", "parent ['inherited']"]
+class Held:
+    """A bulk function that says when it has begun, and then waits to be let go."""
+
+    def __init__(self):
+        self.batches, self.begun, self.gate = [], threading.Semaphore(0), threading.Event()
+
+    def __call__(self, items):
+        self.batches.append(items)
+        self.signal = current_context().signal
+        self.begun.release()
+        assert self.gate.wait(60)
+        return items
 
 
-def test_exit_sends_what_is_waiting_even_if_the_batcher_is_gone():
-    assert script("""
-        import gc, carpool
-        carpool.ThreadBatcher(print, max_size=9, max_wait="1h", results=False).submit("last")
-        gc.collect()
-    """) == ["['last']"]
+def test_an_item_can_leave_while_its_batch_waits_for_the_lock():
+    class Lock:
+        def __enter__(self):
+            held.begun.release()
+            held.gate.wait(60)
+
+        def __exit__(self, *error):
+            pass
+
+    batches, held = [], Held()
+    with make(batches.append, results=False, max_size=2, max_wait="1h", lock=Lock()) as batcher:
+        gone, _ = batcher.submit("a"), batcher.submit("b")
+        held.begun.acquire()
+        gone.cancel()
+        held.gate.set()
+    assert batches == [["b"]]
 
 
-def test_exit_sends_what_its_batches_submit_to_other_batchers():
-    assert script("""
-        import carpool
-        def before(run):
-            batcher = carpool.ThreadBatcher(run, max_size=9, max_wait="1h", results=False)
-            return lambda items: batcher.submit(items[0])
-        before(before(before(print)))(["last"])
-    """) == ["['last']"]
+@pytest.mark.parametrize("cancel_abandoned", [False, True])
+def test_an_abandoned_batchs_signal_aborts_if_that_was_asked_for(cancel_abandoned):
+    options = {"max_size": 2, "max_wait": "1h", "cancel_abandoned": cancel_abandoned}
+    with make(held := Held(), **options) as batcher:
+        futures = [batcher.submit(1), batcher.submit(2)]
+        held.begun.acquire()
+        aborted = [(future.cancel(), held.signal.aborted)[1] for future in futures]
+        held.gate.set()
+    assert aborted == [False, cancel_abandoned]
 
 
-def test_exit_does_not_wait_for_ever():
-    assert script("""
-        import threading, carpool
-        carpool.batching._thread._EXIT_SECONDS = 0.05
-        stuck = lambda items: print("sent", flush=True) or threading.Event().wait()
-        carpool.ThreadBatcher(stuck, max_size=9, max_wait="1h").submit(1)
-    """) == ["sent"]
+def test_stale_and_timed_out_loads_are_never_sent():
+    clock = FakeClock()
+    with make(held := Held(), max_queue_time="1s", clock=clock) as batcher:
+        running = batcher.submit(1)
+        held.begun.acquire()
+        stale, impatient = batcher.submit(2), batcher.submit(3, timeout="10ms")
+        clock.advance_sync("600ms")
+        fresh = batcher.submit(4)
+        clock.advance_sync("400ms")
+        held.gate.set()
+    assert (running.result(), fresh.result(), held.batches) == (1, 4, [[1], [4]])
+    assert type(stale.exception()) is QueueTimeoutError
+    assert "within 0.01 s" in str(impatient.exception())
 
 
-def test_exit_is_clean_while_daemon_threads_are_loading():
-    source = """
-        import threading, carpool
-        carpool.batching._thread._EXIT_SECONDS = 0.05
-        busy = threading.Semaphore(0)
-        def key(item):
-            busy.release()
-            return sum(range(10_000))
-        batcher = carpool.ThreadBatcher(list, max_size=4, max_wait="1ms", key=key)
-        def work():
-            while True:
-                batcher.submit(1)
-        for _ in range(8):
-            threading.Thread(target=work, daemon=True).start()
-        for _ in range(200):
-            busy.acquire()
-        print("done")
-    """
-    assert [script(source) for _ in range(5)] == [["done"]] * 5
+def test_a_future_is_one_of_concurrent_futures():
+    with make(lambda items: [item or OSError() for item in items], max_wait="1h") as batcher:
+        good, bad = batcher.submit(1), batcher.submit(0)
+        with pytest.raises(TimeoutError):
+            good.result(0.001)
+        assert (good.done(), good.running(), good.cancelled()) == (False, False, False)
+        batcher.flush()
+        assert set(concurrent.futures.as_completed([good, bad], 60)) == {good, bad}
+    assert (good.result(), type(bad.exception()), good.cancel()) == (1, OSError, False)
+
+
+def test_an_error_that_nobody_reads_is_logged(caplog):
+    with make(lambda items: [OSError(item) for item in items], name="audit") as batcher:
+        batcher.submit("lost")
+        batcher.submit("read").exception()
+    gc.collect()
+    (record,) = caplog.records
+    assert (record.exc_info[1].args, record.getMessage()[-8:]) == (("lost",), "in audit")
+    caplog.clear()
+
+
+@pytest.mark.parametrize("lock", [None, threading.Lock()])
+def test_inline_batches_see_their_callers_uncommitted_rows(lock):
+    def exist(ids):
+        assert len(ids) <= 2
+        query = "SELECT count(*) FROM users WHERE id = ?"
+        found = [database.execute(query, [id]).fetchone() == (1,) for id in ids]
+        return [
+            batcher.load(-id) if id < 0 else known for id, known in zip(ids, found, strict=True)
+        ]
+
+    database = sqlite3.connect(":memory:")
+    database.execute("CREATE TABLE users AS SELECT 1 AS id")
+    with make(exist, max_size=2, max_wait="1h", lock=lock) as batcher:
+        with inline():
+            assert batcher.load_many([1, 2, -1]) == [True, False, True]
+            assert batcher.submit(1).result(0) is True
+        assert batcher.stats().items == 5
+        elsewhere = batcher.submit(1)
+    assert isinstance(elsewhere.exception(), sqlite3.ProgrammingError)
+    database.close()

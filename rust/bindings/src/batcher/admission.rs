@@ -1,0 +1,235 @@
+//! From the caller to a slot, with no Python bytecode on the way.
+
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+
+use carpool_core::list::Index;
+use carpool_core::queue::Added;
+use pyo3::exceptions::PyException;
+use pyo3::intern;
+use pyo3::prelude::*;
+use pyo3::types::{PyList, PyString};
+
+use crate::batcher::caller::{Caller, is_observed};
+use crate::batcher::lane::Lane;
+use crate::batcher::options::Entry;
+use crate::cpython::lock::Lock;
+use crate::load::outcome::{Failure, Outcome};
+use crate::load::state::{Load, State, Waiter};
+use crate::load::ties::Tie;
+use crate::load::wake::give_up;
+use crate::timers::{Timers, nanoseconds};
+
+#[inline]
+pub fn one<'py>(
+    lane: &Bound<'py, Lane>,
+    item: Bound<'py, PyAny>,
+    caller: &Caller<'py>,
+) -> PyResult<Bound<'py, Load>> {
+    if let Some(reason) = caller.aborted()? {
+        return refuse(lane, 1, Refusal::Aborted(reason));
+    }
+    let entry = match lane.get().settings().entry(item) {
+        Ok(entry) => entry,
+        Err(error) => return refuse(lane, 1, Refusal::Invalid(own_error(lane, error)?)),
+    };
+    let load = create(lane, State::one(Lane::source(lane)))?;
+    enqueue(lane, load, 1, caller, |load| {
+        let Some(added) = place(lane, load, 0, Ok(entry))? else { return Ok(()) };
+        keep_tickets(lane, load, &[added.ticket])?;
+        let timed = added.opened.map_or(Ok(()), |batch| Lane::set_deadline(lane, batch));
+        if added.made_due { Lane::pump(lane).and(timed) } else { timed }
+    })
+}
+
+/// User code sees every item before the first is queued, so that an error there queues none.
+pub fn many<'py>(
+    lane: &Bound<'py, Lane>,
+    items: &Bound<'py, PyAny>,
+    caller: &Caller<'py>,
+    return_exceptions: bool,
+) -> PyResult<Bound<'py, Load>> {
+    let (py, settings) = (lane.py(), lane.get().settings());
+    // One item past `max_pending` is enough to refuse them, however many more there are.
+    let most = settings.max_pending.map_or(usize::MAX, |most| most.saturating_add(1));
+    let mut entries =
+        Vec::with_capacity(items.cast::<PyList>().map_or(0, |all| all.len().min(most)));
+    let mut invalid = None;
+    for item in items.try_iter()?.take(most) {
+        entries.push(match settings.entry(item?) {
+            Ok(entry) => Ok(entry),
+            Err(error) => {
+                let failure = own_error(lane, error)?;
+                invalid.get_or_insert_with(|| failure.clone_ref(py));
+                Err(failure)
+            }
+        });
+    }
+    let count = entries.len();
+    if let Some(reason) = caller.aborted()? {
+        return refuse(lane, count, Refusal::Aborted(reason));
+    }
+    if let Some(failure) = invalid.filter(|_| !return_exceptions) {
+        return refuse(lane, count, Refusal::Invalid(failure));
+    }
+    if count == 0 {
+        return create(lane, State::ended(Outcome::Value(PyList::empty(py).into_any().unbind())));
+    }
+    let load = create(lane, State::many(Lane::source(lane), count, return_exceptions))?;
+    enqueue(lane, load, count, caller, |load| place_all(lane, load, entries))
+}
+
+#[inline(always)]
+fn create<'py>(lane: &Bound<'py, Lane>, state: State) -> PyResult<Bound<'py, Load>> {
+    let (py, this) = (lane.py(), lane.get());
+    let timed = this.settings().max_queue_time.is_some() || is_observed();
+    let since = timed.then(|| this.timers.get().now_ns(py)).transpose()?;
+    Load::create(py, this.event_loop.as_ref().map(|each| each.clone_ref(py)), since, state)
+}
+
+/// A caller who gets an exception, such as `KeyboardInterrupt`, has no load: so that is given up.
+#[inline(always)]
+fn enqueue<'py>(
+    lane: &Bound<'py, Lane>,
+    load: Bound<'py, Load>,
+    count: usize,
+    caller: &Caller<'py>,
+    place: impl FnOnce(&Bound<'py, Load>) -> PyResult<()>,
+) -> PyResult<Bound<'py, Load>> {
+    if !lane.get().reserve(count) {
+        return refuse(lane, count, Refusal::Full);
+    }
+    let queued = caller
+        .announce(&load, &load)
+        .and_then(|()| place(&load))
+        .and_then(|()| start_waiting(lane, &load, caller));
+    match queued {
+        Ok(()) => Ok(load),
+        Err(error) => give_up(&load, Outcome::Cancelled(None)).and(Err(error)),
+    }
+}
+
+#[inline(always)]
+fn start_waiting<'py>(
+    lane: &Bound<'py, Lane>,
+    load: &Bound<'py, Load>,
+    caller: &Caller<'py>,
+) -> PyResult<()> {
+    let (py, this) = (lane.py(), lane.get());
+    caller.obey(load)?;
+    if let Some(seconds) = caller.timeout {
+        let now = this.timers.get().now_ns(py)?;
+        start_timer(lane, load, intern!(py, "_timed_out"), now, seconds)?;
+    }
+    if let (Some(seconds), Some(since)) = (this.settings().max_queue_time, load.get().since) {
+        start_timer(lane, load, intern!(py, "_overdue"), since, seconds)?;
+    }
+    // Its batch may be able to leave only in the place of the batch that waits for it.
+    if caller.batch.is_some() && this.settings().capped {
+        lane.call_method0(intern!(py, "_queued_by_a_batch"))?;
+    }
+    // A load that got in while the batcher closes must not wait for its deadline.
+    if this.batcher.get().closed.load(SeqCst) { Lane::hurry(lane) } else { Ok(()) }
+}
+
+/// Calls the lane's `method` with `(load, seconds)` that long after `start`, unless the load ends.
+fn start_timer(
+    lane: &Bound<'_, Lane>,
+    load: &Bound<'_, Load>,
+    method: &Bound<'_, PyString>,
+    start: u64,
+    seconds: f64,
+) -> PyResult<()> {
+    let timers = lane.get().timers.bind(lane.py());
+    let argument = (load, seconds).into_pyobject(lane.py())?.into_any().unbind();
+    let deadline = start.saturating_add(nanoseconds(seconds)?);
+    let id = Timers::insert(timers, deadline, (lane.getattr(method)?.unbind(), argument))?;
+    Load::tie(load, Tie::Timer(timers.clone().unbind(), id))
+}
+
+/// Queues the entries as if they were loaded one after another: each batch leaves as it fills.
+fn place_all(
+    lane: &Bound<'_, Lane>,
+    load: &Bound<'_, Load>,
+    entries: Vec<Result<Entry, Failure>>,
+) -> PyResult<()> {
+    let (mut tickets, mut opened) = (Vec::with_capacity(entries.len()), Vec::new());
+    lane.get().make_room(entries.len());
+    let placed = entries.into_iter().enumerate().try_for_each(|(position, entry)| {
+        let Some(added) = place(lane, load, position, entry)? else { return Ok(()) };
+        tickets.push(added.ticket);
+        opened.extend(added.opened);
+        if added.made_due { Lane::pump(lane) } else { Ok(()) }
+    });
+    let mut result = keep_tickets(lane, load, &tickets).and(placed);
+    for batch in opened {
+        result = Lane::set_deadline(lane, batch).and(result);
+    }
+    result
+}
+
+/// Notes where the load waits, unless it has given up meanwhile: then it leaves those places.
+#[inline(always)]
+fn keep_tickets(lane: &Bound<'_, Lane>, load: &Bound<'_, Load>, tickets: &[Index]) -> PyResult<()> {
+    let mut state = load.get().state.locked();
+    if load.get().gave_up() {
+        drop(state);
+        return lane.get().remove(load, tickets).1;
+    }
+    match tickets {
+        &[ticket] => state.whereabouts.tickets.push(ticket),
+        _ => state.whereabouts.tickets.extend(tickets.iter().rev().copied()),
+    }
+    Ok(())
+}
+
+/// Queues one of a load's items, or answers it with its own error.
+#[inline(always)]
+fn place(
+    lane: &Bound<'_, Lane>,
+    load: &Bound<'_, Load>,
+    position: usize,
+    entry: Result<Entry, Failure>,
+) -> PyResult<Option<Added>> {
+    let py = lane.py();
+    let waiter = || Waiter { load: load.clone().unbind(), position };
+    let failure = match entry.map(|entry| lane.get().admit(py, entry, waiter())) {
+        Ok(Ok(added)) => return Ok(Some(added)),
+        Ok(Err(error)) => own_error(lane, error)?,
+        Err(failure) => failure,
+    };
+    lane.get().fail_all(py, [waiter()], &failure).map(|()| None)
+}
+
+/// An `Exception` from `key`, `weight`, `partition`, `__hash__` or `__eq__` is that load's own.
+/// Anything else, such as `KeyboardInterrupt`, is raised.
+#[cold]
+fn own_error(lane: &Bound<'_, Lane>, error: PyErr) -> PyResult<Failure> {
+    let py = lane.py();
+    if !error.is_instance_of::<PyException>(py) {
+        return Err(error);
+    }
+    lane.get().failure(error.into_value(py).bind(py))
+}
+
+enum Refusal {
+    Aborted(Failure),
+    Invalid(Failure),
+    Full,
+}
+
+/// A load that ends before it queues.
+#[cold]
+fn refuse<'py>(lane: &Bound<'py, Lane>, count: usize, why: Refusal) -> PyResult<Bound<'py, Load>> {
+    let counters = lane.get().counters();
+    let (failure, counter) = match why {
+        Refusal::Aborted(reason) => (reason, &counters.cancelled),
+        Refusal::Invalid(failure) => (failure, &counters.failed),
+        Refusal::Full => {
+            let error = lane.call_method1(intern!(lane.py(), "_refusal"), (count,))?;
+            (lane.get().failure(error.cast()?)?, &counters.failed)
+        }
+    };
+    counters.loads.fetch_add(count, Relaxed);
+    counter.fetch_add(count, Relaxed);
+    create(lane, State::ended(Outcome::Failed(failure)))
+}

@@ -1,0 +1,29 @@
+//! What all of a batcher's lanes share. `methods.rs` is its face to Python.
+
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
+
+use pyo3::prelude::*;
+use pyo3::types::PyWeakrefReference;
+
+#[derive(Default)]
+pub struct Counters {
+    pub loads: AtomicUsize,
+    pub batches: AtomicUsize,
+    pub items: AtomicUsize,
+    pub deduplicated: AtomicUsize,
+    pub cancelled: AtomicUsize,
+    pub failed: AtomicUsize,
+}
+
+/// The subclass makes the `_lane_for(loop)` that has none, and once it is closed raises from
+/// `_check_open()`.
+#[pyclass(frozen, subclass, generic, module = "carpool._native")]
+#[derive(Default)]
+pub struct BatcherCore {
+    pub counters: Counters,
+    pub closed: AtomicBool,
+    /// Each lane after the address of its loop, or its own if it has none. Held weakly: a lane
+    /// lives on its loop's timers and tasks, so it goes when it is idle or its loop goes.
+    pub lanes: Mutex<Vec<(usize, Py<PyWeakrefReference>)>>,
+}

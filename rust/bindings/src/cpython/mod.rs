@@ -1,0 +1,8 @@
+//! What the bindings need of CPython and PyO3 does not give. All `unsafe` code is here, and it
+//! uses only the documented C API.
+
+pub mod asyncio;
+pub mod context;
+pub mod lock;
+pub mod slots;
+pub mod trash;

@@ -1,0 +1,51 @@
+//! What a load holds only until it ends.
+
+use carpool_core::list::{Id, Index};
+use pyo3::prelude::*;
+use pyo3::types::PyDict;
+use pyo3::{PyTraverseError, PyVisit, intern};
+
+use crate::load::waits::Waits;
+use crate::timers::Timers;
+
+pub enum Tie {
+    /// A signal's callbacks, with the load among their keys, and the signal, to keep it alive.
+    Signal(Py<PyDict>, Py<PyAny>),
+    /// The running batch that made the load.
+    Maker(Py<Waits>, Index),
+    Timer(Py<Timers>, Id),
+    /// The caller's context variables, for observers.
+    Context(Py<PyAny>),
+}
+
+impl Tie {
+    pub fn undo(self, load: &Bound<'_, PyAny>) -> PyResult<()> {
+        let py = load.py();
+        match self {
+            Self::Signal(callbacks, _) => {
+                callbacks.bind(py).call_method1(intern!(py, "pop"), (load, py.None()))?;
+            }
+            Self::Maker(waits, index) => drop(waits.get().remove(index)),
+            Self::Timer(timers, id) => drop(Timers::stop(timers.bind(py), id)?),
+            Self::Context(_) => {}
+        }
+        Ok(())
+    }
+
+    pub fn maker(&self) -> Option<&Py<PyAny>> {
+        if let Self::Maker(waits, _) = self { Some(waits.as_any()) } else { None }
+    }
+
+    pub fn context(&self) -> Option<&Py<PyAny>> {
+        if let Self::Context(context) = self { Some(context) } else { None }
+    }
+
+    pub fn traverse(&self, visit: PyVisit<'_>) -> Result<(), PyTraverseError> {
+        match self {
+            Self::Signal(callbacks, signal) => visit.call(callbacks).and(visit.call(signal)),
+            Self::Maker(waits, _) => visit.call(waits),
+            Self::Timer(timers, _) => visit.call(timers),
+            Self::Context(context) => visit.call(context),
+        }
+    }
+}

@@ -1,0 +1,91 @@
+"""A `ThreadBatcher` when its process forks or ends."""
+
+import pytest
+
+from tests.batching.support import script
+
+
+@pytest.mark.posix
+def test_a_forked_child_drops_what_it_inherits_and_works():
+    assert script("""
+        import os, sys, carpool
+        parent = os.getpid()
+        def run(items):
+            print("parent" if os.getpid() == parent else "child", items, flush=True)
+            return items
+        slow = carpool.ThreadBatcher(run, max_size=9, max_wait="1h")
+        fast = carpool.ThreadBatcher(run, max_size=9, max_wait="1ms")
+        fast.load("before")
+        slow.submit("inherited")
+        if os.fork() == 0:
+            fast.load("loaded")
+            slow.submit("at exit")
+            sys.exit()
+        assert os.wait()[1] == 0
+    """) == ["parent ['before']", "child ['loaded']", "child ['at exit']", "parent ['inherited']"]
+
+
+def test_exit_sends_what_is_waiting_even_if_the_batcher_is_gone():
+    assert script("""
+        import gc, carpool
+        carpool.ThreadBatcher(print, max_size=9, max_wait="1h", results=False).submit("last")
+        gc.collect()
+    """) == ["['last']"]
+
+
+def test_exit_sends_what_its_batches_submit_to_other_batchers():
+    assert script("""
+        import carpool
+        def before(run):
+            batcher = carpool.ThreadBatcher(run, max_size=9, max_wait="1h", results=False)
+            return lambda items: batcher.submit(items[0])
+        before(before(before(print)))(["last"])
+    """) == ["['last']"]
+
+
+def test_exit_does_not_wait_for_ever():
+    assert script("""
+        import threading, carpool
+        carpool.batching._thread._EXIT_SECONDS = 0.05
+        stuck = lambda items: print("sent", flush=True) or threading.Event().wait()
+        carpool.ThreadBatcher(stuck, max_size=9, max_wait="1h").submit(1)
+    """) == ["sent"]
+
+
+def test_exit_is_clean_while_daemon_threads_are_loading():
+    source = """
+        import logging, threading, carpool
+        logging.getLogger("carpool").addFilter(lambda record: "could not send" not in record.msg)
+        carpool.batching._thread._EXIT_SECONDS = 0.05
+        busy = threading.Semaphore(0)
+        def key(item):
+            busy.release()
+            return sum(range(10_000))
+        batcher = carpool.ThreadBatcher(list, max_size=4, max_wait="1ms", key=key)
+        def work():
+            while True:
+                batcher.submit(1)
+        for _ in range(8):
+            threading.Thread(target=work, daemon=True).start()
+        for _ in range(200):
+            busy.acquire()
+        print("done")
+    """
+    assert [script(source) for _ in range(5)] == [["done"]] * 5
+
+
+def test_what_cannot_be_sent_before_exit_is_counted_and_its_futures_fail():
+    assert script("""
+        import logging, sys, threading, carpool
+        logging.basicConfig(stream=sys.stdout, format="%(message).58s")
+        carpool.batching._thread._EXIT_SECONDS = 0.05
+        stuck = threading.Event()
+        def save(items):
+            if items[0] == 30:
+                stuck.set()
+                threading.Event().wait()
+        batcher = carpool.ThreadBatcher(save, max_size=10, max_wait="1h", results=False)
+        futures = [batcher.submit(item) for item in range(100)]
+        futures[-1].add_done_callback(lambda future: print(repr(future.exception())[:18]))
+        stuck.wait()
+    """) == ["BatcherClosedError", "the batcher 'save' could not send 60 items before exit, an"]
