@@ -2,14 +2,11 @@ import os
 import re
 import signal
 import subprocess
-import sys
 
 import pytest
 
 from tests.cli.conftest import INCREMENT
 from tests.servers import free_port
-
-posix = pytest.mark.skipif(sys.platform == "win32", reason="needs signals and terminals")
 
 FAIL_AT_150 = """
 @migrations.define("fail", "items")
@@ -37,6 +34,22 @@ def test_a_failure_names_the_row_and_ends_the_series(carpool, app):
     assert "fail stopped at items.id = 150: AssertionError: not this one" in error
     assert re.findall(r'File ".*?(\w+\.py)"', error) == ["backfill.py"]
     assert app.column() == [1] * 300
+
+
+@pytest.mark.parametrize("patch", ["json.loads('{')", "{'n': 'text'}"])
+def test_a_traceback_has_no_frame_of_a_library(carpool, postgres, patch):
+    postgres.items(3)
+    carpool.write(f"import json\nmigrations.define('m', 'items')(lambda ctx, row: {patch})")
+    error = carpool("run", "backfill.py", "--db", postgres.url, exits=1).err
+    assert re.findall(r'File ".*?(\w+\.py)"', error) == ["backfill.py"] * ("json" in patch)
+    assert re.search(r"items.id = 1: .*\n0 rows are done", error, re.DOTALL)
+
+
+def test_a_name_that_looks_like_a_password_is_shown(carpool, app):
+    name = "reset_password=null"
+    carpool.write(INCREMENT.replace('"increment"', repr(name)))
+    assert f"{name}: done" in carpool("run", "backfill.py", name).out
+    assert carpool.json("status", "--db", "app.db")[0]["name"] == name
 
 
 def test_json_is_alone_on_standard_output(carpool, app):
@@ -72,13 +85,12 @@ def test_a_dry_run_shows_its_changes_and_writes_nothing(carpool, app):
         """,
     )
     out = carpool("run", "backfill.py", "--dry-run").out
-    assert "  patch items 1: n = 1\n" in out
+    assert "  patch items 1: n = 1 (was 0)\n" in out
     assert "and 80 more" in out
     assert out.count("skipped remote") == 1
     _, odd, _ = carpool.json("run", "backfill.py", "--dry-run")
-    assert odd["preview"] == [
-        {"action": "patch", "table": "items", "key": 1, "values": {"n": "inf"}}
-    ]
+    change = {"action": "patch", "table": "items", "key": 1, "values": {"n": "inf"}}
+    assert odd["preview"] == [change | {"before": {"id": 1, "n": 0}}]
     assert (app.column(), app.tables()) == ([0] * 300, {"items"})
 
 
@@ -91,7 +103,7 @@ def test_reset_cursor_and_a_fixed_size(carpool, app):
     assert app.column() == [2] * 100 + [3] * 200
 
 
-@posix
+@pytest.mark.posix
 @pytest.mark.parametrize("how", ["SIGINT", "SIGTERM", "cancel"])
 def test_stopping_leaves_a_run_that_resumes(carpool, app, how):
     with carpool.start(*STALLED) as runner:
@@ -108,7 +120,7 @@ def test_stopping_leaves_a_run_that_resumes(carpool, app, how):
     assert app.column() == [1] * 300
 
 
-@posix
+@pytest.mark.posix
 def test_a_second_ctrl_c_rolls_the_batch_back(carpool, app):
     carpool.write("""
         import asyncio
@@ -140,7 +152,7 @@ def test_a_second_runner_gives_way(carpool, app):
     assert app.column() == [1] * 100 + [0] * 200
 
 
-@posix
+@pytest.mark.posix
 def test_a_terminal_gets_a_bar(carpool, app):
     ours, theirs = os.openpty()
     carpool.environment |= {"TERM": "xterm", "COLUMNS": "80"}
@@ -192,7 +204,9 @@ def test_a_scheduler_gets_a_shard_for_each_worker(carpool, postgres, workers):
         (["run", "backfill.py", "--cursor", "x"], "is not a cursor"),
         (["run", "backfill.py", "--shards", "2"], "shards do not work on SQLite"),
         (["run", "backfill.py", "--db", "ap.db"], "'ap.db' does not exist"),
-        (["run", "backfill.py", "--db", "mysql://h/db"], "the scheme 'mysql'"),
+        (["run", "backfill.py", "--db", "oracle://h/db"], "the scheme 'oracle'"),
+        (["run", "backfill.py", "--max-time", "1 night"], "--max-time='1 night' is not a"),
+        (["run", "backfill.py", "--replica", "other.db"], "--replica needs --max-lag"),
         (["run", "backfill.py", "--state-schema", ""], "--state-schema must be"),
         (["run", "backfill.py", "--scheduler", "nope://x"], "unknown address scheme"),
         (["status"], "Pass --db URL, or set CARPOOL_DATABASE_URL"),

@@ -1,6 +1,8 @@
 import contextlib
 import itertools
 
+from carpool.migrations.stores._protocol import Mode
+from carpool.migrations.stores._registry import Address
 from tests.migrations.backends.base import Backend
 
 
@@ -39,6 +41,17 @@ class Mongo(Backend):
                 update = {"$inc": {"n": amount}}
                 self.database[table].update_one({"_id": key}, update, session=session)
             yield session
+
+    @contextlib.asynccontextmanager
+    async def transaction(self, time_limit=None):
+        """A store in a transaction, which commits if the block ends without an error."""
+        store = Address.of(self.url).store()
+        try:
+            await store.begin(Mode.OPTIMISTIC, time_limit)
+            yield store
+            await store.commit()
+        finally:
+            await store.close()
 
     def tables(self):
         return set(self.database.list_collection_names()) - {"system.profile", "system.views"}

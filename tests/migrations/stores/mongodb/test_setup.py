@@ -8,6 +8,7 @@ import pytest
 from carpool import CarpoolError
 from carpool.migrations import Migrations, Range
 from carpool.migrations._model.state import STATE_FIELDS
+from carpool.migrations.stores._mongodb import client as clients
 from tests.migrations.api.test_setup import refusal
 from tests.migrations.helpers import increment
 from tests.servers.mongodb import mongodb
@@ -27,6 +28,8 @@ def test_what_the_database_does_not_have(mongo):
         ({"columns": ["$rank"]}, "rejects"),
         ({"where": "rank > 1"}, "where must be a filter"),
         ({"where": {"rank": {"$above": 1}}}, r"unknown operator: \$above$"),
+        ({"verify": "rank > 1"}, "verify must be a filter"),
+        ({"verify": {"rank": {"$above": 1}}}, "unknown operator"),
         ({"where": {"rank": {1, 2}}}, "cannot encode"),
         ({"set": "n = 1"}, "set must be a pipeline or an update document"),
         ({"set": {"n": 1}}, "set must be a pipeline or an update document"),
@@ -72,6 +75,12 @@ def test_a_standalone_server():
         assert client.test.list_collection_names() == ["items"]
 
 
+def test_a_server_that_is_too_old(mongo, monkeypatch):
+    newest = mongo.client.admin.command("hello")["maxWireVersion"]
+    monkeypatch.setattr(clients, "_OLDEST_WIRE_VERSION", newest + 1)
+    refusal(mongo, r"too old: carpool needs MongoDB 5\.0")
+
+
 def test_a_replica_set_that_was_never_initiated():
     with mongodb("--replSet", "new", replica_set=False) as server:
         for options in "", "?directConnection=true":
@@ -102,7 +111,7 @@ def test_a_url_that_cannot_work_is_named_without_its_password(form, cause):
 
 
 def test_a_wrong_password(mongo):
-    with pytest.raises(CarpoolError, match=r"me:\*\*\*@.*Authentication failed$"):
+    with pytest.raises(ConnectionError, match=r"me:\*\*\*@.*Authentication failed$"):
         Migrations(mongo.url.replace("//", "//me:hunter2@")).status_sync()
 
 

@@ -1,18 +1,16 @@
 """MongoDB's transactions under conflicts, failures and crashes. Every migration is n = n + 1."""
 
 import asyncio
-import contextlib
 import itertools
 import json
 import threading
 
 import pytest
 from pymongo import WriteConcern
+from pymongo.errors import OperationFailure
 
 from carpool.migrations import Limits, Migrations, Range
-from carpool.migrations._engine.session import connected
 from carpool.migrations.stores._mongodb.store import MongoStore
-from carpool.migrations.stores._protocol import Mode
 from carpool.resilience import Retry
 from tests.migrations import backends
 from tests.migrations.engine.test_guarantees import counting, writing
@@ -177,28 +175,43 @@ async def test_a_frozen_runners_transaction_is_ended_and_a_slow_ones_is_not(eith
     mongo.index("items", "by_n", "n")
     migrations = counting(mongo.url)
     migrations.update("u", "items", set={"$set": {"u": 1}}, ranges=Range("by_n"), idempotent=True)
-    async with contextlib.AsyncExitStack() as stack:
-        for table, limit in ("items", 0.5), ("other", 60):
-            store = await stack.enter_async_context(connected(migrations._address(None)))
-            await store.begin(Mode.OPTIMISTIC, limit)
-            await (await store.table(table)).patch((1,), {"n": 100})
-        await migrations.run()
-        await store.commit()
+    with pytest.raises(OperationFailure, match="aborted"):
+        async with mongo.transaction(0.5) as frozen, mongo.transaction(60) as slow:
+            for store, table in (frozen, "items"), (slow, "other"):
+                await (await store.table(table)).patch_many([(1,)], [{"n": 100}])
+            await migrations.run()
     assert (mongo.column(), mongo.column(table="other")) == ([1] * 4, [100])
 
 
 async def test_a_cancelled_statement_leaves_no_transaction_open(mongo):
     mongo.items(2)
-    async with connected(Migrations(mongo.url)._address(None)) as store:
-        await store.begin(Mode.OPTIMISTIC, 60)
+    async with mongo.transaction(60) as store:
         items = await store.table("items")
-        await items.patch((1,), {"n": 1})
+        await items.patch_many([(1,)], [{"n": 1}])
         mongo.fail("update", blockConnection=True, blockTimeMS=5000)
         with pytest.raises(TimeoutError):
-            await asyncio.wait_for(items.patch((2,), {"n": 1}), 0.05)
+            await asyncio.wait_for(items.patch_many([(2,)], [{"n": 1}]), 0.05)
         await store.rollback()
         assert open_transactions(mongo) == 0
     assert mongo.column() == [0, 0]
+
+
+def test_a_password_that_is_changed_during_a_run(with_password, short_lease):
+    mongo, passwords = with_password, ["mine"]
+    mongo.items(8)
+
+    def rotate(status):
+        passwords.append(f"mine{status.batches}")
+        mongo.database.command("updateUser", "me", pwd=passwords[-1])
+        mongo.kill_connections()
+
+    options = {
+        "fixed_batch_size": 2,
+        "on_batch": lambda status: status.batches < 3 and rotate(status),
+    }
+    assert failure(counting(mongo.url), match="Authentication failed", **options).key is None
+    counting(lambda: mongo.url.replace("mine", passwords[-1])).run_sync(**options)
+    assert mongo.column() == [1] * 8
 
 
 def test_a_runner_that_dies_while_taking_the_lease(mongo, monkeypatch):

@@ -2,6 +2,7 @@
 
 import datetime
 import math
+import re
 import uuid
 from decimal import Decimal
 
@@ -79,6 +80,27 @@ def test_what_python_cannot_spell_survives_being_written_back(mongo, count, thro
     assert raw(mongo) == [document(key, 1) for key in range(count)]
 
 
+@pytest.mark.parametrize("through", ["row", "patch", "ctx"])
+@pytest.mark.parametrize("name", ["a.b", "$price"])
+def test_a_field_whose_name_reads_as_a_path_is_not_written_to_that_path(mongo, name, through):
+    mongo.create("items", [{"_id": 1, name: 1, "n": 0}])
+    migrations = Migrations(mongo.url)
+
+    def adding(amount):
+        async def fn(ctx, row):
+            patch = {name: row[name] + amount, "n": 1}
+            if through != "ctx":
+                return row | patch if through == "row" else patch
+            await ctx.patch("items", 1, patch)
+
+        return fn
+
+    migrations.define("same", "items")(adding(0))
+    migrations.define("changed", "items")(adding(1))
+    assert failure(migrations, match=re.escape(f"changes the field {name!r}")).key == 1
+    assert mongo.rows("items") == [{"_id": 1, name: 1, "n": 1}]
+
+
 @few_or_many
 def test_an_empty_timestamp_beside_the_patch_stays_empty(mongo, count):
     mongo.items(count)
@@ -108,11 +130,13 @@ def test_paths_unset_and_replacement(mongo, count):
 def test_other_python_values(mongo):
     mongo.items(1)
     patch = {"a": np.int32(5), "b": np.array([0.5]), "c": Decimal("1.50"), "d": JSON_NULL}
+    patch["e"] = np.datetime64("2020-01-02T03:04:05", "ns")
     migrations = Migrations(mongo.url + "?tz_aware=true")
     migrations.define("m", "items")(lambda ctx, row: patch | {"n": datetime.datetime(2020, 1, 2)})
     migrations.define("zone", "items")(lambda ctx, row: {"n": row["n"].isoformat()})
     migrations.run_sync()
     stored = {"a": 5, "b": [0.5], "c": Decimal128("1.50"), "d": None}
+    stored["e"] = datetime.datetime(2020, 1, 2, 3, 4, 5)
     assert mongo.rows("items") == [{"_id": 1, "n": "2020-01-02T00:00:00+00:00"} | stored]
 
 

@@ -1,5 +1,7 @@
 """How far a replica set's secondaries are behind its primary."""
 
+from typing import Any
+
 from pymongo.errors import OperationFailure
 
 from carpool.migrations._model.errors import SetupError
@@ -24,10 +26,15 @@ async def replica_lag(client: Client) -> float:
             + (advice if error.code == errors.UNAUTHORIZED else "Use throttle instead.")
         ) from error
     delays = {each["_id"]: each.get("secondaryDelaySecs", 0) for each in config["members"]}
-    newest = next(each["lastAppliedWallTime"] for each in members if each.get("self"))
+    newest = next(_applied(each) for each in members if each.get("self"))
     lags = [
-        (newest - each["lastAppliedWallTime"]).total_seconds() - delays.get(each["_id"], 0)
+        (newest - _applied(each)).total_seconds() - delays.get(each["_id"], 0)
         for each in members
         if each["stateStr"] in _CATCHING_UP
     ]
     return float(max([0, *lags]))
+
+
+def _applied(member: dict[str, Any]) -> Any:
+    """The time of its last write. The first releases of 5.0 give only whole seconds."""
+    return member.get("lastAppliedWallTime", member["optimeDate"])
