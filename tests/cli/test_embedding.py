@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -43,7 +44,8 @@ def test_commands_reach_the_objects_that_define_a_name(project, capsys):
 
 def test_no_command_takes_a_file(project, capsys):
     assert project("run", "--help") == 0
-    assert "manage.py carpool run [OPTIONS] [NAME]...\n" in capsys.readouterr().out
+    usage = capsys.readouterr().out.splitlines()[0]
+    assert re.fullmatch(r"Usage: manage.py carpool run \[OPTIONS] \W*NAME\W*", usage)
     assert (project("status", "--file", "a.py"), project("run", "frist")) == (2, 2)
     assert "Did you mean 'first'" in capsys.readouterr().err
 

@@ -14,7 +14,7 @@ from typing import Annotated, Any, NoReturn
 
 import typer
 
-from carpool.cli import _commands
+from carpool.cli import _commands, _convex
 from carpool.cli._terminal import Exit, Terminal
 from carpool.migrations import Migrations, SetupError
 
@@ -23,7 +23,7 @@ _TYPER_INTERRUPTED = 130
 # Every version of typer exports this error, but not its base, from which all usage errors derive.
 _UsageError: Any = typer.BadParameter.__base__
 _URL_FLAG = re.compile(r"--(db|replica|url)(=|$)")
-_PLAIN_WORD = re.compile(r"[\w./-]*")
+_MAY_HOLD_A_PASSWORD = re.compile(r"[:@=]")
 
 
 def execute(
@@ -81,6 +81,7 @@ def _app(*, takes_files: bool) -> typer.Typer:
         app.command()(command if takes_files else _without_file(command))
     if takes_files:
         app.command()(_commands.demo)
+        app.add_typer(_convex.app, name="convex")
     return app
 
 
@@ -107,7 +108,7 @@ def _without_file(command: Callable[..., object]) -> Callable[..., object]:
 
 def _without_urls(message: str, arguments: Sequence[str]) -> str:
     """A usage error quotes words that nothing has parsed, such as a URL that the shell split."""
-    unsafe = {word for word in arguments if not _PLAIN_WORD.fullmatch(word)}
+    unsafe = {word for word in arguments if _MAY_HOLD_A_PASSWORD.search(word)}
     for at, word in enumerate(arguments):
         if _URL_FLAG.match(word):
             unsafe.update(itertools.takewhile(lambda w: w[:2] != "--", arguments[at + 1 :]))

@@ -6,7 +6,7 @@ from typing import Annotated, Any, TypeAlias
 
 import typer
 
-from carpool._core.durations import to_seconds
+from carpool import to_seconds
 
 
 def _duration(flag: str, help_: str) -> Any:
@@ -36,7 +36,7 @@ def _switch(flag: str, help_: str) -> Any:
 
 Name: TypeAlias = Annotated[str, typer.Argument(metavar="NAME", help="The migration.")]
 Names: TypeAlias = Annotated[
-    list[str] | None, typer.Argument(metavar="[NAME]...", help="Migrations; by default all.")
+    list[str] | None, typer.Argument(metavar="NAME", help="Migrations; by default all.")
 ]
 File: TypeAlias = Annotated[
     str | None,

@@ -53,7 +53,7 @@ class Display:
 
 
 def _pace(status: Status) -> str:
-    parts = [*_report.speed(status), f"batch size {status.batch_size or 0:,}"]
+    parts = [f"batch size {status.batch_size or 0:,}"]
     if status.limiting is not None:
         parts.append(f"limited by {printable(status.limiting)}")
-    return ", ".join(parts)
+    return ", ".join([*parts, *_report.speed(status)])

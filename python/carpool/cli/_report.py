@@ -39,8 +39,14 @@ def _counts(status: Status) -> str:
 def rows(status: Status) -> str:
     if not status.total or status.processed > status.total:
         return count(status.processed, "row")
-    share = 100 * status.processed // status.total
-    return f"{status.processed:,} of {count(status.total, 'row')} ({share}%)"
+    return f"{status.processed:,} of {count(status.total, 'row')} ({_share(status)})"
+
+
+def _share(status: Status) -> str:
+    """The total is an estimate, so it can be passed, or not reached."""
+    if status.state == "done":
+        return "100%"
+    return f"{min(100 * status.processed // status.total, 100)}%" if status.total else ""
 
 
 def speed(status: Status) -> list[str]:
@@ -89,9 +95,9 @@ def table(statuses: Sequence[Status], width: int) -> Group:
     grid = Table(box=None, pad_edge=False)
     grid.add_column("migration", overflow="fold")
     grid.add_column("state", no_wrap=True)
-    for heading in "scanned", "changed", "batches", "retries", "size":
+    for heading in "scanned", "changed", "batches", "retries", "size", "progress":
         grid.add_column(heading, justify="right", no_wrap=True)
-    for heading, least_width in ("limited by", 95), ("started", 115):
+    for heading, least_width in ("limited by", 105), ("started", 125):
         if width >= least_width:
             grid.add_column(heading, no_wrap=True)
     for status in statuses:
@@ -100,6 +106,7 @@ def table(statuses: Sequence[Status], width: int) -> Group:
             Text(printable(status.name)),
             Text(status.state, style(status)),
             *(Text("" if number is None else f"{number:,}") for number in counts),
+            Text(_share(status)),
             Text(printable(status.limiting or "")),
             Text(f"{status.started_at.astimezone():%Y-%m-%d %H:%M}" if status.started_at else ""),
         ]
@@ -111,7 +118,7 @@ def table(statuses: Sequence[Status], width: int) -> Group:
 def _notes(status: Status) -> list[str]:
     """What does not fit in a row: how a run is getting on, and what went wrong."""
     parts = []
-    if status.state != "done" and (status.total or status.runner):
+    if status.runner:
         parts += [rows(status), *speed(status)]
     if status.skipped:
         parts.append(f"{count(status.skipped, 'row')} skipped")

@@ -119,8 +119,8 @@ class Address:
         """`url` is what the user gave, checked or not, or None for the environment's."""
         if url is None and not (url := os.environ.get(ENVIRONMENT_VARIABLE)):
             raise SetupError(
-                "no database is given. "
-                f"Pass a url (--db on the command line), or set {ENVIRONMENT_VARIABLE}."
+                f"no database is given. Pass --db URL, or set {ENVIRONMENT_VARIABLE}. "
+                "In Python, give Migrations a url."
             )
         return cls(UrlSource(functools.partial(_resolve, checked_url(url))), state_schema)
 
