@@ -133,16 +133,16 @@ async def test_ddl_after_a_batchs_snapshot_is_seen(postgres, change, described):
     postgres.sql("CREATE TABLE items (id int PRIMARY KEY, n int, label varchar)")
     store = Address.of(postgres.url).store()
     if described == "before":
-        await store.begin(Mode.READ)
+        await store.begin(Mode.READ, None)
         await store.table("items")
         await store.rollback()
-    await store.begin(Mode.OPTIMISTIC)
+    await store.begin(Mode.OPTIMISTIC, None)
     await store.now()
     postgres.sql(f"ALTER TABLE items ALTER {change}")
     with pytest.raises(SchemaChanged):
         await (await store.table("items")).delete_many([(1,)])
     await store.rollback()
-    await store.begin(Mode.READ)
+    await store.begin(Mode.READ, None)
     assert await store.scans(Selection("items"))
     await store.close()
 

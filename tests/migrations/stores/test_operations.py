@@ -24,7 +24,7 @@ async def opened(db):
 
 @contextlib.asynccontextmanager
 async def transaction(store, mode=Mode.LOCKING):
-    await store.begin(mode)
+    await store.begin(mode, None)
     yield
     await store.commit()
 
@@ -53,7 +53,7 @@ async def test_state_tables_that_are_missing_read_as_empty_and_are_added(db):
             await store.add("skipped", *(record | {"id": str(n)} for n in range(120)))
         assert await store.count("skipped", name="m") == 120
         assert await store.load("skipped", name="m", id="7") == [record | {"id": "7"}]
-        await store.begin(Mode.LOCKING)
+        await store.begin(Mode.LOCKING, None)
         with pytest.raises(Exception) as caught:
             await store.add("skipped", record | {"id": "new"}, record | {"id": "7"})
         assert store.verdict(caught.value) is Verdict.CONFLICT
@@ -107,7 +107,7 @@ async def test_an_upsert_patches_or_inserts_and_keeps_keys(db):
         assert await table.upsert_many([{db.key: 1, "n": 4}], [db.key]) == [(1,)]
         with pytest.raises(RefusedError, match="unique"):
             await table.upsert_many([{"n": 4}], ["n"])
-    assert [list(row.values()) for row in db.rows("items")] == [[1, 4, 10], [2, 2, 20], [5, 3, 50]]
+    assert list(map(db.column, [db.key, "n", "code"])) == [[1, 2, 5], [4, 2, 3], [10, 20, 50]]
 
 
 async def test_an_upsert_of_a_row_that_exists_needs_no_other_column(sql_db):
@@ -121,7 +121,7 @@ async def test_an_upsert_of_a_row_that_exists_needs_no_other_column(sql_db):
 async def test_an_upsert_that_loses_a_race_is_a_conflict(postgres):
     postgres.items(1)
     async with opened(postgres) as store:
-        await store.begin(Mode.OPTIMISTIC)
+        await store.begin(Mode.OPTIMISTIC, None)
         table = await store.table("items")
         postgres.insert("items", [{"id": 2, "n": 7}])
         with pytest.raises(Exception) as caught:

@@ -259,7 +259,7 @@ class Connection(Protocol):
 
     def verdict(self, error: BaseException) -> Verdict: ...
 
-    async def begin(self, mode: Mode, time_limit: float | None = None) -> None:
+    async def begin(self, mode: Mode, time_limit: float | None) -> None:
         """Start a transaction in which the server bounds each statement by `time_limit`."""
 
     async def commit(self) -> None: ...

@@ -65,7 +65,7 @@ async def test_the_socket_gives_up_on_a_silent_network(postgres, query, expected
 async def test_a_call_to_a_frozen_server_can_be_cancelled(postgres):
     store = Address.of(postgres.url).store()
     await store.connect()
-    await store.begin(Mode.READ)
+    await store.begin(Mode.READ, None)
     backend = store.connection.driver.info.backend_pid
     os.kill(backend, signal.SIGSTOP)
     try:
@@ -81,7 +81,7 @@ async def test_a_call_to_a_frozen_server_can_be_cancelled(postgres):
 async def test_a_connection_that_is_lost_during_a_write_asks_to_reconnect(postgres):
     postgres.items(1)
     store = Address.of(postgres.url).store()
-    await store.begin(Mode.OPTIMISTIC)
+    await store.begin(Mode.OPTIMISTIC, None)
     (scan,) = await store.scans(Selection("items"))
     chunk = await scan.read(None, await scan.last(), 1, 1000)
     with postgres.holding("items", 1):

@@ -49,7 +49,7 @@ async def test_a_large_table_is_estimated_from_its_first_rows(sqlite, monkeypatc
     sqlite.create("items", [{"id": 1000 + 3 * key} for key in range(100)])
     sqlite.sql("DELETE FROM items WHERE id = 1150")
     store = Address.of(sqlite.url).store()
-    await store.begin(Mode.READ)
+    await store.begin(Mode.READ, None)
     (scan,) = await store.scans(Selection("items"))
     assert await scan.estimate() == 100
     await store.close()

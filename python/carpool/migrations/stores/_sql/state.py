@@ -47,7 +47,7 @@ class SqlStateStore(ABC):
         return self.connection.verdict(error)
 
     @threaded
-    def begin(self, mode: Mode, time_limit: float | None = None) -> None:
+    def begin(self, mode: Mode, time_limit: float | None) -> None:
         self.connection.transactions += 1
         self.connection.begin(mode, time_limit)
 
