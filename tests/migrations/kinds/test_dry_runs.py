@@ -56,8 +56,8 @@ def test_the_writes_of_ctx(db, migrations, parallelize):
 
 
 def test_update_and_delete(db, migrations):
-    db.items(2, rank=lambda key: key)
-    rows, where = db.rows("items"), db.where_at_least("rank", 2)
+    db.items(2, tier=lambda key: key)
+    rows, where = db.rows("items"), db.where_at_least("tier", 2)
     migrations.update("update", "items", set=db.set_increment("n"), where=where)
     migrations.delete("delete", "items", where=where)
     updated, deleted = migrations.run_sync(dry_run=True)

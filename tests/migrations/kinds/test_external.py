@@ -95,17 +95,17 @@ def test_no_change_and_a_deletion_are_not_decided_from_a_stale_row(db, migration
 
 
 def test_a_row_that_is_deleted_or_deselected_meanwhile_is_dropped(db, migrations, calls):
-    db.items(5, rank=lambda key: 1)
+    db.items(5, tier=lambda key: 1)
     purge = Migrations(db.url)
-    purge.delete("purge", "items", where=db.where_at_least("rank", 9))
-    where = db.where_at_least("rank", 1)
+    purge.delete("purge", "items", where=db.where_at_least("tier", 9))
+    where = db.where_at_least("tier", 1)
 
     @migrations.define("m", "items", where=where, columns=["n"], external=True)
     def call(ctx, row):
         calls[key := row[db.key]] += 1
         if key == 5:
-            db.add("items", "rank", -1, **{db.key: 2})
-            db.add("items", "rank", 8, **{db.key: 4})
+            db.add("items", "tier", -1, **{db.key: 2})
+            db.add("items", "tier", 8, **{db.key: 4})
             purge.run_sync()
         return increment(ctx, row)
 

@@ -106,13 +106,13 @@ def test_an_upsert_that_cannot_tell_its_row(db, migrations, row, on, complaint):
     [(15, 15, "lies within what is being scanned"), (30, 99, "scan is ordered by")],
 )
 def test_an_upsert_may_not_outrun_the_scan(db, migrations, parallelize, key, rank, complaint):
-    db.create("items", [{db.key: each, "n": 0, "rank": each} for each in (10, 20, 30)])
-    db.index("items", "by_rank", "rank")
+    db.create("items", [{db.key: each, "n": 0, "tier": each} for each in (10, 20, 30)])
+    db.index("items", "by_tier", "tier")
 
-    @migrations.define("m", "items", ranges=Range("by_rank"), parallelize=parallelize)
+    @migrations.define("m", "items", ranges=Range("by_tier"), parallelize=parallelize)
     async def write(ctx, row):
         own = row[db.key]
-        await ctx.upsert("items", {db.key: key, "rank": rank} if own == 20 else row | {"n": 1})
+        await ctx.upsert("items", {db.key: key, "tier": rank} if own == 20 else row | {"n": 1})
 
     assert failure(migrations, match=f"{complaint}.*idempotent=True").key == 20
 
@@ -189,10 +189,10 @@ def test_delete_purges_in_batches_and_resumes(db, migrations):
 
 
 def test_delete_within_ranges(db, migrations):
-    db.items(12, age=lambda key: key % 3, rank=lambda key: key)
+    db.items(12, age=lambda key: key % 3, tier=lambda key: key)
     db.index("items", "by_age", "age")
     ranges = [Range("by_age", gte=2), Range("by_age", gte=1)]
-    migrations.delete("m", "items", where=db.where_at_least("rank", 5), ranges=ranges)
+    migrations.delete("m", "items", where=db.where_at_least("tier", 5), ranges=ranges)
     migrations.run_sync(fixed_batch_size=3)
     assert db.column(db.key) == [1, 2, 3, 4, 6, 9, 12]
 

@@ -158,15 +158,15 @@ def test_one_more_than_max_skipped_fails_the_run(db, migrations):
 
 
 def test_a_skipped_row_that_is_gone_or_deselected_is_mended(db, migrations):
-    db.items(3, rank=lambda key: 1)
-    migrations.define("m", "items", where=db.where_at_least("rank", 1), skip_on=ZeroDivisionError)(
+    db.items(3, tier=lambda key: 1)
+    migrations.define("m", "items", where=db.where_at_least("tier", 1), skip_on=ZeroDivisionError)(
         lambda ctx, row: 1 / 0
     )
-    migrations.delete("purge", "items", where=db.where_at_least("rank", 9))
+    migrations.delete("purge", "items", where=db.where_at_least("tier", 9))
     assert migrations.run_sync("m", check=False)[0].skipped == 3
-    db.add("items", "rank", 8, **{db.key: 1})
+    db.add("items", "tier", 8, **{db.key: 1})
     migrations.run_sync("purge")
-    db.add("items", "rank", -1)
+    db.add("items", "tier", -1)
     assert migrations.run_sync("m")[0].state == "done"
 
 

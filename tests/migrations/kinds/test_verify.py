@@ -74,8 +74,8 @@ def test_a_row_that_still_misses_is_handled_again_by_the_next_run(db, migrations
 
 
 def test_null_is_a_miss_and_rows_outside_where_are_not(db, migrations):
-    db.items(6, rank=lambda key: key, mark=lambda key: None if key % 2 else 1)
-    where, verify = db.where_at_least("rank", 3), db.where_at_least("mark", 1)
+    db.items(6, tier=lambda key: key, mark=lambda key: None if key % 2 else 1)
+    where, verify = db.where_at_least("tier", 3), db.where_at_least("mark", 1)
     migrations.define("m", "items", where=where, verify=verify)(lambda ctx, row: None)
     migrations.run_sync(check=False)
     assert missed(migrations) == [3, 5]

@@ -66,9 +66,9 @@ class Meter:
     def before_stop(self, metric: str) -> float:
         return self._stops[metric] - self.used[metric]
 
-    def halfway(self, metric: str) -> float:
-        """How much more to use before looking again: half of the way to a stop or the limit."""
-        return (self._marks[metric] - self.used[metric]) / 2
+    def left(self, metric: str) -> float:
+        """How much is left before a stop or, if the batch never stops early, before the limit."""
+        return self._marks[metric] - self.used[metric]
 
     def read_ahead(self, rows: int, nbytes: int) -> None:
         """Count rows that are yet to be handled, and so say nothing about the next step's cost."""

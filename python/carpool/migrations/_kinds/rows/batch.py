@@ -7,9 +7,10 @@ from typing import Any
 
 from carpool.migrations._kinds.rows.calls import Services
 from carpool.migrations._kinds.rows.guard import Guard
-from carpool.migrations._kinds.rows.lookups import Lookups
+from carpool.migrations._kinds.rows.lookups import Foresight, Lookups
 from carpool.migrations._kinds.rows.loop import Hooks, RowLoop
 from carpool.migrations._kinds.rows.patches import Patches
+from carpool.migrations._kinds.rows.references import References
 from carpool.migrations._kinds.rows.turns import SharedTransaction
 from carpool.migrations._kinds.rows.writes import Writes
 from carpool.migrations._kinds.scan.batch import ChunkBatch, Job
@@ -22,7 +23,9 @@ _BUSY_SECONDS = 0.02
 
 
 class RowBatch(ChunkBatch):
-    def __init__(self, job: Job, fn: Callable[..., Any], width: int, guard: Guard) -> None:
+    def __init__(
+        self, job: Job, fn: Callable[..., Any], width: int, guard: Guard, references: References
+    ) -> None:
         super().__init__(job)
         store, scan, meter = self._store, self._scan, self._meter
         self._one_by_one = job.findings.one_by_one
@@ -38,7 +41,8 @@ class RowBatch(ChunkBatch):
             on_event=self._loop.interrupt,
         )
         shared = not self._in_order
-        self._lookups = Lookups(transaction, shared=shared)
+        foresight = Foresight(references, self._loop.outlook)
+        self._lookups = Lookups(transaction, shared=shared, foresight=foresight)
         self._writes = Writes(transaction, self._lookups, guard, self._preview, shared=shared)
         self._stale = False
         self._busy_since, self._calls_seen = meter.clock(), 0
@@ -58,10 +62,11 @@ class RowBatch(ChunkBatch):
         services = Services(self._lookups, self._writes, self._transaction.fail)
         hooks = Hooks(services, self._patches.add, self._failed, self._pace, self._deadline)
         self._stale = False
+        foreseen = await self._lookups.read_ahead(rows)
         # The last chunk's last patches were kept for now, when there is work to do meanwhile.
         if self._patches.fill():
             await self._transaction.send()
-        count = await self._loop.run(rows, refs, hooks)
+        count = await self._loop.run(rows, refs, hooks, will_wait=not foreseen)
         self._look()
         await self._transaction.settle()
         return count
@@ -90,7 +95,7 @@ class RowBatch(ChunkBatch):
         if self._one_by_one:
             return -math.inf
         self._patches.set_marks()
-        halfway = meter.started + meter.used["time"] + meter.halfway("time")
+        halfway = meter.started + meter.used["time"] + meter.left("time") / 2
         return min(halfway, self._busy_since + _BUSY_SECONDS)
 
     async def _pace(self, ref: Ref) -> None:

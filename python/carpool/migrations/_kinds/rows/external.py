@@ -12,6 +12,7 @@ from carpool.migrations._kinds.rows.answers import Answer, Caller, on_threads
 from carpool.migrations._kinds.rows.batch import RowBatch
 from carpool.migrations._kinds.rows.guard import Guard
 from carpool.migrations._kinds.rows.kind import RowKind
+from carpool.migrations._kinds.rows.references import References
 from carpool.migrations._kinds.rows.turns import ShortTransactions
 from carpool.migrations._kinds.scan.batch import Job
 from carpool.migrations._kinds.scan.faults import BulkError, RowError, SkipOn
@@ -162,7 +163,7 @@ class _Writer(RowBatch):
     """An ordinary batch over the rows as they now are, whose function gives the kept answers."""
 
     def __init__(self, job: Job, guard: Guard, memory: _Memory, first: Sequence[str]) -> None:
-        super().__init__(job, lambda _, answer: answer.outcome(), 1, guard)
+        super().__init__(job, lambda _, answer: answer.outcome(), 1, guard, References())
         self._memory, self._first = memory, first
 
     async def _handle(self, rows: Sequence[Any], refs: Sequence[Ref]) -> int:

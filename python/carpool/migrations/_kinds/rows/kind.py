@@ -7,10 +7,11 @@ from carpool.migrations._kinds.protocol import Batch, Request
 from carpool.migrations._kinds.rows.batch import RowBatch
 from carpool.migrations._kinds.rows.guard import Guard
 from carpool.migrations._kinds.rows.loop import width_of
+from carpool.migrations._kinds.rows.references import References
 from carpool.migrations._kinds.scan.batch import Job
 from carpool.migrations._kinds.scan.faults import SkipOn
 from carpool.migrations._kinds.scan.kind import ScanKind
-from carpool.migrations.stores._protocol import Selection
+from carpool.migrations.stores._protocol import Selection, Store
 
 
 class RowKind(ScanKind):
@@ -29,8 +30,12 @@ class RowKind(ScanKind):
         super().__init__(selection, idempotent=idempotent, skip_on=skip_on)
         self._fn, self._width = fn, width_of(parallelize)
 
+    async def open(self, store: Store) -> None:
+        await super().open(store)
+        self._references = References()
+
     def _handling(self, job: Job) -> Batch:
-        return RowBatch(job, self._fn, self._width, self._guard(job.request))
+        return RowBatch(job, self._fn, self._width, self._guard(job.request), self._references)
 
     def _guard(self, request: Request) -> Guard:
         if self._idempotent:

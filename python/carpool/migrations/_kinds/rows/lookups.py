@@ -1,42 +1,47 @@
-"""The reads of `ctx`. Among rows that run at once, they share queries and answers."""
+"""The reads of `ctx`."""
 
 import asyncio
 import functools
-from collections.abc import Awaitable, Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 from carpool._core.options import wrong_type
-from carpool.batching import Batcher, identity
+from carpool.migrations._kinds.rows.loaders import GroupLoader, KeyLoader, Loader, find
+from carpool.migrations._kinds.rows.references import Outlook, References, infer
 from carpool.migrations._kinds.rows.turns import Turns
 from carpool.migrations._model.errors import RefusedError, shown
 from carpool.migrations._model.values import Row, own_copy
 from carpool.migrations.stores._protocol import Found, Key, Table
 
-# The most calls that share one query.
-BULK_CALLS = 32_000
-# Keys that need none of the checks which others get.
-_PLAIN_KEYS = int, str
-_FLAT_VALUES = frozenset({int, float, bool, str, bytes, type(None)})
-# How much of what one kind of lookup has found is kept, whatever the limits allow.
-_KEPT_ROWS = 32_000
-_KEPT_BYTES = 4 << 20
+
+class Foresight(NamedTuple):
+    """What it takes to read ahead of the function."""
+
+    references: References
+    outlook: Callable[[], Outlook]
 
 
 class Lookups:
-    def __init__(self, turns: Turns, *, shared: bool) -> None:
+    """With `shared`, rows run at once, and their lookups go through loaders."""
+
+    def __init__(self, turns: Turns, *, shared: bool, foresight: Foresight | None = None) -> None:
         self._turns, self._shared = turns, shared
+        self._foresight = foresight if shared else None
         self._tables: dict[str, Table] = {}
         self._describing: dict[str, asyncio.Event] = {}
-        self._loaders: dict[tuple[object, ...], _Loader] = {}
-        self._by_plain_key: dict[str, _Loader] = {}
+        self._by_key: dict[str, KeyLoader] = {}
+        self._by_columns: dict[tuple[object, ...], GroupLoader] = {}
+
+    def _loaders(self) -> list[Loader[Any, Any]]:
+        return [*self._by_key.values(), *self._by_columns.values()]
 
     async def close(self) -> None:
-        for loader in self._loaders.values():
+        for loader in self._loaders():
             await loader.close()
 
     def forget(self, table: Table | None) -> None:
         """Drop what was found in a table that has been written to, or with None in any."""
-        for loader in self._loaders.values():
+        for loader in self._loaders():
             if table is None or table.entangled or loader.table is table:
                 loader.forget()
 
@@ -58,25 +63,46 @@ class Lookups:
 
     def known(self, name: str, key: Any) -> Row | None:
         """What `get` would give, if that is a row which the batch has already read."""
-        if type(key) in _PLAIN_KEYS and (loader := self._by_plain_key.get(name)) is not None:
-            copy = loader.copiers.get(key)
-            return None if copy is None else copy()
+        loader = self._by_key.get(name)
+        if loader is not None and type(key) in loader.key_types and (row := loader.kept.get(key)):
+            return loader.copy(row)
         return None
 
     async def get(self, name: str, key: Any) -> Row | None:
-        if type(key) in _PLAIN_KEYS and (loader := self._by_plain_key.get(name)) is not None:
-            rows = loader.found.get((key,))
-            if rows is None:
-                rows = await loader.load((key,))
-            elif rows:
-                loader.prepare_copies(key, rows[0])
-        else:
+        loader = self._by_key.get(name)
+        if loader is None or type(key) not in loader.key_types:
             table = await self.table(name)
             values = key_of(table, key)
-            if self._shared and len(values) == 1:
-                self._by_plain_key[name] = self._loader(table, table.key)
-            rows = await self._look_up(table, table.key, values) if None not in values else []
-        return own_copy(rows[0]) if rows else None
+            if None in values:
+                return None
+            if not (self._shared and _hashable(values)) or isinstance(key, tuple | bool):
+                rows = await self._look_up(table, table.key, values)
+                return own_copy(rows[0]) if rows else None
+            loader = self._key_loader(name, table)
+            loader.key_types.add(type(key))
+        row = loader.kept[key] if key in loader.kept else await loader.load(key)
+        return None if row is None else loader.copy(row)
+
+    def _key_loader(self, name: str, table: Table) -> KeyLoader:
+        if name not in self._by_key:
+            learn = functools.partial(self._learn, name)
+            self._by_key[name] = KeyLoader(self._turns, table, learn)
+        return self._by_key[name]
+
+    async def _learn(self, name: str, asked: Sequence[Any], nbytes: int) -> None:
+        if self._foresight is not None:
+            loader, (running, coming) = self._by_key[name], self._foresight.outlook()
+            if reference := infer(running, asked, loader.kept.keys(), nbytes / len(asked)):
+                self._foresight.references.add(name, reference)
+                await loader.read_ahead(reference.keys_in(coming), reference.row_bytes)
+
+    async def read_ahead(self, rows: Sequence[Row]) -> bool:
+        """Read what these rows are known to refer to. False if nothing is known."""
+        known = False
+        for name, reference in self._foresight.references.for_chunk() if self._foresight else ():
+            loader, known = self._key_loader(name, await self.table(name)), True
+            await loader.read_ahead(reference.keys_in(rows), reference.row_bytes)
+        return known
 
     async def find(self, name: str, equal: Row) -> list[Row]:
         table = await self.table(name)
@@ -91,65 +117,13 @@ class Lookups:
         return await self._turns.call(query)
 
     async def _look_up(self, table: Table, columns: tuple[str, ...], values: Key) -> list[Row]:
-        """Callers with equal values may be given the same rows, so each must copy them."""
-        if not self._shared or not _hashable(values):
-            return (await _find(self._turns, table, columns, [values])).groups[0]
+        if not (self._shared and _hashable(values)):
+            return (await find(self._turns, table, columns, [values])).groups[0]
         # True equals 1 in Python, but not in every database, so they never share a query.
-        types = tuple(map(type, values)) if bool in map(type, values) else ()
-        loader = self._loader(table, columns, types)
-        rows = loader.found.get(values)
-        return await loader.load(values) if rows is None else rows
-
-    def _loader(self, table: Table, columns: tuple[str, ...], types: object = ()) -> "_Loader":
-        if (loader := self._loaders.get(kind := (table, columns, types))) is None:
-            loader = self._loaders[kind] = _Loader(self._turns, table, columns)
-        return loader
-
-
-class _Loader:
-    """The lookups in one table by the same columns."""
-
-    def __init__(self, turns: Turns, table: Table, columns: tuple[str, ...]) -> None:
-        self._turns, self.table, self._columns = turns, table, columns
-        self._batcher: Batcher[Key, list[Row]] = Batcher(
-            self._find, max_size=BULK_CALLS, max_wait=0, max_concurrency=1, key=identity
-        )
-        self.load: Callable[[Key], Awaitable[list[Row]]] = self._batcher.load
-        self.found: dict[Key, list[Row]] = {}
-        self.copiers: dict[object, Callable[[], Row]] = {}  # for the plain keys that repeat
-        self._nbytes = 0
-
-    async def close(self) -> None:
-        await self._batcher.aclose()
-        self.forget()
-
-    def forget(self) -> None:
-        self.found, self.copiers, self._nbytes = {}, {}, 0
-
-    def prepare_copies(self, key: object, row: Row) -> None:
-        flat = _FLAT_VALUES.issuperset(map(type, row.values()))
-        self.copiers[key] = row.copy if flat else functools.partial(own_copy, row)
-
-    async def _find(self, wanted: Sequence[Key]) -> list[list[Row]]:
-        found = await _find(self._turns, self.table, self._columns, wanted)
-        # No write has had its turn since the query, because nothing has been awaited.
-        if not self._turns.sees_patches(self.table):
-            if len(self.found) > _KEPT_ROWS or self._nbytes > _KEPT_BYTES:
-                self.forget()
-            self.found.update(zip(wanted, found.groups, strict=True))
-            self._nbytes += found.nbytes
-        return found.groups
-
-
-async def _find(
-    turns: Turns, table: Table, columns: tuple[str, ...], wanted: Sequence[Key]
-) -> Found:
-    async def find() -> Found:
-        found = await table.find(columns, wanted, turns.meter.room())
-        turns.meter.add_found(found)
-        return found
-
-    return await turns.call_for_many(find, len(wanted), flush=turns.sees_patches(table))
+        kind = table, columns, tuple(map(type, values)) if bool in map(type, values) else ()
+        if (loader := self._by_columns.get(kind)) is None:
+            loader = self._by_columns[kind] = GroupLoader(self._turns, table, columns)
+        return loader.kept[values] if values in loader.kept else await loader.load(values)
 
 
 def key_of(table: Table, key: Any) -> Key:

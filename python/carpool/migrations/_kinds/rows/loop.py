@@ -9,6 +9,7 @@ from types import CoroutineType
 from typing import Any, NamedTuple
 
 from carpool.migrations._kinds.rows.calls import RowContext, Services
+from carpool.migrations._kinds.rows.references import Outlook
 from carpool.migrations._model.errors import FatalError
 from carpool.migrations.stores._protocol import Ref
 
@@ -52,6 +53,11 @@ class RowLoop:
     def unstarted(self) -> int:
         return operator.length_hint(self._rows)
 
+    def outlook(self) -> Outlook:
+        """The rows that are running are taken to be the last ones to start."""
+        started = len(self._all) - self.unstarted
+        return Outlook(self._all[max(started - self._running, 0) : started], self._all[started:])
+
     def interrupt(self) -> None:
         """Ask for a `pace` when the next row ends."""
         self._deadline = -math.inf
@@ -66,15 +72,21 @@ class RowLoop:
         self.halt()
         self._over.set()
 
-    async def run(self, rows: Sequence[Any], refs: Sequence[Ref], hooks: Hooks) -> int:
-        """Returns how many rows were started, which are the first ones. There must be a row."""
-        self._hooks = hooks
+    async def run(
+        self, rows: Sequence[Any], refs: Sequence[Ref], hooks: Hooks, *, will_wait: bool = True
+    ) -> int:
+        """Returns how many rows were started, which are the first ones. There must be a row.
+
+        Without `will_wait`, one worker has the rows to itself until one of them does wait.
+        """
+        self._hooks, self._all = hooks, rows
         self._rows: Iterator[Any] = iter(rows)
         self._queue: Iterator[tuple[Any, Ref]] = zip(self._rows, refs, strict=False)
         self._halted, self._deadline = False, hooks.deadline()
         self._over, self._escaped = asyncio.Event(), list[BaseException]()
         self._workers, self._running = list[asyncio.Task[None]](), 0
-        self._recruit()
+        self._recruit(self._width if will_wait else 1)
+        self._recruit_on_wait()
         try:
             await self._over.wait()
             started = len(rows) - self.unstarted
@@ -82,6 +94,7 @@ class RowLoop:
             self.abandon()
             # The hooks lead back here, and such a cycle would keep the rows until a collection.
             self._rows = self._queue = iter(())
+            self._all = ()
             del self._hooks
             if self._running:
                 for worker in self._workers:
@@ -91,9 +104,13 @@ class RowLoop:
             raise self._escaped.pop()
         return started
 
-    def _recruit(self) -> None:
+    def _recruit_on_wait(self) -> None:
+        if self._running < self._width:
+            asyncio.get_running_loop().call_soon(self._recruit, self._width)
+
+    def _recruit(self, width: int) -> None:
         if not (self._halted or self._pacing):
-            count = min(self._width - self._running, self.unstarted)
+            count = min(width - self._running, self.unstarted)
             self._running += count
             self._workers += [asyncio.create_task(self._worker()) for _ in range(count)]
 
@@ -161,6 +178,5 @@ class RowLoop:
         if self._halted:
             return False
         self._deadline = self._hooks.deadline()
-        if self._running < self._width:
-            asyncio.get_running_loop().call_soon(self._recruit)
+        self._recruit_on_wait()
         return True

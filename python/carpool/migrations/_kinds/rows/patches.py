@@ -96,8 +96,8 @@ class Patches:
     def set_marks(self) -> None:
         """Have `add` speak up at a full statement, or half-way to a limit."""
         meter, (rows, nbytes) = self._meter, self._metered
-        self._row_mark = min(rows + meter.halfway("rows_written"), _SLICE_ROWS)
-        self._byte_mark = min(nbytes + meter.halfway("bytes_written"), _SLICE_BYTES)
+        self._row_mark = min(rows + meter.left("rows_written") / 2, _SLICE_ROWS)
+        self._byte_mark = min(nbytes + meter.left("bytes_written") / 2, _SLICE_BYTES)
 
     async def send(self) -> None:
         """Start to write what is waiting. The last statement must have been settled."""

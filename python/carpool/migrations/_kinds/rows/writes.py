@@ -7,7 +7,8 @@ from typing import Any, Literal, TypeAlias
 from carpool._core.options import wrong_type
 from carpool.batching import Batcher
 from carpool.migrations._kinds.rows.guard import Guard, read_back
-from carpool.migrations._kinds.rows.lookups import BULK_CALLS, Lookups, key_of
+from carpool.migrations._kinds.rows.loaders import BULK_CALLS
+from carpool.migrations._kinds.rows.lookups import Lookups, key_of
 from carpool.migrations._kinds.rows.turns import SharedTransaction
 from carpool.migrations._kinds.scan.faults import public_key
 from carpool.migrations._kinds.scan.preview import rows_by_key

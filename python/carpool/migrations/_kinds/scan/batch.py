@@ -14,7 +14,7 @@ from carpool.migrations._model.values import Row
 from carpool.migrations.stores._protocol import Chunk, Ref, Scan, Store
 
 # What is read ahead, at most.
-_CHUNK_ROWS = 4096
+_CHUNK_ROWS = 8192
 _CHUNK_BYTES = 4 << 20
 
 
