@@ -17,7 +17,7 @@ from carpool.migrations._kinds.rows.kind import RowKind
 from carpool.migrations._kinds.step import StepKind
 from carpool.migrations._kinds.update import UpdateKind
 from carpool.migrations._model.definition import Definition, FunctionDefinition, Settings, Target
-from carpool.migrations._model.specs import Limits, Range, checked_name, limits_in_force
+from carpool.migrations._model.specs import CALLS, Limits, Range, checked_name, limits_in_force
 from carpool.migrations.stores._protocol import Selection
 
 _P = ParamSpec("_P")
@@ -106,7 +106,7 @@ class Definitions:
         selection = replace(selection, columns=checks.optional(checks.columns, columns, "columns"))
         in_force = self._table_limits(limits)
         if flag(external, "external"):
-            in_force["calls"] = _CALL_SECONDS
+            in_force[CALLS] = _CALL_SECONDS
         options: dict[str, Any] = {
             "parallelize": checks.parallelize(parallelize),
             "idempotent": flag(idempotent, "idempotent"),

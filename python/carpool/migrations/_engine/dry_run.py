@@ -49,8 +49,7 @@ class DryRun:
             _log.warning("%s", note)
             return replace(before, preview=[], note=note)
         while self._revisit and self._goes_on():
-            alike = [s for s in self._revisit if s.range_index == self._revisit[0].range_index]
-            _, result = await self._advance(self._stored.checkpoints[0], alike)
+            _, result = await self._advance(self._stored.checkpoints[0], self._revisit)
             del self._revisit[: result.scanned]
         for checkpoint in self._stored.checkpoints:
             while not (checkpoint.done or checkpoint.verifying) and self._goes_on():

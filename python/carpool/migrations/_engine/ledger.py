@@ -64,9 +64,11 @@ class Ledger:
 
     async def skip(self, skips: Sequence[Skip], scanned: int, now: int) -> None:
         """Store the rows that a batch of the scan left out."""
-        await add_skipped(self.store, self.lease.name, skips, now)
-        if await self.store.count("skipped", name=self.lease.name) > self.max_skipped:
-            raise TooManySkipped(skips[0], scanned)
+        if len(skips) <= self.max_skipped:
+            await add_skipped(self.store, self.lease.name, skips, now)
+            if await self.store.count("skipped", name=self.lease.name) <= self.max_skipped:
+                return
+        raise TooManySkipped(skips[0], scanned)
 
     async def revisited(self, tried: Sequence[Skip], failing: Sequence[Skip], now: int) -> None:
         """Of the stored rows that were tried again, keep only those that are still `failing`."""

@@ -31,7 +31,7 @@ class Scope:
 
     uppers: Sequence[Position | None]
     skipped: Set[str] = frozenset()
-    revisit: Sequence[Skip] = ()  # all of one range. A batch takes the first of them
+    revisit: Sequence[Skip] = ()  # range by range. A batch takes the first of them
     skip_any: bool = False
     preview: bool = False
 
@@ -116,7 +116,8 @@ class BatchLoop:
 
     def _request(self) -> Request:
         checkpoint, scope, sizing = self._checkpoint, self._scope, self._sizing
-        revisit = scope.revisit[: sizing.size]
+        first = scope.revisit[: sizing.size]
+        revisit = [skip for skip in first if skip.range_index == first[0].range_index]
         return Request(
             range_index=revisit[0].range_index if revisit else checkpoint.range_index,
             after=checkpoint.position,

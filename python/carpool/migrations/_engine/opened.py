@@ -10,6 +10,7 @@ from carpool.migrations._kinds.protocol import Kind, RemoteKind, TableKind
 from carpool.migrations._model.checkpoint import Position
 from carpool.migrations._model.errors import FatalError, SchemaChanged, SetupError
 from carpool.migrations._model.plan import Plan
+from carpool.migrations._model.specs import CALLS
 
 _T = TypeVar("_T")
 
@@ -45,7 +46,7 @@ class Opened:
     @property
     def ends_in_time(self) -> bool:
         """Whether the time limit covers all of a batch, with no calls outside its transaction."""
-        return self.time_limit is not None and "calls" not in self.limits
+        return self.time_limit is not None and CALLS not in self.limits
 
     async def reopen(self) -> None:
         """Look the table up again, after `SchemaChanged`."""

@@ -27,8 +27,7 @@ class Passes:
         left = await self._skipped()
         while left:
             stored = self._tracker.stored
-            same_range = [skip for skip in left if skip.range_index == left[0].range_index]
-            scope = Scope(uppers=stored.uppers(), revisit=same_range)
+            scope = Scope(uppers=stored.uppers(), revisit=left)
             checkpoint, result = await self._loop.advance(stored.checkpoints[0], scope)
             if result is not None:
                 left = left[result.scanned :]

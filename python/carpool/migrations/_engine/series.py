@@ -22,7 +22,7 @@ from carpool.migrations._model.errors import (
 from carpool.migrations._model.status import Status
 
 # The statuses of those that were not reached are not worth a long wait.
-_LAST_LOOK_SECONDS = 2
+_LAST_LOOK_SECONDS = 5
 
 
 async def run_series(

@@ -159,5 +159,6 @@ async def refuse_another_table(session: Session, stored: Stored, table: str | No
         raise SetupError(
             f"{stored.name} ran on the table {recorded!r}, and would now run on {table!r}. The "
             "database remembers one table for each name. Give each tenant a state_schema of its "
-            "own (--state-schema), or give this migration another name."
+            "own (--state-schema), or give this migration another name. If it is only ever meant "
+            f"for {table!r}, {_RESET}."
         )

@@ -72,8 +72,9 @@ async def last_word(opened: Opened, setback: Setback, request: Request) -> Fatal
             return FirstRowFails.of(error.__cause__ or error, key, place)
         reason, advice = _too_much(opened, setback)
         failure = FirstRowFails(reason, key, place, advice)
-    private = isinstance(error, OverLimit)
-    failure.__cause__ = LimitExceededError(setback.metric, str(error)) if private else error
+    if isinstance(error, OverLimit | OutOfTime):
+        error = LimitExceededError(setback.metric, str(error)).with_traceback(error.__traceback__)
+    failure.__cause__ = error
     return failure
 
 

@@ -115,6 +115,8 @@ class Limits:
 
 
 METRICS = tuple(each.name for each in fields(Limits))
+# One more metric, of a function that is `external`: the seconds that a batch spends calling it.
+CALLS = "calls"
 
 
 def limits_in_force(limits: Limits) -> dict[str, float]:
