@@ -220,7 +220,10 @@ def _string(column: MysqlColumn, value: Any) -> str:
 
 def _member(column: MysqlColumn, value: Any) -> str:
     if column.kind == "set" and isinstance(value, set | frozenset | list | tuple):
-        value = ",".join(_string(column, each) for each in value)
+        given = {_string(column, each) for each in value}
+        # In the column's own order, as which the server compares it.
+        known = [member for member in column.members if member in given]
+        value = ",".join([*known, *sorted(given.difference(known))])
     text = _string(column, value)
     if re.fullmatch(r"\s*[+-]?\d+", text) and text not in column.members:
         raise _altered(column, value, text, "That is not one of its members.")
