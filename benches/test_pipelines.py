@@ -110,7 +110,8 @@ def test_a_call_that_succeeds_at_once(bench, loop):
 )
 def test_a_call_that_suspends_once(bench, loop, callers, caller):
     workload = f"a call that suspends once, from {callers} on {loop}"
-    race(bench, workload, caller, guarded(after_a_turn), loop_factory=LOOPS[loop])
+    target = {"nopanic": 3} if caller is many_callers else None
+    race(bench, workload, caller, guarded(after_a_turn), target=target, loop_factory=LOOPS[loop])
 
 
 def test_a_blocking_call(bench):

@@ -81,7 +81,7 @@ async def finish(clock, awaitable):
     task = asyncio.ensure_future(awaitable)
     await clock.advance(0)
     while not task.done():
-        due = clock.timers(asyncio.get_running_loop())._next_ns()
+        due = clock.timers(asyncio.get_running_loop()).next_ns()
         assert due is not None, "the call waits for something other than time"
         await clock.advance(max(due / 1e9 - clock.now(), 0))
     return task.result()

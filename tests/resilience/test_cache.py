@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from carpool import AbortedError, Signal
-from carpool.resilience import Cache, Failure, Pipeline, Success, Timeout
+from carpool.resilience import Cache, Failure, Fallback, Pipeline, Success, Timeout
 from tests.resilience.helpers import Slow
 from tests.servers import wait_until
 
@@ -35,7 +35,7 @@ def test_the_key_is_the_function_and_its_arguments():
 def test_unhashable_arguments_need_a_key(rig):
     script = rig.script(1, 2)
     with pytest.raises(TypeError, match=r"unhashable.*key="):
-        rig.execute(rig.pipeline(Cache(9)), script, [])
+        rig.execute(rig.pipeline(Fallback(value=0), Cache(9)), script, [])
     pipeline = rig.pipeline(Cache(9, key=len))
     assert [rig.execute(pipeline, script, each) for each in ([7], [8], [])] == [1, 1, 2]
 

@@ -1,6 +1,7 @@
 """Ctrl-C lands at each point of a blocking call in turn, is caught, and leaves nothing behind."""
 
 import contextvars
+import gc
 import itertools
 import sys
 
@@ -75,3 +76,4 @@ def test_no_context_or_place_is_left_behind(make, method):
 
     points = itertools.takewhile(lambda n: contextvars.Context().run(trial, n), itertools.count())
     assert len(list(points)) > 50
+    gc.collect()  # here, where the warnings of coroutines that never started are expected

@@ -6,8 +6,6 @@ from typing import Any
 
 from carpool._core.signal import AMBIENT, Ambient, Signal
 
-__all__ = ["AMBIENT", "AmbientContext", "ExecutionContext", "current_context"]
-
 
 class ExecutionContext:
     """One attempt of a pipeline execution, as `current_context()` returns it.

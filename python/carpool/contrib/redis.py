@@ -110,7 +110,7 @@ class RateLimit:
         self._recheck_after = to_seconds(recheck_after, "recheck_after")
         self._key = f"carpool:rate:{name}"
         self._is_async = isinstance(client, _ASYNC_CLIENTS)
-        self._script: Any = client.register_script(_TAKE)  # type: ignore[misc]
+        self._script: Any = client.register_script(_TAKE)
         self._local_until: float | None = None
 
     async def run(self, call: Call, context: StrategyContext, /) -> Any:

@@ -6,6 +6,7 @@ import inspect
 import threading
 from asyncio import current_task, get_running_loop
 from collections.abc import Awaitable, Callable
+from contextvars import Token
 from types import AsyncGeneratorType, CoroutineType, GeneratorType
 from typing import Any
 
@@ -27,7 +28,7 @@ from carpool.resilience._outcome import Failure
 from carpool.resilience._strategy import Event, Strategy
 
 # Calling a method of an imported name binds it anew each time.
-get_ambient, set_ambient, reset_ambient = AMBIENT.get, AMBIENT.set, AMBIENT.reset
+set_ambient, reset_ambient = AMBIENT.set, AMBIENT.reset
 
 _GENERATORS = frozenset([GeneratorType, AsyncGeneratorType])
 
@@ -60,6 +61,17 @@ async def run_in(
     frame: Frame, work: Callable[[Frame], Awaitable[Any]], limit: TimeLimit | None = None
 ) -> Any:
     """Await `work(frame)` with `frame` as the ambient context, and end the frame."""
+    entered = enter(frame, limit)
+    try:
+        return await work(frame)
+    except BaseException as error:
+        review(frame, limit, error)
+        raise
+    finally:
+        leave(frame, limit, entered)
+
+
+def enter(frame: Frame, limit: TimeLimit | None) -> Token[Any]:
     mode = frame.mode
     if not mode.blocking and (loop := running_loop()) is not None:
         frame.task = task = current_task(loop)
@@ -68,41 +80,35 @@ async def run_in(
         clock = mode.clock
         frame.deadline = deadline = clock.now() + limit.seconds
         if mode.blocking:
-            timers = clock.thread_timers()
-            timer = timers.start_at(deadline, limit.expire_blocking, frame)
+            frame.timers = timers = clock.thread_timers()
+            frame.timer = timers.start_at(deadline, limit.expire_blocking, frame)
         else:
-            timers = clock.timers(loop or get_running_loop())
-            timer = timers.start_at(deadline, limit.expire, frame)
-    entered = set_ambient(frame)
-    try:
-        return await work(frame)
-    except BaseException as error:
-        if limit is not None and mode.blocking and _is_overdue(frame):
-            # A socket that was given `remaining` races the timer thread, and may have won.
-            if timers.stop(timer):
-                limit.expire(frame)
-            frame.signal.wait()
-        _review(frame, error)
-        raise
-    finally:
-        if limit is not None:
-            timers.stop(timer)
-        frame.end()
-        try:  # noqa: SIM105 - suppress() would cost more than the rest of this block
-            reset_ambient(entered)
-        except ValueError:
-            pass  # An abandoned coroutine is closed in whichever context the collector runs in.
-        if limit is not None and frame.expiry is not None:
-            frame.expiry.undo()
-            frame.emit(Event("timeout", limit.strategy, outcome=Failure(frame.expiry.error)))
+            frame.timers = timers = clock.timers(loop or get_running_loop())
+            frame.timer = timers.start_at(deadline, limit.expire, frame)
+    return set_ambient(frame)
 
 
-def _is_overdue(frame: Frame) -> bool:
-    return frame.deadline is not None and frame.now() >= frame.deadline and frame.is_live()
+def leave(frame: Frame, limit: TimeLimit | None, entered: Token[Any]) -> None:
+    if limit is not None:
+        frame.timers.stop(frame.timer)
+    frame.end()
+    try:  # noqa: SIM105 - suppress() would cost more than the rest of this function
+        reset_ambient(entered)
+    except ValueError:
+        pass  # An abandoned coroutine is closed in whichever context the collector runs in.
+    if frame.expiry is not None and limit is not None:
+        frame.expiry.undo()
+        frame.emit(Event("timeout", limit.strategy, outcome=Failure(frame.expiry.error)))
 
 
-def _review(frame: Frame, error: BaseException) -> None:
+def review(frame: Frame, limit: TimeLimit | None, error: BaseException) -> None:
     """The work raised `error`. Raise the timeout if that is the cause, or note a cancellation."""
+    is_overdue = frame.deadline is not None and frame.now() >= frame.deadline
+    if limit is not None and frame.blocking and is_overdue and frame.is_live():
+        # A socket that was given `remaining` races the timer thread, and may have won.
+        if frame.timers.stop(frame.timer):
+            limit.expire(frame)
+        frame.signal.wait()
     expiry, task = frame.expiry, frame.task
     if expiry is not None and expiry.explains(error, 0 if task is None else frame.cancelling):
         if (source := frame.source()) is not None:

@@ -6,19 +6,24 @@ from dataclasses import dataclass
 from types import MethodType
 from typing import Any, NoReturn
 
+from carpool._core.clock import Clock
+from carpool._core.signal import AMBIENT, Ambient
 from carpool.resilience._attempt import (
     TimeLimit,
-    get_ambient,
+    call_function,
+    enter,
     invoke,
     invoke_in_branch,
-    run_in,
-    set_ambient,
+    leave,
+    review,
 )
 from carpool.resilience._errors import Misuse, NeedsLoopError, Stopped, original
+from carpool.resilience._events import Listener
 from carpool.resilience._execution import Invocation, Mode
 from carpool.resilience._frame import CANCELLATIONS, Frame
-from carpool.resilience._strategy import FastPath, Strategy, Watcher
+from carpool.resilience._strategy import Event, FastPath, Strategy, Watcher
 
+Protected = Callable[..., Coroutine[Any, Any, Any]]
 _Link = Callable[[Frame], Awaitable[Any]]
 
 
@@ -36,9 +41,16 @@ class Chain:
     chain takes over, and its first call raises that error again.
     """
 
-    __slots__ = ("_is_fast", "_limit", "_watcher", "_whole")
-
-    def __init__(self, strategies: Sequence[Strategy]) -> None:
+    def __init__(
+        self,
+        strategies: Sequence[Strategy],
+        clock: Clock,
+        on_event: Callable[[Event], object] | None,
+    ) -> None:
+        self.strategies, self.clock, self.on_event = strategies, clock, on_event
+        listener = None if on_event is None else Listener(on_event, strategies)
+        self.awaiting = Mode(clock, listener, blocking=False)
+        self.blocking = Mode(clock, listener, blocking=True)
         paths = [_fast_path(strategy) for strategy in strategies]
         self._limit = self._watcher = None
         if paths and isinstance(timed := paths[-1], TimedPath):
@@ -54,26 +66,49 @@ class Chain:
             inner = functools.partial(_replay, self._watcher, inner)
         self._whole = _link(strategies[: len(paths)], inner)
 
-    async def execute(self, root: Frame) -> Any:
-        """Run the execution that `root` has opened, and end it."""
-        watcher = self._watcher
-        ticket = True if watcher is None else watcher.admit()
-        if not self._is_fast or ticket is None:
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Chain, (self.strategies, self.clock, self.on_event)
+
+    def protect(self, fn: Callable[..., Any] | None, blocking: bool) -> Protected:
+        """A coroutine function whose every call is an execution of `fn`.
+
+        With no `fn`, its arguments are the function, a tuple and a dictionary.
+        """
+        mode = self.blocking if blocking else self.awaiting
+        is_fast, limit, now, watcher = self._is_fast, self._limit, self.clock.now, self._watcher
+        admit, succeeded = (watcher.admit, watcher.succeeded) if watcher else (None, None)
+
+        # Each further coroutine between the caller and `fn` would add a tenth to the cost, so this
+        # spells `run_in` out. cloudpickle copies it by value: it must name only what pickles.
+        async def execute(*args: Any, **kwargs: Any) -> Any:
+            root, call = Frame(), args if fn is None else (fn, args, kwargs)
+            root.open(mode, call)
+            if not is_fast or (ticket := admit is None or admit()) is None:
+                return await self.run_whole(root)
+            root.number, root.calls = 0, 1
+            entered = enter(root, limit)
+            try:
+                try:
+                    result = await call_function(root, call)
+                except BaseException as error:
+                    review(root, limit, error)
+                    raise
+                finally:
+                    leave(root, limit, entered)
+            except BaseException as error:
+                root = root.new_root()
+                root.noted().failure = error, ticket
+            else:
+                root.call = None
+                if succeeded is not None:
+                    succeeded(ticket, now(), root)
+                return result
             return await self.run_whole(root)
-        try:
-            result = await run_in(root, invoke, self._limit)
-        except BaseException as error:
-            root = root.new_root()
-            root.noted().failure = error, ticket
-        else:
-            root.call = None
-            if watcher is not None:
-                watcher.succeeded(ticket, root.mode.clock.now(), root)
-            return result
-        return await self.run_whole(root)
+
+        return execute
 
     async def run_whole(self, root: Frame) -> Any:
-        """`execute`, through every strategy, from the root's failure if it has one."""
+        """Run every strategy, from the root's failure if it has one, and end the execution."""
         try:
             return await self._whole(root)
         except Misuse as misuse:
@@ -85,25 +120,29 @@ class Chain:
             root.call = None
             root.end()
 
-    def drive(self, mode: Mode, call: Invocation) -> Any:
-        """Execute with no loop: blocking waits never suspend, so one step finishes the chain."""
-        ambient = get_ambient()
-        root = Frame()
-        root.open(mode, call, ambient)
-        steps = self.execute(root)
-        try:
-            steps.send(None)
-        except StopIteration as done:
-            return done.value
-        except Stopped as stopped:
-            raise original(stopped) from None
-        except BaseException:
-            # Ctrl-C can land anywhere, also in the code that would have done this.
-            (root.root or root).call = None
-            if get_ambient() is not ambient:
-                set_ambient(ambient)
-            raise
-        refuse_to_wait(steps)
+
+def drive(execute: Protected, call: Invocation) -> Any:
+    """Execute with no loop: blocking waits never suspend, so one step finishes the chain."""
+    outside = AMBIENT.get()
+    steps = execute(*call)
+    try:
+        steps.send(None)
+    except StopIteration as done:
+        return done.value
+    except Stopped as stopped:
+        raise original(stopped) from None
+    except BaseException:
+        _return_to(outside)
+        raise
+    refuse_to_wait(steps)
+
+
+def _return_to(outside: Ambient | None) -> None:
+    """Ctrl-C can land anywhere, also in the code that leaves a frame."""
+    if (inside := AMBIENT.get()) is not outside:
+        AMBIENT.set(outside)
+        if isinstance(inside, Frame):
+            (inside.root or inside).call = None
 
 
 def refuse_to_wait(steps: Coroutine[Any, Any, Any]) -> NoReturn:

@@ -14,9 +14,10 @@ from carpool._core.context import AmbientContext
 from carpool._core.durations import Duration, to_seconds
 from carpool._core.errors import AbortedError
 from carpool._core.options import flag, function
-from carpool._core.signal import SET_ONCE, Ambient, LinkedSignal, Signal
+from carpool._core.signal import AMBIENT, SET_ONCE, Ambient, LinkedSignal, Signal
+from carpool._native import Timers
 from carpool.resilience._deadline import Expiry
-from carpool.resilience._errors import RejectedError, needs_a_loop
+from carpool.resilience._errors import MisuseError, RejectedError, needs_a_loop
 from carpool.resilience._events import report
 from carpool.resilience._execution import Invocation, Mode, Notes
 from carpool.resilience._gate import LoopGate, ThreadGate
@@ -27,6 +28,8 @@ _E = TypeVar("_E", bound=RejectedError)
 
 # The ways in which a caller stops waiting for a call.
 CANCELLATIONS = (CancelledError, KeyboardInterrupt, GeneratorExit)
+
+_get_ambient = AMBIENT.get  # calling a method of an imported name binds it anew each time
 
 _log = logging.getLogger("carpool.resilience")
 
@@ -54,6 +57,8 @@ class Frame(AmbientContext, StrategyContext):
         "reason",
         "root",
         "task",
+        "timer",
+        "timers",
     )
 
     mode: Mode
@@ -65,6 +70,8 @@ class Frame(AmbientContext, StrategyContext):
     on_commit: Callable[[], None] | None  # called when a stream inside gives its first item
     deadline: float | None
     expiry: Expiry | None
+    timers: Timers  # with `timer`, only where there has been a deadline
+    timer: int
     # The task that runs in this frame, and its count of cancellations from before.
     task: Task[Any] | None
     cancelling: int
@@ -76,7 +83,7 @@ class Frame(AmbientContext, StrategyContext):
 
     # The tree
 
-    def open(self, mode: Mode, call: Invocation, ambient: Ambient | None) -> None:
+    def open(self, mode: Mode, call: Invocation) -> None:
         """Make this the root of a new execution. Raises if the caller has already given up."""
         self.mode = mode
         self.call = call
@@ -84,7 +91,7 @@ class Frame(AmbientContext, StrategyContext):
         self.ended = False
         self.root = self.number = self.reason = self.own_signal = self._obeyed = self.notes = None
         self.on_commit = self.deadline = self.expiry = self.task = self.enclosing = None
-        self.parent = ambient
+        self.parent = ambient = _get_ambient()
         if ambient is not None:
             self._enter(ambient)
 
@@ -299,7 +306,8 @@ class Frame(AmbientContext, StrategyContext):
 
     def origin(self, error: Exception) -> Origin:
         notes = (self.root or self).notes
-        if self.is_aborted() or (notes is not None and error is notes.interruption):
+        is_interruption = notes is not None and error is notes.interruption
+        if is_interruption or isinstance(error, MisuseError) or self.is_aborted():
             return "caller"
         if notes is None or notes.origins is None or not isinstance(error, RejectedError):
             return "call"

@@ -14,15 +14,12 @@ from collections.abc import (
 )
 from typing import Any, ParamSpec, TypeVar, cast, overload
 
-from carpool._core.clock import SYSTEM_CLOCK, Clock, check_clock
+from carpool._core.clock import Clock, check_clock
 from carpool._core.options import function, is_kind, plain_function, wrong_type
 from carpool._core.signal import obeyed_signal
-from carpool.resilience._attempt import get_ambient, is_generator_function
-from carpool.resilience._chain import Chain
+from carpool.resilience._attempt import is_generator_function
+from carpool.resilience._chain import Chain, drive
 from carpool.resilience._errors import MisuseError, needs_a_loop, needs_a_stream, original
-from carpool.resilience._events import Listener
-from carpool.resilience._execution import Invocation, Mode
-from carpool.resilience._frame import Frame
 from carpool.resilience._outcome import Failure, Outcome, Success
 from carpool.resilience._strategy import Event, Strategy, check_strategy
 from carpool.resilience._stream import stream, stream_sync
@@ -30,7 +27,6 @@ from carpool.resilience._stream import stream, stream_sync
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
 _F = TypeVar("_F", bound=Callable[..., Any])
-_Arguments = tuple[tuple[Strategy, ...], Clock | None, Callable[[Event], object] | None]
 
 
 class Pipeline:
@@ -47,7 +43,7 @@ class Pipeline:
             changes nothing.
     """
 
-    __slots__ = ("__weakref__", "_awaiting", "_blocking", "_chain", "_on_event", "_strategies")
+    __slots__ = ("__weakref__", "_chain", "_execute", "_execute_sync")
 
     def __init__(
         self,
@@ -55,20 +51,20 @@ class Pipeline:
         clock: Clock | None = None,
         on_event: Callable[[Event], object] | None = None,
     ) -> None:
-        self._strategies = tuple(map(check_strategy, strategies))
-        self._on_event = plain_function(on_event, "on_event")
-        listener = None if on_event is None else Listener(on_event, self._strategies)
-        self._awaiting = Mode(check_clock(clock), listener, blocking=False)
-        self._blocking = Mode(check_clock(clock), listener, blocking=True)
-        self._chain = Chain(self._strategies)
+        chain = Chain(
+            tuple(map(check_strategy, strategies)),
+            check_clock(clock),
+            plain_function(on_event, "on_event"),
+        )
+        Pipeline.__setstate__(self, chain)
 
-    def __getstate__(self) -> _Arguments:
-        clock = self._awaiting.clock
-        return self._strategies, None if clock is SYSTEM_CLOCK else clock, self._on_event
+    def __getstate__(self) -> Chain:
+        return self._chain
 
-    def __setstate__(self, arguments: _Arguments) -> None:
-        strategies, clock, on_event = arguments
-        Pipeline.__init__(self, *strategies, clock=clock, on_event=on_event)
+    def __setstate__(self, chain: Chain) -> None:
+        self._chain = chain
+        self._execute = chain.protect(None, blocking=False)
+        self._execute_sync = chain.protect(None, blocking=True)
 
     @overload
     async def execute(
@@ -80,12 +76,12 @@ class Pipeline:
         """Call `fn(*args, **kwargs)` under the strategies, and await it if it is awaitable."""
         if not callable(fn):
             raise _not_a_function(fn)
-        return await self._execute((fn, args, kwargs))
+        return await self._execute(fn, args, kwargs)
 
     def execute_sync(self, fn: Callable[_P, _T], /, *args: _P.args, **kwargs: _P.kwargs) -> _T:
         """`execute` for blocking code. It waits in the calling thread, with no event loop."""
         self._check_blocking(fn)
-        return cast("_T", self._chain.drive(self._blocking, (fn, args, kwargs)))
+        return cast("_T", drive(self._execute_sync, (fn, args, kwargs)))
 
     @overload
     async def settle(
@@ -115,7 +111,7 @@ class Pipeline:
         """`settle` for blocking code."""
         self._check_blocking(fn)
         try:
-            return Success(self._chain.drive(self._blocking, (fn, args, kwargs)))
+            return Success(drive(self._execute_sync, (fn, args, kwargs)))
         except Exception as error:
             if _is_the_callers_own(error):
                 raise
@@ -138,14 +134,14 @@ class Pipeline:
         """
         if not callable(fn):
             raise _not_a_function(fn)
-        return stream(self._chain, self._awaiting, (fn, args, kwargs))
+        return stream(self._chain, (fn, args, kwargs))
 
     def stream_sync(
         self, fn: Callable[_P, Iterable[_T]], /, *args: _P.args, **kwargs: _P.kwargs
     ) -> Generator[_T, None, None]:
         """`stream` for a plain generator. It runs in the consumer's thread."""
         self._check_blocking(fn)
-        return stream_sync(self._chain, self._blocking, (fn, args, kwargs))
+        return stream_sync(self._chain, (fn, args, kwargs))
 
     def __call__(self, fn: _F, /) -> _F:
         """Decorate a function or method, async or blocking, so that every call is an execution."""
@@ -154,30 +150,17 @@ class Pipeline:
         function(fn, "the decorated object")
         if is_generator_function(fn):
             raise needs_a_stream(fn)
-        # cloudpickle copies these by value, so they refer to nothing but `self` and `fn`.
         if is_kind(inspect.iscoroutinefunction, fn):
-
-            async def awaiting(*args: Any, **kwargs: Any) -> Any:
-                return await self._execute((fn, args, kwargs))
-
-            return cast("_F", functools.wraps(fn)(awaiting))
+            return cast("_F", functools.wraps(fn)(self._chain.protect(fn, blocking=False)))
+        self._check_blocking(fn)
 
         def blocking(*args: Any, **kwargs: Any) -> Any:
-            return self._chain.drive(self._blocking, (fn, args, kwargs))
+            return drive(self._execute_sync, (fn, args, kwargs))
 
-        self._check_blocking(fn)
         return cast("_F", functools.wraps(fn)(blocking))
 
     def __repr__(self) -> str:
-        return f"<Pipeline {[type(strategy).__name__ for strategy in self._strategies]}>"
-
-    def _with_each(self, strategy: Strategy) -> Pipeline:
-        return with_each(self, strategy)
-
-    def _execute(self, call: Invocation) -> Awaitable[Any]:
-        root = Frame()
-        root.open(self._awaiting, call, get_ambient())
-        return self._chain.execute(root)
+        return f"<Pipeline {[type(strategy).__name__ for strategy in self._chain.strategies]}>"
 
     def _check_blocking(self, fn: object) -> None:
         if not callable(fn):
@@ -188,9 +171,9 @@ class Pipeline:
 
 def with_each(pipeline: Pipeline, strategy: Strategy) -> Pipeline:
     """A copy of `pipeline`, with `strategy` just inside each of its own."""
-    strategies, clock, on_event = pipeline.__getstate__()
-    woven = (each for own in strategies for each in (own, strategy))
-    return Pipeline(*woven, clock=clock, on_event=on_event)
+    chain = pipeline.__getstate__()
+    woven = (each for own in chain.strategies for each in (own, strategy))
+    return Pipeline(*woven, clock=chain.clock, on_event=chain.on_event)
 
 
 def _not_a_function(fn: object) -> TypeError:

@@ -125,8 +125,8 @@ class StrategyContext(ExecutionContext):
 
         Returns:
             `"timeout"` or `"rejection"` if an inner strategy of this pipeline raised it.
-                `"caller"` if the call was cancelled or aborted from outside, so that the error
-                says nothing about the service. Otherwise `"call"`.
+                `"caller"` if the call was cancelled, aborted from outside or made wrongly, so that
+                the error says nothing about the service. Otherwise `"call"`.
         """
 
     @abstractmethod

@@ -14,11 +14,11 @@ import types
 from collections.abc import AsyncGenerator, AsyncIterable, Generator, Iterable
 from typing import Any
 
-from carpool.resilience._attempt import call_function, get_ambient, refusal
+from carpool.resilience._attempt import call_function, refusal
 from carpool.resilience._chain import Chain, refuse_to_wait
 from carpool.resilience._errands import Errand, see_out
 from carpool.resilience._errors import Misuse, MisuseError, name_of
-from carpool.resilience._execution import Invocation, Mode
+from carpool.resilience._execution import Invocation
 from carpool.resilience._frame import Frame
 
 
@@ -27,14 +27,14 @@ class _Item:
     value: Any
 
 
-async def stream(chain: Chain, mode: Mode, call: Invocation) -> AsyncGenerator[Any, None]:
+async def stream(chain: Chain, call: Invocation) -> AsyncGenerator[Any, None]:
     # The execution has its own task. The generator then stays in one task, whoever consumes it, and
     # neither its context nor a timeout's cancellation reaches the consumer's code.
     items: asyncio.Queue[_Item | None] = asyncio.Queue()
     wanted: asyncio.Queue[bool] = asyncio.Queue()
     root = Frame()
     pump = functools.partial(_pump, items, wanted)
-    root.open(dataclasses.replace(mode, pump=pump), call, get_ambient())
+    root.open(dataclasses.replace(chain.awaiting, pump=pump), call)
     execution = Errand(functools.partial(chain.run_whole, root))
     execution.task.add_done_callback(lambda _: items.put_nowait(None))
     try:
@@ -89,9 +89,9 @@ async def _closing(values: Any) -> AsyncGenerator[Any, None]:
             await values.aclose()
 
 
-def stream_sync(chain: Chain, mode: Mode, call: Invocation) -> Generator[Any, None, None]:
+def stream_sync(chain: Chain, call: Invocation) -> Generator[Any, None, None]:
     root = Frame()
-    root.open(dataclasses.replace(mode, pump=_pump_sync), call, get_ambient())
+    root.open(dataclasses.replace(chain.blocking, pump=_pump_sync), call)
     steps = chain.run_whole(root)
     # In a context of its own, so that the consumer's code is not inside the execution.
     context = contextvars.copy_context()

@@ -11,6 +11,7 @@ from typing import Any
 
 from carpool._core.durations import Duration, to_seconds
 from carpool._core.options import plain_function, whole_number
+from carpool.resilience._errors import MisuseError
 from carpool.resilience._outcome import Failure, Success
 from carpool.resilience._state import Stateful, releasing
 from carpool.resilience._strategy import SLACK, Call, Event, Gate, StrategyContext
@@ -126,7 +127,7 @@ class Cache(Stateful[_Shelf]):
         try:
             hash(key)
         except TypeError as error:
-            raise TypeError(
+            raise MisuseError(
                 f"Cache cannot look this call up ({error}). "
                 "Give it key=, a function from the call's arguments to something hashable."
             ) from None

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from carpool._core.options import function, plain_function, whole_number
-from carpool.resilience._errors import ConcurrencyRejectedError
+from carpool.resilience._errors import ConcurrencyRejectedError, MisuseError
 from carpool.resilience._state import Stateful, releasing
 from carpool.resilience._strategy import Call, Event, Strategy, StrategyContext, check_strategy
 
@@ -90,7 +90,7 @@ class PerKey(Stateful[_Registry]):
         try:
             hash(key)
         except TypeError as error:
-            raise TypeError(f"the result of PerKey's key must be hashable ({error})") from None
+            raise MisuseError(f"the result of PerKey's key must be hashable ({error})") from None
         return await releasing(registry.leave, _Ticket(key), self._use, registry, call, context)
 
     async def _use(
