@@ -7,6 +7,7 @@ import threading
 import pytest
 
 from carpool.migrations import DELETE, Limits, Migrations
+from tests.migrations import backends
 from tests.migrations.helpers import failure, increment
 
 both_ways = pytest.mark.parametrize("parallelize", [False, True])
@@ -233,7 +234,9 @@ def test_raw_sql(sql_db):
         assert done == [{"done": row["id"] - 1}]
         assert await ctx.query("SELECT n FROM items WHERE '100%' = '?'") == []
         assert await ctx.query("UPDATE items SET n = n WHERE id = 0") == []
-        assert await ctx.query("UPDATE items SET n = n WHERE id = 1 RETURNING id") == [{"id": 1}]
+        if not isinstance(sql_db, backends.Mysql):
+            returning = "UPDATE items SET n = n WHERE id = 1 RETURNING id"
+            assert await ctx.query(returning) == [{"id": 1}]
         written = await ctx.execute(f"UPDATE items SET n = n + 1 WHERE id > {mark}", (row["id"],))
         assert written == 20 - row["id"]
         return {"n": -1}

@@ -56,7 +56,7 @@ def test_a_nested_value_may_be_used_again(postgres, parallelize):
 @pytest.mark.parametrize("argument", ["where", "set"])
 def test_a_misspelt_quoted_column_is_not_text(sql_db, argument):
     sql_db.items(3, title=str)
-    migrations = Migrations(sql_db.url)
+    migrations = Migrations(sql_db.standard_url)
     sql = {"where": '"titel" IS NOT NULL', "set": 'title = "titel"'}
     migrations.update("m", "items", **{"set": "n = 1"} | {argument: sql[argument]})
     with pytest.raises(LookupError, match="Did you mean 'title'"):
@@ -95,10 +95,14 @@ def test_awkward_types_are_written_back_unchanged(postgres, kind, text):
 
 def test_a_row_that_cannot_be_read_is_named_after_the_rows_before_it(sql_db):
     sql_db.items(30, doc=lambda key: "{" if key == 21 else "{}")
-    where = "json(doc) <> ''" if isinstance(sql_db, backends.Sqlite) else "doc::json IS NOT NULL"
+    where = {
+        backends.Sqlite: "json(doc) <> ''",
+        backends.Postgres: "doc::json IS NOT NULL",
+        backends.Mysql: "(SELECT 1 UNION SELECT 2 FROM dual WHERE NOT json_valid(doc))",
+    }[type(sql_db)]
     migrations = Migrations(sql_db.url)
     migrations.define("m", "items", where=where)(increment)
-    assert failure(migrations, match="(?i)json").key == 21
+    assert failure(migrations, match="(?i)json|more than 1 row").key == 21
     assert sql_db.column() == [1] * 20 + [0] * 10
 
 
