@@ -339,3 +339,28 @@ def test_memory_does_not_follow_the_size_of_the_results(sqlite):
         tracemalloc.stop()
     assert peak < 30_000_000
     assert sqlite.sql("SELECT sum(length(body)) FROM items") == [(60_000_000,)]
+
+
+def test_the_limits_hold_for_reading_too(sqlite, calls):
+    sqlite.items(900, body=lambda key: "x" * 50_000 * (key == 900))
+    migrations = Migrations(sqlite.url, limits=Limits(rows_read=400, bytes_read=40_000, time=None))
+    migrations.define("m", "items", where="id > 898", external=True)(
+        lambda ctx, row: calls.update([row["id"]])
+    )
+    assert failure(migrations, match="over the bytes_read limit").key == 900
+    assert calls == {899: 1}
+    assert migrations.history_sync("m")["rows"].max() == 200
+
+
+def test_a_change_of_schema_during_a_call(sql_db):
+    sql_db.items(3, old=str)
+    migrations = Migrations(sql_db.url)
+
+    @migrations.define("m", "items", external=True)
+    def call(ctx, row):
+        if row["id"] == 3 and "old" in row:
+            sql_db.sql("ALTER TABLE items DROP COLUMN old")
+        return {"n": len(row)}
+
+    migrations.run_sync()
+    assert sql_db.column() == [2, 2, 2]

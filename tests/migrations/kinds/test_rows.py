@@ -3,6 +3,7 @@
 import pytest
 
 from carpool.migrations import DELETE, UNSET, Limits, Migrations, Range
+from carpool.migrations._kinds.rows import patches
 from tests.migrations.helpers import failure, increment, stop_after
 
 
@@ -265,3 +266,11 @@ def test_an_insert_is_refused_only_within_the_bounds(db, migrations):
     assert failure(migrations, "within", match="idempotent=True").key == 10
     migrations.run_sync("beyond")
     assert db.column(db.key) == [10, 20, 30, 110, 120, 130]
+
+
+def test_the_error_of_a_write_that_was_left_running_is_not_laid_to_a_later_row(sql_db):
+    sql_db.sql("CREATE TABLE items (id INTEGER PRIMARY KEY, n INTEGER CHECK (n <> 5))")
+    sql_db.insert("items", [{"id": key, "n": 0} for key in range(1, patches.SLICE_ROWS + 2)])
+    migrations = Migrations(sql_db.url, limits=Limits(time=None))
+    migrations.define("m", "items")(lambda ctx, row: {"n": row["id"]})
+    assert failure(migrations, fixed_batch_size=2 * patches.SLICE_ROWS).key == 5

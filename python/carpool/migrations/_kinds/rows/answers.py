@@ -19,6 +19,7 @@ from carpool.migrations._kinds.rows.turns import ShortTransactions
 from carpool.migrations._kinds.scan.batch import Job
 from carpool.migrations._kinds.scan.faults import is_rows_fault
 from carpool.migrations._model.errors import LimitExceededError
+from carpool.migrations._model.specs import CALLS
 from carpool.migrations._model.values import Row, size_of
 from carpool.migrations.stores._protocol import Ref, Scan, Write
 
@@ -76,7 +77,7 @@ class Caller:
     def __init__(self, job: Job, fn: Callable[..., Any], width: int) -> None:
         self._job, self._fn = job, fn
         limits, adaptive = job.request.limits, job.request.stop_share is not None
-        self._most_seconds = limits.get("calls", math.inf) / 2 if adaptive else math.inf
+        self._most_seconds = limits.get(CALLS, math.inf) / 2 if adaptive else math.inf
         self._most_bytes = min(limits.get("bytes_written", math.inf) / 2, _MOST_BYTES)
         self._meter = Meter({}, None)
         self._loop = RowLoop(self._call, width, self._meter.clock)

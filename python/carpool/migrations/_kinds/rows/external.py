@@ -18,10 +18,11 @@ from carpool.migrations._kinds.scan.batch import Job
 from carpool.migrations._kinds.scan.faults import BulkError, RowError, SkipOn
 from carpool.migrations._kinds.scan.readers import ListReader
 from carpool.migrations._model.errors import RunCancelled
-from carpool.migrations._model.specs import METRICS
+from carpool.migrations._model.specs import CALLS, METRICS
 from carpool.migrations.stores._protocol import Chunk, Ref, Selection, Store
 
 # What a batch reads, whatever the limits allow. It is all in memory during the calls.
+_MOST_ROWS = 16_000
 _MOST_BYTES = 8 << 20
 # How often the changed rows of a batch are called again before that counts as a conflict.
 _RECALLS = 2
@@ -83,25 +84,38 @@ class _ExternalBatch(Batch):
     def __init__(self, job: Job, caller: Caller, guard: Guard, memory: _Memory) -> None:
         self._job, self._caller, self._guard, self._memory = job, caller, guard, memory
         self._ready: list[str] = []
+        self._reading = dict.fromkeys(METRICS, 0.0)
         self._writer: Batch | None = None
 
     def usage(self) -> dict[str, float]:
-        usage = dict.fromkeys(METRICS, 0.0) if self._writer is None else self._writer.usage()
-        return usage | {"calls": self._caller.seconds}
+        """The limits hold for each transaction, so this is the greater use of the two."""
+        writing = self._reading if self._writer is None else self._writer.usage()
+        usage = {metric: max(used, writing[metric]) for metric, used in self._reading.items()}
+        return usage | {CALLS: self._caller.seconds}
 
     async def prepare(self) -> None:
-        job, reader = self._job, self._job.reader
-        max_bytes = min(job.request.limits.get("bytes_read", math.inf) / 2, _MOST_BYTES)
-        turns = ShortTransactions(job.store, job.request.limits)
-        self._chunk = chunk = await turns.call(lambda: reader.read(job.request.size, max_bytes))
-        self.available = chunk.scanned
-        row_ids = list(map(reader.scan.row_id, chunk.refs))
+        self._chunk = chunk = await self._read()
+        row_ids = list(map(self._job.reader.scan.row_id, chunk.refs))
         await self._call(chunk, row_ids)
         self._ready = row_ids[: self._count_ready(row_ids)]
         if row_ids and not self._ready:
             raise RunCancelled
         if len(self._ready) < len(row_ids):
             self.available = chunk.offsets[len(self._ready) - 1]
+            share = self.available / chunk.scanned
+            self._reading = {metric: used * share for metric, used in self._reading.items()}
+
+    async def _read(self) -> Chunk:
+        request, limits = self._job.request, self._job.request.limits
+        most = math.ceil(min(request.size, limits.get("rows_read", math.inf) / 2, _MOST_ROWS))
+        max_bytes = min(limits.get("bytes_read", math.inf) / 2, _MOST_BYTES)
+        turns = ShortTransactions(self._job.store, limits)
+        chunk = await turns.call(lambda: self._job.reader.read(most, max_bytes))
+        self.available = chunk.scanned
+        # A row that is too large fails here, before its call has been paid for.
+        turns.meter.read_ahead(chunk.scanned, chunk.nbytes)
+        self._reading = turns.meter.used
+        return chunk
 
     async def _call(self, chunk: Chunk, row_ids: Sequence[str]) -> None:
         job, answers = self._job, self._memory.answers
@@ -168,8 +182,10 @@ class _Writer(RowBatch):
 
     async def _handle(self, rows: Sequence[Any], refs: Sequence[Ref]) -> int:
         scan, memory = self._scan, self._memory
-        answers = [memory.answers[scan.row_id(ref)] for ref in refs]
-        if all(answer.holds_for(scan, ref) for answer, ref in zip(answers, refs, strict=True)):
+        # A row has another id if its key has been spelled anew, in another case for instance.
+        answers = [memory.answers.get(scan.row_id(ref)) for ref in refs]
+        pairs = zip(answers, refs, strict=True)
+        if all(answer is not None and answer.holds_for(scan, ref) for answer, ref in pairs):
             return await super()._handle(answers, refs)
         memory.recalls += 1
         raise Replay if memory.recalls <= _RECALLS else Conflict("it changed during every call")

@@ -15,7 +15,7 @@ from carpool.migrations.stores._protocol import Connection, Ref, Scan, Write
 
 # What one statement writes. It is a small part of a batch, so that the server can work on it
 # while Python works on the next.
-_SLICE_ROWS = 1024
+SLICE_ROWS = 1024
 _SLICE_BYTES = 4 << 20
 
 
@@ -86,7 +86,7 @@ class Patches:
 
     def fill(self) -> float:
         """How much of a statement is waiting: 1 is a full one."""
-        return max(len(self._refs) / _SLICE_ROWS, self._nbytes / _SLICE_BYTES)
+        return max(len(self._refs) / SLICE_ROWS, self._nbytes / _SLICE_BYTES)
 
     def meter(self) -> None:
         """Count what was added since the last time."""
@@ -96,11 +96,18 @@ class Patches:
     def set_marks(self) -> None:
         """Have `add` speak up at a full statement, or half-way to a limit."""
         meter, (rows, nbytes) = self._meter, self._metered
-        self._row_mark = min(rows + meter.left("rows_written") / 2, _SLICE_ROWS)
+        self._row_mark = min(rows + meter.left("rows_written") / 2, SLICE_ROWS)
         self._byte_mark = min(nbytes + meter.left("bytes_written") / 2, _SLICE_BYTES)
 
+    def must_settle(self) -> bool:
+        """False if nothing follows from the last statement, so the next may queue behind it."""
+        if self._sent is None:
+            return False
+        checked = self._sent.moved or self._guard.derived()
+        return bool(checked) or self._scan.table.entangled or self._preview is not None
+
     async def send(self) -> None:
-        """Start to write what is waiting. The last statement must have been settled."""
+        """Start to write what is waiting."""
         if not self._refs:
             return
         self.meter()
@@ -111,7 +118,8 @@ class Patches:
         self._meter.add(queries=1)
         if self._preview is not None:
             self._preview += await self._changes(refs, writes)
-        with blaming(self._store, refs):
+        # An error may still be the last statement's.
+        with blaming(self._store, refs if self._sent is None else ()):
             self._sent = _Sent(await self._scan.start_write(refs, writes), refs, writes, moved)
 
     async def settle(self) -> bool:

@@ -76,6 +76,23 @@ class SharedTransaction(Turns):
         return table is self._table or table.entangled or self._table.entangled
 
     async def call(self, operation: Callable[[], Awaitable[_T]], *, flush: bool = True) -> _T:
+        async def between_patches() -> _T:
+            if flush:
+                await self._send()
+            await self._settle()
+            result = await operation()
+            # The server writes these while the rows that waited for this call go on.
+            if self._patches.fill() >= 0.25:
+                await self._send()
+            return result
+
+        return await self._in_turn(between_patches)
+
+    async def send(self) -> None:
+        """Start to write the patches that are waiting."""
+        await self._in_turn(self._send)
+
+    async def _in_turn(self, operation: Callable[[], Awaitable[_T]]) -> _T:
         async with self._lock:
             if self._broken:
                 # If the error has not come back from its row yet, it was a shared query's.
@@ -84,14 +101,7 @@ class SharedTransaction(Turns):
                 raise RefusedError(_ENDED)
             try:
                 self.meter.add()
-                await self._settle()
-                if flush:
-                    await self._patches.send()
-                    await self._settle()
-                result = await operation()
-                # The server writes these while the rows that waited for this call go on.
-                if self._patches.fill() >= 0.25:
-                    await self._patches.send()
+                return await operation()
             except asyncio.CancelledError:
                 self.abort(FatalError("a ctx call was cancelled, so what it did is unknown"))
                 raise
@@ -103,11 +113,11 @@ class SharedTransaction(Turns):
             finally:
                 self.calls += 1
                 self._on_event()
-            return result
 
-    async def send(self) -> None:
-        """Start to write the patches that are waiting."""
-        await self.call(self._patches.send, flush=False)
+    async def _send(self) -> None:
+        if self._patches.must_settle():
+            await self._settle()
+        await self._patches.send()
 
     async def settle(self) -> None:
         """Leave the store free for the batch's own next call."""
