@@ -202,6 +202,8 @@ class Scan(Protocol):
         It may return while the server is still at work, so that Python can be too. Await what it
         returns before any other call but `rollback`. That is true if triggers or cascades may
         have changed other rows of the table as well. Either step may raise the write's errors.
+
+        On a table that is not entangled, the next `start_write` may take the place of that await.
         """
 
     async def fetch(self, row_ids: Sequence[str]) -> Fetched:

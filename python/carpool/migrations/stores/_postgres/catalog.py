@@ -53,7 +53,8 @@ SELECT has_any_column_privilege(c.oid, 'SELECT'),
   OR EXISTS (SELECT FROM pg_catalog.pg_trigger WHERE tgrelid = c.oid AND tgtype & 3 = 2),
   EXISTS (SELECT FROM pg_catalog.pg_class WHERE oid = ANY ({tree}) AND relkind = 'f'),
   c.relkind = 'r' AND NOT c.relhassubclass
-  AND coalesce(pg_relation_size(nullif(c.reltoastrelid, 0)), 0) = 0
+  AND coalesce(pg_relation_size(nullif(c.reltoastrelid, 0)), 0) = 0,
+  pg_relation_size(c.oid) > 8 << 20 AND NOT c.relhassubclass
 FROM pg_catalog.pg_class c WHERE c.oid = {oid}"""
 
 # The type is the one under any domains, and has no length: an explicit cast to varchar(3) would
@@ -127,6 +128,7 @@ class Traits(NamedTuple):
     joins_in_writes: bool
     has_foreign_rows: bool
     is_narrow: bool  # it has no value in TOAST, so its rows are small
+    is_large: bool  # no planner would read it all to find ten rows by their keys
 
 
 @dataclass(frozen=True)

@@ -30,7 +30,7 @@ FROM unnest({tree}) AS relid WHERE current_setting('track_counts')::boolean"""
 _PLACE = Column("place", "", kind="int")
 # Up to this many rows by the planner's guess, counting them is quick enough.
 _WORTH_COUNTING = 50_000
-_NARROW_PAGE_ROWS = 512
+_NARROW_PAGE_ROWS = 1024
 
 
 class PostgresTable(SqlTable):
@@ -359,7 +359,8 @@ class PostgresTable(SqlTable):
                     "row-level security lets this role read the row, but not write it"
                 )
 
-        if not traits.joins_in_writes:
+        # Only by following the index does it lock the rows in the order of their keys.
+        if not (traits.is_large or traits.joins_in_writes):
             self.connection.write("; ".join(settings.FOLLOW_INDEX))
             conditions = [settings.RUN_FREELY, *conditions]
         self.connection.start_write(write + where(conditions), params, check)

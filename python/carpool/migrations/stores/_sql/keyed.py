@@ -74,28 +74,34 @@ class KeyedTable:
 
     @threaded
     def find(self, columns: Sequence[str], wanted: Sequence[Key], room: Room) -> Found:
-        table, described = self.sql, self._columns(columns)
+        described = self._columns(columns)
+        if type(None) not in map(type, itertools.chain.from_iterable(wanted)):
+            return self._find(described, wanted, [], room)
         # NULL needs another operator than "=", so each pattern of NULLs is a query of its own.
-        patterns: dict[tuple[bool, ...], list[int]] = {}
-        if type(None) in map(type, itertools.chain.from_iterable(wanted)):
-            patterns = places_by(tuple(value is None for value in values) for values in wanted)
-        elif wanted:
-            patterns[(False,) * len(columns)] = list(range(len(wanted)))
-        select = ", ".join(map(table.shown, table.visible))
-        groups: list[list[Row]] = [[] for _ in wanted]
-        total = 0
-        for pattern, places in patterns.items():
+        groups: dict[int, list[Row]] = {}
+        nbytes = 0
+        for pattern, places in places_by(tuple(v is None for v in key) for key in wanted).items():
             given = [at for at, null in enumerate(pattern) if not null]
             nulls = [f"{described[at].sql} IS NULL" for at, null in enumerate(pattern) if null]
-            keys = [wanted[place] for place in places]
-            if nulls:
-                keys = [tuple(key[at] for at in given) for key in keys]
-            pages = table.join(select, [described[at] for at in given], keys, nulls, Intent.READ)
-            rows, nbytes = table.pager.gather(pages, room)
-            for raw, row in zip(rows, table.decode(table.visible, rows), strict=True):
-                groups[places[raw[-1]]].append(row)
-            total += nbytes
-        return Found(groups, total)
+            keys = [tuple(wanted[place][at] for at in given) for place in places]
+            found = self._find([described[at] for at in given], keys, nulls, room)
+            groups.update(zip(places, found.groups, strict=True))
+            nbytes += found.nbytes
+        return Found([groups[place] for place in range(len(wanted))], nbytes)
+
+    def _find(
+        self, columns: Sequence[Column], wanted: Sequence[Key], conditions: list[str], room: Room
+    ) -> Found:
+        if not wanted:
+            return Found([], 0)
+        table = self.sql
+        select = ", ".join(map(table.shown, table.visible))
+        pages = table.join(select, columns, wanted, conditions, Intent.READ)
+        rows, nbytes = table.pager.gather(pages, room)
+        groups: list[list[Row]] = [[] for _ in wanted]
+        for raw, row in zip(rows, table.decode(table.visible, rows), strict=True):
+            groups[raw[-1]].append(row)
+        return Found(groups, nbytes)
 
     def _locate(self, names: Sequence[str], wanted: Sequence[Key]) -> dict[int, tuple[Key, Key]]:
         """By its place, the identity and key of the row that has each of these unique values."""
