@@ -1,6 +1,7 @@
 """However a URL is mangled, no message holds its password."""
 
 import importlib
+import re
 import socket
 import traceback
 import warnings
@@ -113,6 +114,13 @@ def test_neither_the_command_nor_the_api_prints_a_password(closed_port, capfd, t
                 Migrations(words[0]).status_sync()
             said = [*traceback.format_exception(caught.value, limit=0), *capfd.readouterr()]
             assert_no_secret("".join(said), closed_port)
+
+
+def test_a_refused_login_is_one_line_and_exit_status_1(server_db, capsys):
+    url = re.sub(r"//([^@]*@)?", f"//stranger:{PIECES[0]}@", server_db.url)
+    assert execute(["status", "--db", url]) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert ("stranger:***@" in line, PIECES[0] in line, len(line) < 250) == (True, False, True)
 
 
 @pytest.mark.parametrize(

@@ -34,7 +34,6 @@ class RangeScan(MongoScan):
         # A position holds an `_id` only if the index has ties.
         ties = "tied" if self._walk.has_ties else "unique"
         self.sortings = *(Sorting(field, descending=True) for field in descending), *collation, ties
-        self.sorting = *(f"{field} DESC" for field in descending), *collation, ties
         self._watched = list(dict.fromkeys(field for walk in walks for field in walk.ordered_by))
         self._keys = Keys(table.collection, self._walk, self._watched)
         # Keys that are listed beyond what a chunk holds are wasted.

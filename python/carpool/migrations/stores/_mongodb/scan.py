@@ -39,7 +39,6 @@ class MongoScan(ABC):
 
     ordered_by: tuple[str, ...] = ("_id",)
     bounded_by: tuple[str, ...] = ()
-    sorting: tuple[str, ...] = ()
     sortings: tuple[Sorting | str, ...] = ()
 
     def __init__(self, table: MongoTable, selection: Selection) -> None:
@@ -143,9 +142,6 @@ class MongoScan(ABC):
         found = {at: index[key] for at, key in enumerate(map(codec.id_of, ids)) if key in index}
         refs = await self._refs([ids[at] for at in found], [raws[at] for at in found.values()])
         return Fetched([*found], [rows[at] for at in found.values()], refs, self.nbytes(refs))
-
-    async def write(self, refs: Sequence[Ref], writes: Sequence[Write]) -> None:
-        await self.start_write(refs, writes)
 
     async def start_write(self, refs: Sequence[Ref], writes: Sequence[Write]) -> Awaitable[bool]:
         """The driver shares the event loop with the user's function, so nothing can overlap."""

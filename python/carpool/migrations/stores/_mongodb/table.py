@@ -49,15 +49,6 @@ class MongoTable:
         groups, nbytes = await Lookup(self.collection, columns, whole=True).find(wanted, room)
         return Found([[each.row for each in group] for group in groups], nbytes)
 
-    async def insert(self, row: Row) -> Key:
-        return (await self.insert_many([row]))[0]
-
-    async def patch(self, key: Key, patch: Row) -> int:
-        return sum(await self.patch_many([key], [patch]))
-
-    async def delete(self, key: Key) -> int:
-        return sum(await self.delete_many([key]))
-
     async def insert_many(self, rows: Sequence[Row]) -> list[Key]:
         documents = [{k: v for k, v in row.items() if v is not UNSET} for row in rows]
         keys = [(document.setdefault("_id", ObjectId()),) for document in documents]
