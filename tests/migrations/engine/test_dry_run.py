@@ -14,7 +14,9 @@ def test_a_dry_run_of_every_batch(db, migrations, monkeypatch):
     def fragile(ctx, row):
         return {"n": 1 // (row[db.key] % 15 != 0)}
 
-    (status,) = migrations.run_sync(dry_run="all", fixed_batch_size=10)
+    seen = []
+    (status,) = migrations.run_sync(dry_run="all", fixed_batch_size=10, on_batch=seen.append)
+    assert (seen[-1].processed, seen[-1].total, len(seen)) == (50, 50, status.batches)
     assert (status.processed, status.changed, status.skipped) == (50, 47, 3)
     assert [(row.key, row.error.partition(":")[0]) for row in status.failures] == [
         (15, "ZeroDivisionError"),

@@ -170,7 +170,8 @@ class Migrations(Definitions):
             shards: Cut each range into this many intervals of equally many rows, and run them at
                 once in local processes. The rows must be independent. Not on SQLite.
             executor: Runs the shards in place of local processes, as on a Dask cluster.
-            on_batch: Is called with the status after each commit. It may be async.
+            on_batch: Is called with the status after each commit, and with the counts so far
+                after each batch of `dry_run="all"`. It may be async.
 
         Raises:
             MigrationFailedError: A migration stopped on an error.

@@ -8,6 +8,7 @@ from carpool.migrations._engine.gate import Gate
 from carpool.migrations._engine.loop import Advance, BatchLoop, Scope
 from carpool.migrations._engine.opened import Opened
 from carpool.migrations._engine.options import RunOptions
+from carpool.migrations._engine.progress import call_on_batch
 from carpool.migrations._engine.verdicts import FirstRowFails
 from carpool.migrations._kinds.protocol import Result, Skip, TableKind
 from carpool.migrations._model.checkpoint import Checkpoint
@@ -31,8 +32,9 @@ class DryRun:
         options: RunOptions,
         stored: Stored,
         revisit: Sequence[Skip],
+        before: Status,
     ) -> None:
-        self._undone = options.undone
+        self._options, self._before = options, before
         self._opened, self._stored, self._revisit = opened, stored, list(revisit)
         self._whole = options.dry_run == "all" and isinstance(opened.kind, TableKind)
         self._loop = BatchLoop(opened, gate, None, stored.batch_size, options.fixed_batch_size)
@@ -41,13 +43,14 @@ class DryRun:
         self._processed = self._changed = self._failed = self._batches = 0
         self._last: Checkpoint | None = None
 
-    async def run(self, before: Status) -> Status:
-        """`before`, with the counts of this dry run in place of the stored ones."""
-        name = before.name
+    async def run(self) -> Status:
+        name = self._stored.name
         if not self._opened.kind.can_dry_run:
             note = f"the dry run skipped {name}: a step cannot be rolled back"
             _log.warning("%s", note)
-            return replace(before, preview=[], note=note)
+            return replace(self._before, preview=[], note=note)
+        if self._whole:
+            self._before = replace(self._before, total=await self._opened.total())
         while self._revisit and self._goes_on():
             _, result = await self._advance(self._stored.checkpoints[0], self._revisit)
             del self._revisit[: result.scanned]
@@ -55,22 +58,24 @@ class DryRun:
             while not (checkpoint.done or checkpoint.verifying) and self._goes_on():
                 checkpoint, _ = await self._advance(checkpoint)
         note = f"the dry run rolled back {'every' if self._whole else 'one'} batch of {name}"
+        if self._options.undone:
+            note += f", which ran without the changes of {', '.join(self._options.undone)}"
         if self._whole and self._opened.plan.verify is not None:
-            note += " (so verify was not checked)"
-        sized = self._last or before
-        if self._undone:
-            note += f", which ran without the changes of {', '.join(self._undone)}"
+            note += " (verify was not checked)"
+        failures = self._failures if self._whole or self._failures else None
+        return replace(self._counts(), preview=self._preview, failures=failures, note=note)
+
+    def _counts(self) -> Status:
+        """The status before, with the counts of this dry run in place of the stored ones."""
+        sized = self._last or self._before
         return replace(
-            before,
+            self._before,
             processed=self._processed,
             changed=self._changed,
             skipped=self._failed,
-            batches=self._batches if self._whole else before.batches,
+            batches=self._batches if self._whole else self._before.batches,
             batch_size=sized.batch_size,
             limiting=sized.limiting,
-            preview=self._preview,
-            failures=self._failures if self._whole or self._failures else None,
-            note=note,
         )
 
     def _goes_on(self) -> bool:
@@ -97,10 +102,12 @@ class DryRun:
         self._failed += len(result.skipped)
         self._batches += result.scanned > 0
         self._preview += result.preview
-        if self._whole:
-            del self._preview[_MOST_CHANGES:]
         room = _MOST_FAILURES - len(self._failures)
         self._failures += [SkippedRow(skip.key, skip.error) for skip in result.skipped[:room]]
+        if self._whole:
+            del self._preview[_MOST_CHANGES:]
+            if self._options.on_batch is not None:
+                await call_on_batch(self._options.on_batch, self._counts())
         return self._last, result
 
     async def _step_over(

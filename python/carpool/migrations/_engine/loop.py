@@ -75,11 +75,11 @@ class BatchLoop:
         """Try until one batch from this checkpoint has gone through."""
         self._checkpoint, self._scope = checkpoint, scope
         self._conflicts = self._schema_changes = 0
+        self._number += 1
         advance = None
         while advance is None:
             await self._gate.wait()
             advance = await self._session.retrying(self._attempt)
-        self._number += 1
         self._locking_batches = max(self._locking_batches - 1, 0)
         if advance.checkpoint.batches > checkpoint.batches:
             self._gate.close_after_batch(advance.result.rest if advance.result else 0)

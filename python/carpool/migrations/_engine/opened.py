@@ -11,11 +11,14 @@ from carpool.migrations._model.checkpoint import Position
 from carpool.migrations._model.errors import FatalError, SchemaChanged, SetupError
 from carpool.migrations._model.plan import Plan
 from carpool.migrations._model.specs import CALLS
+from carpool.migrations.stores._protocol import Verdict
 
 _T = TypeVar("_T")
 
 # How often in a row the schema may turn out to have changed.
 MOST_SCHEMA_CHANGES = 20
+# The status does without a total rather than keep the migration waiting.
+_COUNTING_SECONDS = 2
 
 
 @dataclass(frozen=True)
@@ -77,3 +80,18 @@ class Opened:
     async def uppers(self) -> list[Position | None]:
         """Where each range now ends. A kind that walks no table has no ranges."""
         return await self.read(self.kind.uppers) if isinstance(self.kind, TableKind) else []
+
+    async def is_empty(self) -> bool:
+        uppers = await self.uppers()
+        return bool(uppers) and all(upper is None for upper in uppers)
+
+    async def total(self) -> int | None:
+        """About how many rows there are to scan."""
+        if not isinstance(self.kind, TableKind):
+            return None
+        try:
+            return await self.read(self.kind.estimate, _COUNTING_SECONDS)
+        except Exception as error:
+            if self.session.verdict(error) not in (Verdict.TIMEOUT, Verdict.CONFLICT):
+                raise
+            return None

@@ -39,6 +39,13 @@ def observe_progress(observer: Callable[[Status], object]) -> Callable[[], None]
     return OBSERVERS.add(observer)
 
 
+async def call_on_batch(on_batch: Callable[[Status], object], status: Status) -> None:
+    try:
+        await call_hook(on_batch, status)
+    except Exception as error:
+        raise FatalError(f"on_batch raised {type(error).__name__}: {error}") from error
+
+
 def new_run(lease: Lease, now: int, processed: int, total: int | None, patience: float) -> Record:
     """The record in `runs` of a run that is stuck once no attempt has ended for `patience`."""
     return {
@@ -119,7 +126,4 @@ class Tracker:
         if OBSERVERS:
             OBSERVERS.notify(self.stored.status())
         if self._on_batch is not None:
-            try:
-                await call_hook(self._on_batch, self.stored.status())
-            except Exception as error:
-                raise FatalError(f"on_batch raised {type(error).__name__}: {error}") from error
+            await call_on_batch(self._on_batch, self.stored.status())

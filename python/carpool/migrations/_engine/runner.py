@@ -23,7 +23,7 @@ from carpool.migrations._engine.skipped import load_skipped
 from carpool.migrations._engine.start import Start, check_finished, choose_start
 from carpool.migrations._engine.state import load_stored
 from carpool.migrations._engine.stopping import cancellation, within_grace
-from carpool.migrations._kinds.protocol import Kind, TableKind
+from carpool.migrations._kinds.protocol import Kind
 from carpool.migrations._model.errors import (
     FatalError,
     MigrationFailedError,
@@ -41,8 +41,6 @@ _log = logging.getLogger("carpool")
 
 # The lease lapses by itself, so giving it back is not worth a long wait.
 _RELEASE_SECONDS = 10
-# The status does without a total rather than keep the migration waiting.
-_COUNTING_SECONDS = 2
 # When a batch counts as stuck: this long after its time limit, or after this long if it has none.
 _STUCK_MARGIN_SECONDS = 2
 _STUCK_SECONDS = 60
@@ -70,7 +68,7 @@ class Runner:
                     if not self._options.restart and await self._is_done():
                         return Ending(await self._status())
                     opened = await Opened.open(self._session, self._recipe, self._kind())
-                    if self._options.only_if_empty and not await _is_empty(opened):
+                    if self._options.only_if_empty and not await opened.is_empty():
                         return Ending(await self._status())
                     holds = await self._holds()
                     if self._options.dry_run:
@@ -123,7 +121,9 @@ class Runner:
         if start.keeps_skipped and stored.skipped and not self._options.accept_skipped:
             revisit = await self._session.retrying(lambda: load_skipped(self._store, self._name))
         gate = Gate(self._session, None, holds, pause=self._options.pause)
-        return await DryRun(opened, gate, self._options, stored, revisit).run(await self._status())
+        return await DryRun(
+            opened, gate, self._options, stored, revisit, await self._status()
+        ).run()
 
     async def _acquire(self, opened: Opened) -> bool:
         """Take the lease, waiting out a dead holder's. False if another has finished the work."""
@@ -149,7 +149,7 @@ class Runner:
     async def _take(self, opened: Opened) -> None:
         """Take the lease, upgrade the state and set the checkpoints, all in one transaction."""
         store, lease, stored = self._store, self._lease, self._stored
-        start, total = await self._choose_start(opened), await _total(opened)
+        start, total = await self._choose_start(opened), await opened.total()
         processed = sum(each.processed for each in start.checkpoints(stored))
 
         async def take() -> None:
@@ -276,19 +276,3 @@ class Runner:
         message, failure = self._message(error), FatalError.of(error)
         status = replace(await self._status(), state="failed", error=message)
         raise MigrationFailedError(message, status, failure.key) from failure.__cause__
-
-
-async def _is_empty(opened: Opened) -> bool:
-    uppers = await opened.uppers()
-    return bool(uppers) and all(upper is None for upper in uppers)
-
-
-async def _total(opened: Opened) -> int | None:
-    if not isinstance(opened.kind, TableKind):
-        return None
-    try:
-        return await opened.read(opened.kind.estimate, _COUNTING_SECONDS)
-    except Exception as error:
-        if opened.session.verdict(error) not in (Verdict.TIMEOUT, Verdict.CONFLICT):
-            raise
-        return None
