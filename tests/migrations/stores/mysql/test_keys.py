@@ -274,6 +274,20 @@ def test_a_bound_means_what_it_says(db, migrations, type_, stored, bounds, selec
     assert column(db, "id", table, "WHERE n = 1 ORDER BY id") == selected
 
 
+@pytest.mark.parametrize("type_", ["date", "timestamp"])
+def test_a_zero_date_is_a_key_like_any_other(db, migrations, type_):
+    rows = [["'0000-00-00'"], ["'2020-01-01'"]]
+    table = create(db, {"k": f"{type_} NOT NULL"}, "PRIMARY KEY (k)", rows)
+
+    @migrations.define("m", table, parallelize=True)
+    async def through_ctx(ctx, row):
+        assert await ctx.find(table, k=None) == []
+        assert await ctx.patch(table, row["k"], increment(ctx, await ctx.get(table, row["k"])))
+
+    migrations.run_sync()
+    assert column(db, "n", table) == [1, 1]
+
+
 def test_an_enum_takes_no_bounds(db, migrations):
     table = create(db, {"k": "enum('z', 'a')"}, "PRIMARY KEY (id), KEY k (k)", [["'a'"]])
     migrations.define("m", table, ranges=[Range("k", gte="b")])(increment)

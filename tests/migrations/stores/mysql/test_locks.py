@@ -102,7 +102,7 @@ def test_a_table_that_is_only_read_is_soon_locked_for_sharing(db, items, migrati
     assert shareable == [False] * 2 + [True] * 4
 
 
-def test_a_table_that_the_user_may_only_read_can_be_looked_up(db, items, account):
+def test_a_table_that_the_user_may_only_read_can_be_looked_up_and_copied(db, items, account):
     db.items(1, "parents", bonus=lambda key: 7)
     user, url = account("SELECT, CREATE")
     migrations = Migrations(db.url, limits=Limits(time=None))
@@ -115,8 +115,12 @@ def test_a_table_that_the_user_may_only_read_can_be_looked_up(db, items, account
     async def look(ctx, row):
         return {"n": (await ctx.get("parents", 1))["bonus"]}
 
-    migrations.run_sync(look, url=url)
-    assert db.column() == [7] * 6
+    @migrations.define("copy", "parents")
+    async def copy(ctx, row):
+        await ctx.insert("items", {"id": 7, "n": row["bonus"]})
+
+    migrations.run_sync(look, copy, url=url)
+    assert db.column() == [7] * 7
 
 
 @pytest.mark.parametrize("options", ["", "WITH MAX_USER_CONNECTIONS 2"])

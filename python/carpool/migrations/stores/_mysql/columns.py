@@ -1,5 +1,6 @@
 """A column, as SHOW FULL COLUMNS describes it."""
 
+import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -22,6 +23,7 @@ _TYPES = {
 _KINDS = {name: kind for kind, names in _TYPES.items() for name in names.split()}
 # In the rest, such as cp932, two characters may become the same one of Unicode.
 _LIKE_UNICODE = "utf8mb4", "utf8mb3", "utf8", "latin1", "utf16", "utf16le", "utf32"
+_UNBOUNDED = re.compile(r"\w*(text|blob|json|geom|line|poly|multi)")
 _MEMBER = re.compile(r"'((?:[^']|'')*)'")
 
 
@@ -48,6 +50,13 @@ class MysqlColumn(Column):
     def trims(self) -> bool:
         """Whether it drops trailing spaces."""
         return self.declared.startswith(("char", "enum", "set"))
+
+    @property
+    def widest(self) -> float:
+        """At least the bytes of its largest value."""
+        if _UNBOUNDED.match(self.declared):
+            return math.inf
+        return 4 * (self.length or 0) + len(self.declared) + 32
 
     def collated(self, text: str) -> str:
         """SQL for this text as the column compares it. Said of the column, it loses the index."""

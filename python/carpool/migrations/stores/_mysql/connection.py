@@ -1,5 +1,6 @@
 """The store's connection, which opens a session whenever it has none."""
 
+import math
 import re
 from typing import Any
 
@@ -55,7 +56,11 @@ class MysqlConnection(SqlConnection):
     def write(self, sql: str | bytes, params: Any = None) -> int:
         return self.session.write(sql).rowcount
 
-    def pages(self, sql: str | bytes, pager: Pager) -> Pages:
+    def pages(self, sql: str | bytes, pager: Pager, limit: float = math.inf) -> Pages:
+        if limit <= pager.rows:  # The driver is quicker when it may hold them all.
+            if rows := self.session.rows(sql):
+                yield rows
+            return
         with self.session.stream(sql) as cursor:
             while page := cursor.fetchmany(pager.rows):
                 yield list(page)
@@ -63,6 +68,10 @@ class MysqlConnection(SqlConnection):
     def interrupt(self) -> None:
         if (session := self._session) is not None:
             session.interrupt()
+
+    def sever(self) -> None:
+        if (session := self._session) is not None:
+            session.sever()
 
     def begin(self, mode: Mode, time_limit: float | None) -> None:
         self.locking = mode is not Mode.READ

@@ -1,7 +1,6 @@
 """The half of a table that writes nothing: what the catalog says of it, and its values in SQL."""
 
 import datetime
-import re
 from abc import ABC
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -26,9 +25,9 @@ from carpool.migrations.stores._sql.table import SqlTable
 # In place of a value that is to stay as it is.
 UNCHANGED: Any = object()
 
-# For a table with no TEXT, BLOB or JSON, whose rows therefore have at most 64 KiB.
-_NARROW_PAGE_ROWS = 512
-_WIDE = re.compile(r"text|blob|json|geom|line|poly|multi")
+# As many rows as cannot come to more than this are read at once.
+_PAGE_BYTES = 16 << 20
+_LONGEST_PAGE = 8192
 _SHOWN = {"float": "({} + 0e0)", "vector": "CAST({} AS BINARY)"}
 
 
@@ -48,8 +47,8 @@ class DescribedTable(SqlTable, ABC):
         self._columns = {column.name: column for column in columns}
         self.columns = dict(self._columns)
         self.computed = {column.name for column in columns if column.generated}
-        is_wide = any(_WIDE.search(column.declared) for column in columns)
-        self.pager = Pager() if is_wide else Pager(first=_NARROW_PAGE_ROWS, most=_NARROW_PAGE_ROWS)
+        safe = int(min(_PAGE_BYTES / sum(column.widest for column in columns), _LONGEST_PAGE))
+        self.pager = Pager(first=safe, most=safe) if safe else Pager()
 
         self._indexes = catalog.indexes(session, place)
         whole = {name: each for name, each in self._indexes.items() if not each.flaw}

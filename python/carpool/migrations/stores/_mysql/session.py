@@ -1,8 +1,10 @@
 """One open connection: its settings, its transaction, and the time limit on each statement."""
 
 import contextlib
+import dataclasses
 import math
 import re
+import time
 from collections.abc import Iterator
 from typing import Any
 
@@ -27,9 +29,11 @@ _LONGEST_LIMIT = 24 * 24 * 3600  # within what every one of the server's timeout
 # the limit the watchdog asks whether the statement waits for a lock, which is a conflict.
 _LOCK_WAIT_SHARE = 0.7
 _SERVER_GOES_FIRST = 0.02  # seconds: where the server keeps the limit too, that is cheaper
+_WORTH_DRAINING = 0.05  # seconds of unwanted rows, after which a second connection is cheaper
+# How many seconds a server may stay silent before it is given up.
+_ANSWER_BESIDE = 3
 _ANSWER_AFTER_KILL = 5
 _ANSWER_TO_COMMIT = 30
-_WORTH_DRAINING = 0.05
 _PACKET_HEADROOM = 64
 _FACTS = """
 SELECT VERSION(), @@sql_mode, @@max_allowed_packet, @@character_set_client,
@@ -54,7 +58,7 @@ def _ask(link: Link, sql: str, params: Any = None) -> list[Any]:
 
 
 class Session:
-    """Used from one thread, but for `interrupt`."""
+    """Used from one thread, but for `interrupt` and `sever`."""
 
     def __init__(self, source: UrlSource) -> None:
         self._source = source
@@ -70,6 +74,8 @@ class Session:
         self._alarms: list[Alarm] = []
         self._killed: Exception | None = None
         self.in_transaction = False
+        self._may_idle = math.inf  # seconds, after which the server hangs up
+        self._answered_at = time.monotonic()
 
     def _set_up(self, options: Options) -> None:
         link = self._link
@@ -126,7 +132,7 @@ class Session:
             cursor.execute(self._packet(sql))
         return cursor
 
-    def rows(self, sql: str) -> list[Any]:
+    def rows(self, sql: str | bytes) -> list[Any]:
         return list(self.run(sql).fetchall())
 
     def records(self, sql: str) -> list[dict[str, Any]]:
@@ -189,16 +195,20 @@ class Session:
 
     @contextlib.contextmanager
     def _watched(self, alarms: list[Alarm]) -> Iterator[None]:
-        self._killed = None
+        self._killed, idle = None, time.monotonic() - self._answered_at
         self._watchdog.set(alarms)
         try:
             try:
                 yield
             finally:
                 self._watchdog.clear()
+                self._answered_at = time.monotonic()
         except pymysql.Error as error:
             if self._killed is not None:
                 raise self._killed from None
+            if idle >= self._may_idle and errors.verdict_of(error) is Verdict.RECONNECT:
+                reason = "the server ended the transaction, which was idle past the time limit"
+                raise pymysql.OperationalError(errors.INTERRUPTED, reason) from None
             raise self._explained(error) from None
         # A statement can outlive its killing: SLEEP, for one, just returns early.
         if self._killed is not None:
@@ -237,9 +247,11 @@ class Session:
         self.in_transaction = True
         self._steadily(_set(settings))
         self._steadily("START TRANSACTION")
+        self._may_idle = settings.get("wait_timeout", math.inf)
 
     def end(self, command: str) -> None:
         """COMMIT or ROLLBACK, whatever the server's `completion_type`."""
+        self._may_idle = math.inf
         self._steadily(f"{command} AND NO CHAIN NO RELEASE")
         self.in_transaction = False
         if self._alarms:
@@ -257,12 +269,20 @@ class Session:
         """Have the running statement fail. It returns at once."""
         self._watchdog.replace([(0, self._kill), (_ANSWER_AFTER_KILL, self._link.cut)])
 
+    def sever(self) -> None:
+        self._link.cut()
+
     # The rest runs on the watchdog's thread.
 
     @contextlib.contextmanager
     def _beside(self) -> Iterator[Link]:
         """A second connection to the same server, which a balancer may not give."""
-        with contextlib.closing(open_link(connection_options(self._source.fresh()))) as link:
+        options = dataclasses.replace(
+            connection_options(self._source.fresh()),
+            connect_timeout=_ANSWER_BESIDE,
+            read_timeout=_ANSWER_BESIDE,
+        )
+        with contextlib.closing(open_link(options)) as link:
             if _ask(link, _WHICH_SERVER) != self._server:
                 raise SetupError("the second connection reached another server")
             yield link

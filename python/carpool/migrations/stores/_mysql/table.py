@@ -28,7 +28,7 @@ from carpool.migrations.stores._sql.text import where
 # From a thousand on, MariaDB turns a list into a subquery.
 _KEYS_AT_ONCE = 500
 # Up to this many rows by the planner's guess, counting them is quick enough.
-_WORTH_COUNTING = 100_000
+_WORTH_COUNTING = 50_000
 _NO_LIMIT = 2**63 - 1
 _WRITE_COUNTS = """
 SHOW SESSION STATUS WHERE Variable_name IN ('Handler_delete', 'Com_update', 'Com_update_multi')"""
@@ -54,11 +54,19 @@ class MysqlTable(DescribedTable):
     # Reading.
 
     def read(self, select: str, rows: Rows, order: Sequence[Ordered], limit: int) -> Pages:
-        locking = self.connection.locking
-        if locking and not self._is_by_key(rows):
+        if not self.connection.locking:
+            return self.connection.pages(f"{rows.select(select)} LIMIT {limit}", self.pager, limit)
+        if not self._is_by_key(rows):
             return self._read_through_key(select, rows, order, limit)
-        sql = f"{rows.select(select)} LIMIT {limit}{' FOR UPDATE' * locking}"
-        return self.connection.pages(sql, self.pager)
+        sql = rows._replace(source=self.by_key).select(select)
+        lock = self._lock(exclusive=self._may_update)
+        return self.connection.pages(f"{sql} LIMIT {limit}{lock}", self.pager, limit)
+
+    def _lock(self, *, exclusive: bool) -> str:
+        """Either kind keeps the row as it was read. An exclusive one takes a privilege to write."""
+        if self.connection.session.is_mariadb:
+            return " FOR UPDATE" if exclusive else " LOCK IN SHARE MODE"
+        return f" FOR {'UPDATE' if exclusive else 'SHARE'} OF {self.sql}"
 
     def _is_by_key(self, rows: Rows) -> bool:
         return rows.source in (self.sql, self.by_key)
@@ -75,7 +83,7 @@ class MysqlTable(DescribedTable):
         columns = [*self.identity, *(each.column for each in order)]
         entry, width = ", ".join(map(self.exact, columns)), len(columns)
         tried: set[tuple[Any, ...]] = set()
-        last, listed = None, limit
+        last, listed, lock = None, limit, self._lock(exclusive=self._may_update)
         while True:
             entries = self.seek(f"{rows._replace(filters=()).select(entry)} LIMIT {listed}", {})
             # The last row given is locked, so it has not moved. What precedes it comes too late.
@@ -86,7 +94,7 @@ class MysqlTable(DescribedTable):
                 some, waiting = waiting[:count], waiting[count:]
                 tried.update(some)
                 among = self._among(rows, [*by_column(some)][: len(self.identity)])
-                locked = self.seek(f"{among.select(f'{select}, {entry}')} FOR UPDATE", {})
+                locked = self.seek(among.select(f"{select}, {entry}") + lock, {})
                 found = {row[-width:]: row[:-width] for row in locked}
                 if kept := [each for each in some if each in found][:limit]:
                     last, limit = kept[-1], limit - len(kept)
@@ -132,8 +140,8 @@ class MysqlTable(DescribedTable):
                 f"STRAIGHT_JOIN {self.by_key} ON {same}{matching}{lock}"
             )
 
-        for sql, _ in items.statements(statement):
-            yield from self.connection.pages(sql, self.pager)
+        for sql, count in items.statements(statement):
+            yield from self.connection.pages(sql, self.pager, count if by_key else _NO_LIMIT)
 
     def _lock_for(self, intent: Intent) -> str:
         """Raising a shared lock to write deadlocks with an application that waits for the row.
@@ -146,10 +154,7 @@ class MysqlTable(DescribedTable):
         transaction = self.connection.transactions
         self._first_looked_up_in = self._first_looked_up_in or transaction
         may_write = self.sql in self.connection.written or self._first_looked_up_in == transaction
-        exclusive = intent is Intent.WRITE or (may_write and self._may_update)
-        if self.connection.session.is_mariadb:
-            return " FOR UPDATE" if exclusive else " LOCK IN SHARE MODE"
-        return f" FOR {'UPDATE' if exclusive else 'SHARE'} OF {self.sql}"
+        return self._lock(exclusive=intent is Intent.WRITE or (may_write and self._may_update))
 
     def estimate(self, rows: Rows) -> int:
         plan = self.connection.session.records(f"EXPLAIN FORMAT=TRADITIONAL {rows.select('1')}")
@@ -213,7 +218,7 @@ class MysqlTable(DescribedTable):
     def _through_key(self, rows: Rows) -> Iterator[Rows]:
         self._begin_writing()
         if self._is_by_key(rows):
-            return iter([rows])
+            return iter([rows._replace(source=self.by_key)])
         identity = ", ".join(map(self.exact, self.identity))
         return self._in_lists(rows, self.seek(rows._replace(order_by="").select(identity), {}))
 
