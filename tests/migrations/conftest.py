@@ -9,8 +9,8 @@ from tests.servers import mysql as mysql_servers
 from tests.servers import postgres as servers
 from tests.servers.mongodb import mongodb
 
-SQL = ["sqlite", "postgres"]
-SERVERS = ["postgres", "mongo"]
+SQL = ["sqlite", "postgres", "mysql", "mariadb"]
+SERVERS = ["postgres", "mongo", "mysql", "mariadb"]
 
 
 @pytest.fixture(scope="session")
