@@ -137,6 +137,12 @@ class Table(Protocol):
     async def find(self, columns: Sequence[str], wanted: Sequence[Key], room: Room) -> Found:
         """In one query, a group of whole rows for each of `wanted`. None matches NULL."""
 
+    async def get_many(self, keys: Sequence[Any], room: Room) -> tuple[list[Row | None], int]:
+        """`find` by a key of one column, none of them None: each one's row, and the bytes read.
+
+        It makes no tuple or list for each key, which would keep the garbage collector busy.
+        """
+
     # Each of these takes a few queries however many rows it is given, and answers for each in
     # order. Rows may name different columns. A key may repeat, and the later write then wins.
 

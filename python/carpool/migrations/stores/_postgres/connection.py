@@ -3,16 +3,16 @@
 import contextlib
 import itertools
 import re
-import selectors
 import socket
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import psycopg
-from psycopg.pq import ExecStatus, TransactionStatus
+from psycopg.adapt import Transformer
+from psycopg.pq import TransactionStatus
 
 from carpool.migrations._model.errors import SetupError, UnreachableError
-from carpool.migrations.stores._postgres import settings
+from carpool.migrations.stores._postgres import settings, wire
 from carpool.migrations.stores._postgres.dialect import DIALECT
 from carpool.migrations.stores._postgres.url import connection_options
 from carpool.migrations.stores._postgres.values import Encoder
@@ -24,6 +24,8 @@ from carpool.migrations.stores._urls import UrlSource
 _R = TypeVar("_R")
 
 OLDEST_VERSION = 13
+# A page may have this many rows only if they are known to be small.
+_SMALL_PAGE_ROWS = 512
 
 _VERDICTS = {
     **dict.fromkeys(["57014", "25P03", "25P04"], Verdict.TIMEOUT),
@@ -152,60 +154,43 @@ class PostgresConnection(SqlConnection):
             return
         name = self.cursor_name()
         run(f"DECLARE {name} NO SCROLL CURSOR FOR {sql}")
-        with contextlib.suppress(GeneratorExit):
-            while limit > 0:
-                asked = pager.rows
-                page = self._execute(f"FETCH {asked} FROM {name}").fetchall()
-                limit = limit - asked if len(page) == asked else 0
-                yield page
+        pgconn, loader = self.driver.pgconn, Transformer(self.driver)
+        asked = 0  # the rows of the FETCH that is running
+        try:
+            with contextlib.suppress(GeneratorExit):
+                while limit > 0:
+                    wanted, asked = asked or self._fetch(name, pager), 0
+                    page = wire.receive(pgconn)
+                    limit = limit - wanted if page.ntuples == wanted else 0
+                    # The server can fill the next page while Python reads this one.
+                    if limit > 0 and pager.rows >= _SMALL_PAGE_ROWS:
+                        asked = self._fetch(name, pager)
+                    loader.set_pgresult(page)
+                    yield loader.load_rows(0, page.ntuples, tuple)
+        finally:
+            if asked:
+                wire.receive(pgconn)
         # An open cursor holds memory on the server, and makes it refuse DDL on the table.
         self._execute(f"CLOSE {name}")
+
+    def _fetch(self, cursor: str, pager: Pager) -> int:
+        wire.send(self.driver.pgconn, f"FETCH {pager.rows} FROM {cursor}")
+        return pager.rows
 
     def cursor_name(self) -> str:
         return f"carpool_{next(self._cursor_numbers)}"
 
     def start_write(self, sql: str, params: Sequence[str], then: Callable[[int], None]) -> None:
-        """Send a statement, and leave it running. `settle` tells `then` how many rows it found.
-
-        psycopg's pipeline mode would not do: it withholds the message that ends a statement, and
-        until then the server does not time out a client that has frozen.
-        """
+        """Send a statement, and leave it running. `settle` tells `then` how many rows it found."""
         self.settle()
         self.render(exact=False)
-        if any("\0" in param for param in params):
-            raise psycopg.DataError("PostgreSQL text cannot hold the character NUL")
-        wire = self.driver.pgconn
-        wire.send_query_params(sql.encode(), [param.encode() for param in params])
+        wire.send(self.driver.pgconn, sql, params)
         self._on_written, self.is_writing = then, True
-        while wire.flush():
-            self._wait(selectors.EVENT_READ | selectors.EVENT_WRITE)
-
-    def _wait(self, events: int) -> None:
-        wire = self.driver.pgconn
-        with selectors.DefaultSelector() as selector:
-            selector.register(wire.socket, events)
-            selector.select()
-        wire.consume_input()
 
     def settle(self) -> None:
-        if (then := self._on_written) is None:
-            return
-        self._on_written, self.is_writing = None, False
-        wire, count, error = self.driver.pgconn, 0, None
-        try:
-            while True:
-                while wire.is_busy():
-                    self._wait(selectors.EVENT_READ)
-                if (result := wire.get_result()) is None:
-                    break
-                count = result.command_tuples or 0
-                if result.status == ExecStatus.FATAL_ERROR:
-                    error = error or psycopg.errors.error_from_result(result)
-        except psycopg.OperationalError as lost:
-            error = error or lost  # a server that hangs up says why first
-        if error is not None:
-            raise error
-        then(count)
+        if (then := self._on_written) is not None:
+            self._on_written, self.is_writing = None, False
+            then(wire.receive(self.driver.pgconn).command_tuples or 0)
 
     def begin(self, mode: Mode, time_limit: float | None) -> None:
         if mode is Mode.LOCKING and not self._may_lock:

@@ -4,6 +4,7 @@ import functools
 import math
 from collections.abc import Iterable, Sequence
 from datetime import datetime
+from operator import itemgetter
 from typing import Any
 
 from carpool.migrations._model.errors import RefusedError, SetupError, resolve, shown
@@ -14,7 +15,7 @@ from carpool.migrations.stores._postgres.catalog import BTree, Description
 from carpool.migrations.stores._postgres.connection import PostgresConnection
 from carpool.migrations.stores._postgres.dialect import DIALECT, quoted
 from carpool.migrations.stores._postgres.values import JSON_KINDS, MOMENTS, Verbatim, is_aware
-from carpool.migrations.stores._protocol import Key, Selection
+from carpool.migrations.stores._protocol import Key, Room, Selection
 from carpool.migrations.stores._sql.connection import KeyTaken
 from carpool.migrations.stores._sql.dialect import Params
 from carpool.migrations.stores._sql.pages import Pager, Pages, Tuples, by_column
@@ -236,12 +237,29 @@ class PostgresTable(SqlTable):
         is_unique = frozenset(column.name for column in columns) in self.unique
         if self.key and not is_unique:
             sql += f" ORDER BY carpool_rows.c0, {', '.join(map(DIALECT.sorted, self.key_order))}"
+        return self._looked_up(sql, params, len(wanted) if is_unique else math.inf, intent)
+
+    def get_many(self, keys: Sequence[Any], room: Room) -> tuple[list[Row | None], int]:
+        (key,) = self.identity
+        if key.kind != "int" or set(map(type, keys)) != {int}:
+            return super().get_many(keys, room)
+        # Integers are equal in Python just when they are here, so the server need not pair them up.
+        array, array_type, _ = self.connection.encoder.column(key, sorted(keys), exact=True)
+        wanted = f"{key.sql} = ANY ((SELECT $1::{array_type})::{array_type})"
+        sql = f"SELECT {self.whole_row} FROM {self.sql} WHERE {wanted}"
+        pages = self._looked_up(sql, [array], len(keys), Intent.READ)
+        found, nbytes = self.pager.gather(pages, room)
+        rows = self.decode(self.visible, found)
+        by_key = dict(zip(map(itemgetter(key.name), rows), rows, strict=True))
+        return list(map(by_key.get, keys)), nbytes
+
+    def _looked_up(self, sql: str, params: list[str], limit: float, intent: Intent) -> Pages:
         if self._locks():
             # Shared, so that shards which look up the same rows do not wait for each other.
             strength = "SHARE" if intent is Intent.READ else "NO KEY UPDATE"
             sql += f" FOR {strength} OF {DIALECT.quote(self._described.relation.bare_name)}"
         run = functools.partial(self.connection.run, params=params)
-        return self.connection.pages(sql, len(wanted) if is_unique else math.inf, self.pager, run)
+        return self.connection.pages(sql, limit, self.pager, run)
 
     def estimate(self, rows: Rows) -> int:
         ((plan,),) = self.connection.run(f"EXPLAIN (FORMAT JSON) {rows.select('')}").fetchall()

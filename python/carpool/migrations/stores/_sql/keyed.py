@@ -95,13 +95,16 @@ class KeyedTable:
         if not wanted:
             return Found([], 0)
         table = self.sql
-        select = ", ".join(map(table.shown, table.visible))
-        pages = table.join(select, columns, wanted, conditions, Intent.READ)
+        pages = table.join(table.whole_row, columns, wanted, conditions, Intent.READ)
         rows, nbytes = table.pager.gather(pages, room)
         groups: list[list[Row]] = [[] for _ in wanted]
         for raw, row in zip(rows, table.decode(table.visible, rows), strict=True):
             groups[raw[-1]].append(row)
         return Found(groups, nbytes)
+
+    @threaded
+    def get_many(self, keys: Sequence[Any], room: Room) -> tuple[list[Row | None], int]:
+        return self.sql.get_many(keys, room)
 
     def _locate(self, names: Sequence[str], wanted: Sequence[Key]) -> dict[int, tuple[Key, Key]]:
         """By its place, the identity and key of the row that has each of these unique values."""

@@ -3,12 +3,13 @@
 import enum
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Sequence
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 from carpool.migrations._model.errors import SetupError, unknown
 from carpool.migrations._model.plan import Sorting
 from carpool.migrations._model.values import Row
-from carpool.migrations.stores._protocol import Key, Selection
+from carpool.migrations.stores._protocol import Key, Room, Selection
 from carpool.migrations.stores._sql.connection import SqlConnection
 from carpool.migrations.stores._sql.dialect import Params
 from carpool.migrations.stores._sql.keyset import Term
@@ -108,6 +109,10 @@ class SqlTable(ABC):
     def shown(self, column: Column) -> str:
         return column.sql
 
+    @property
+    def whole_row(self) -> str:
+        return ", ".join(map(self.shown, self.visible))
+
     def exact(self, column: Column) -> str:
         return column.sql
 
@@ -173,6 +178,13 @@ class SqlTable(ABC):
 
         Each ends in its place in `wanted`, and those of one place come in key order.
         """
+
+    def get_many(self, keys: Sequence[Any], room: Room) -> tuple[list[Row | None], int]:
+        key = [self.columns[name] for name in self.key]
+        pages = self.join(self.whole_row, key, list(zip(keys)), [], Intent.READ)
+        found, nbytes = self.pager.gather(pages, room)
+        rows = dict(zip(map(itemgetter(-1), found), self.decode(self.visible, found), strict=True))
+        return list(map(rows.get, range(len(keys)))), nbytes
 
     @abstractmethod
     def estimate(self, rows: Rows) -> int: ...
