@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import inspect
 import logging
 import os
@@ -11,7 +12,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from types import TracebackType
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from carpool._core.durations import Duration, to_seconds
 from carpool._core.errors import AbortedError
@@ -207,12 +208,16 @@ class LinkedSignal(Signal):
 class _Link:
     """A follower's entry among the callbacks of its source. It goes when the follower is freed."""
 
-    __slots__ = ("cut", "follower", "token")
+    __slots__ = ("_pop", "follower", "token")
 
     def __init__(self, follower: Signal, callbacks: dict[object, Callback | _Link]) -> None:
-        self.token = token = object()
-        self.cut: Callable[..., object] = lambda *_: callbacks.pop(token, None)
-        self.follower = weakref.ref(follower, self.cut)
+        self.token = object()
+        # No Python code runs when the follower is freed: a Ctrl-C that landed there would be lost.
+        self._pop: Callable[[Any], object] = functools.partial(callbacks.pop, self.token)
+        self.follower = weakref.ref(follower, self._pop)
+
+    def cut(self) -> None:
+        self._pop(None)
 
 
 def _call(callback: Callable[[BaseException], object], reason: BaseException) -> None:

@@ -13,7 +13,6 @@ from typing import Any
 from carpool._core.clock import SYSTEM_CLOCK
 from carpool._core.options import is_kind
 from carpool._core.signal import AMBIENT
-from carpool._native import running_loop
 from carpool.resilience._deadline import Expiry, stems_from_cancellation
 from carpool.resilience._errors import (
     Misuse,
@@ -73,9 +72,15 @@ async def run_in(
 
 def enter(frame: Frame, limit: TimeLimit | None) -> Token[Any]:
     mode = frame.mode
-    if not mode.blocking and (loop := running_loop()) is not None:
-        frame.task = task = current_task(loop)
-        frame.cancelling = 0 if task is None else task.cancelling()
+    if not mode.blocking:
+        try:
+            loop = get_running_loop()
+        except RuntimeError:
+            if limit is not None:
+                raise  # only a deadline needs asyncio
+        else:
+            frame.task = task = current_task(loop)
+            frame.cancelling = 0 if task is None else task.cancelling()
     if limit is not None:
         clock = mode.clock
         frame.deadline = deadline = clock.now() + limit.seconds
@@ -83,7 +88,7 @@ def enter(frame: Frame, limit: TimeLimit | None) -> Token[Any]:
             frame.timers = timers = clock.thread_timers()
             frame.timer = timers.start_at(deadline, limit.expire_blocking, frame)
         else:
-            frame.timers = timers = clock.timers(loop or get_running_loop())
+            frame.timers = timers = clock.timers(loop)
             frame.timer = timers.start_at(deadline, limit.expire, frame)
     return set_ambient(frame)
 
