@@ -32,11 +32,11 @@ def _state(stored: Status, remote: Mapping[str, Any]) -> State:
         return "done"
     if remote["state"] == "inProgress":
         return "running"
-    if stored.state in ("running", "paused", "failed", "cancelled"):
+    if stored.state in ("running", "paused", "failed"):
         return stored.state
     if remote["state"] == "failed":
         return "failed"
-    if remote["state"] == "canceled":
+    if remote["state"] == "canceled" or stored.state == "cancelled":
         return "cancelled"
     return "interrupted" if remote["latestStart"] else "not_started"
 
