@@ -35,7 +35,7 @@ def with_the_component(server, runs):
         wait_until(lambda: deployment.record()["state"] != "inProgress", "the component", 1500)
         record = deployment.record()
         assert deployment.visits()[1] == record["processed"]
-        assert record["isDone"] or "Too many bytes" in record["error"]
+        assert record["state"] in ("success", "failed")
         return 1 + deployment.control("log")["scheduled"], record["processed"]
 
 

@@ -50,7 +50,8 @@ def test_large_documents_stop_the_component_but_not_carpool(deploy, database):
     start_component(deployment)
     assert component_ends(deployment)["state"] == "failed"
     migrations = deployment.migrations(database)
-    assert migrations.status_sync(NAME)[0].state == "failed"
+    (failed,) = migrations.status_sync(NAME)
+    assert (failed.state, failed.processed, "logs say why" in failed.error) == ("failed", 100, True)
 
     (status,) = migrations.run_sync()
 

@@ -7,13 +7,16 @@ from typing import Any
 
 from carpool.migrations._model.status import State, Status
 
+# Past a limit on reads, the component cannot write its own record either.
+_UNRECORDED = "A batch that the component scheduled has failed. The deployment's logs say why."
+
 
 def corrected(stored: Status, remote: Mapping[str, Any]) -> Status:
     """Progress is the component's. Only carpool knows of its own runs, and why they ended."""
     state = _state(stored, remote)
     if state == "not_started":
         return Status(name=stored.name)
-    error = stored.error if stored.state == "failed" else remote.get("error")
+    error = stored.error if stored.state == "failed" else remote.get("error", _UNRECORDED)
     processed = int(remote["processed"])
     return replace(
         stored,
