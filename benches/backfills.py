@@ -36,10 +36,10 @@ def update(url):
     migrations.run_sync("m", reset=True)
 
 
-def seconds_and_peak_megabytes(url, table, ranges=None):
+def seconds_and_peak_megabytes(url, table, define=None, fn=increment):
     """For a process of its own, on Linux."""
     started = time.perf_counter()
-    migrate(url, increment, table, define={"ranges": ranges})
+    migrate(url, fn, table, define=define)
     seconds = time.perf_counter() - started
     kibibytes = re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]
     return seconds, int(kibibytes) * 1024 / 1e6

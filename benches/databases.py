@@ -110,8 +110,8 @@ class Sqlite(Sql):
 class Postgres(Sql):
     name, mark = "PostgreSQL", "%s"
 
-    def __init__(self, server):
-        self.url = server.url()
+    def __init__(self, url):
+        self.url = url
 
     def connect(self):
         return psycopg.connect(self.url)

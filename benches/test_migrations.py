@@ -15,7 +15,11 @@ from tests.servers.mongodb import mongodb as mongodb_server
 from tests.servers.postgres import postgres as postgres_server
 
 ROWS = 200_000
-BY_HAND, AT_ONCE = "hand-written loop", "one whole-table UPDATE"
+# For the contenders that take a tenth of a millisecond or more for each row.
+FEWER_ROWS = 40_000
+DOCUMENTS = 20_000
+BY_HAND, TUNED, AT_ONCE = "hand-written loop", "tuned loop", "one whole-table UPDATE"
+WAVES = {"parallelize": True}
 STORES = ["sqlite", "postgres", "mongo"]
 
 
@@ -28,7 +32,7 @@ def sqlite(tmp_path):
 @pytest.fixture
 def postgres():
     with postgres_server() as server:
-        yield databases.Postgres(server)
+        yield databases.Postgres(server.url())
 
 
 @pytest.fixture
@@ -42,16 +46,16 @@ def db(request):
     return request.getfixturevalue(request.param)
 
 
-def race(bench, db, workload, contenders, target, *, right=None, rounds=5, table="Migrations"):
+def race(bench, db, workload, contenders, target, *, right=None, rows=ROWS, rounds=3, table=None):
     """Each contender starts on a new table."""
     right = right or (lambda: db.count("items", n=1))
     bench.race(
-        table,
+        table or "Migrations",
         f"{db.name}, {workload}",
         {name: lambda _, run=run: run() for name, run in contenders.items()},
-        setup=lambda name: db.create("items", databases.item_rows(ROWS)),
-        check=lambda *_: right() == ROWS,
-        per=(ROWS, "row"),
+        setup=lambda name: db.create("items", databases.item_rows(rows)),
+        check=lambda *_: right() == rows,
+        per=(rows, "row"),
         target=target,
         clock="wall",
         rounds=rounds,
@@ -62,21 +66,22 @@ def race(bench, db, workload, contenders, target, *, right=None, rounds=5, table
 def test_postgres_patches(bench, postgres):
     contenders = {
         "carpool": lambda: migrate(postgres.url),
+        TUNED: postgres.patch_tuned,
         BY_HAND: postgres.patch_by_hand,
         AT_ONCE: postgres.update_at_once,
     }
-    race(bench, postgres, "a patch per row", contenders, {BY_HAND: 2.5, AT_ONCE: 1 / 2})
+    race(bench, postgres, "a patch per row", contenders, {TUNED: 1, BY_HAND: 2.5})
 
 
-def test_postgres_lookups(bench, postgres):
+@pytest.mark.parametrize(("peer", "rows", "target"), [(TUNED, ROWS, 0.7), (BY_HAND, 20_000, 5)])
+def test_postgres_lookups(bench, postgres, peer, rows, target):
     postgres.create("owners", databases.owner_rows())
-    waves = {"parallelize": True}
     contenders = {
-        "carpool": lambda: migrate(postgres.url, backfills.name_after_owner, define=waves),
-        BY_HAND: postgres.look_up_by_hand,
+        "carpool": lambda: migrate(postgres.url, backfills.name_after_owner, define=WAVES),
+        peer: postgres.look_up_tuned if peer == TUNED else postgres.look_up_by_hand,
     }
-    right = postgres.count_named_after_owner
-    race(bench, postgres, "a lookup per row", contenders, 5, right=right, rounds=3)
+    workload, right = f"a lookup per row, {rows:,} rows", postgres.count_named_after_owner
+    race(bench, postgres, workload, contenders, target, right=right, rows=rows)
 
 
 def test_postgres_update(bench, postgres):
@@ -84,33 +89,32 @@ def test_postgres_update(bench, postgres):
         "carpool": lambda: backfills.update(postgres.url),
         AT_ONCE: postgres.update_at_once,
     }
-    race(bench, postgres, "update()", contenders, 1 / 1.5, rounds=7)
+    race(bench, postgres, "update()", contenders, 1 / 1.5)
 
 
 @pytest.mark.parametrize(("mode", "label"), [("DELETE", "default journal"), ("WAL", "WAL")])
 def test_sqlite_patches(bench, tmp_path, mode, label):
     db = databases.Sqlite(tmp_path / "bench.db", mode)
     contenders = {"carpool": lambda: migrate(db.url), BY_HAND: db.patch_by_hand}
-    race(bench, db, f"{label}, a patch per row", contenders, 1 / 1.6, rounds=7)
+    race(bench, db, f"{label}, a patch per row", contenders, 0.75)
 
 
 def test_mongo_patches(bench, mongo):
     contenders = {"carpool": lambda: migrate(mongo.url), BY_HAND: mongo.patch_by_hand}
-    race(bench, mongo, "a patch per document", contenders, 1.5, rounds=3)
+    race(bench, mongo, "a patch per document", contenders, 1.5, rows=FEWER_ROWS)
 
 
-@pytest.mark.parametrize("db", STORES[1:], indirect=True)
-def test_shards(bench, db):
+def test_shards(bench, postgres):
     contenders = {
-        "two shards": lambda: migrate(db.url, backfills.increment_slowly, shards=2),
-        "one": lambda: migrate(db.url, backfills.increment_slowly),
+        "two shards": lambda: migrate(postgres.url, backfills.increment_slowly, shards=2),
+        "one": lambda: migrate(postgres.url, backfills.increment_slowly),
     }
-    race(bench, db, "CPU-heavy patches", contenders, 1.5, rounds=3, table="Shards")
+    race(bench, postgres, "CPU-heavy patches", contenders, 1.5, rows=FEWER_ROWS, table="Shards")
 
 
-@pytest.mark.parametrize("shape", ["lognormal", "clusters"])
+@pytest.mark.parametrize("shape", ["lognormal", "early cluster"])
 def test_skewed_documents(bench, db, shape):
-    sizes = trace(shape, documents=ROWS).bytes
+    sizes = trace(shape, documents=DOCUMENTS).bytes
     db.create("documents", databases.document_rows(sizes))
     # Each row is read with its key and its counter, and in MongoDB with their names too.
     safe = yardsticks.best_safe_size({"bytes": sizes + 50}, {"bytes": Limits().bytes_read})
@@ -124,15 +128,15 @@ def test_skewed_documents(bench, db, shape):
         started = time.perf_counter()
         migrations, status = migrate(db.url, table="documents", **options)
         seconds = time.perf_counter() - started
-        assert db.count("documents", n=databases.FIRST_COUNT + runs) == ROWS
-        figures = {"sizing": label, "rows/s": ROWS / seconds}
+        assert db.count("documents", n=databases.FIRST_COUNT + runs) == DOCUMENTS
+        figures = {"sizing": label, "rows/s": DOCUMENTS / seconds}
         figures |= {"transactions": status.batches, "wasted attempts": status.retries}
         bench.figures("Migrations on skewed sizes", f"{db.name}, {shape}" * (runs == 1), figures)
-        if (db.name, shape, runs) == ("PostgreSQL", "clusters", 1):
+        if (db.name, shape, runs) == ("PostgreSQL", "early cluster", 1):
             chart(bench, sizes, migrations.history_sync("m"))
-    if shape == "clusters":
+    if shape == "early cluster":
         _, peak = in_new_process(backfills.seconds_and_peak_megabytes, db.url, "documents")
-        row = f"{db.name}, clusters of 400 KB rows"
+        row = f"{db.name}, a cluster of 400 KB rows"
         bench.figures("Peak memory", row, {"MB": peak}, target="< 300", met=peak < 300)
 
 
@@ -140,7 +144,7 @@ def chart(bench, sizes, history):
     title, x = "Batch size following a skewed table", "rows done"
     done = np.cumsum(history["rows"]) - history["rows"]
     means = sizes.reshape(-1, 100).mean(axis=1)
-    bench.series(title, "row size", range(0, ROWS, 100), means, axes=(x, "bytes, mean of 100"))
+    bench.series(title, "row size", range(0, DOCUMENTS, 100), means, axes=(x, "bytes, mean of 100"))
     good = history["outcome"] == "committed"
     bench.series(title, "committed", done[good], history["rows"][good], axes=(x, "rows in a batch"))
     if not good.all():
@@ -149,22 +153,27 @@ def chart(bench, sizes, history):
 
 
 def test_ten_times_the_rows(bench, db):
-    walks = {"whole table": None, "two ranges": [Range("by_kind", gte=5), Range("by_kind", lt=5)]}
+    ranges = [Range("by_kind", gte=5), Range("by_kind", lt=5)]
+    walks = {"whole table": [{}], "two ranges": [{"ranges": ranges}]}
+    if db.name == "PostgreSQL":
+        db.create("owners", databases.owner_rows())
+        walks["a lookup per row"] = [WAVES, backfills.name_after_owner]
     measured = {walk: [] for walk in walks}
-    for rows in ROWS, 10 * ROWS:
-        for walk, ranges in walks.items():
-            db.create("items", databases.item_rows(rows))
-            if ranges:
-                db.index_kinds()
-            figures = in_new_process(backfills.seconds_and_peak_megabytes, db.url, "items", ranges)
-            assert db.count("items", n=1) == rows
+    fewest = DOCUMENTS if db.name == "MongoDB" else 50_000
+    for rows in fewest, 10 * fewest:
+        db.create("items", databases.item_rows(rows))
+        db.index_kinds()
+        for walk, how in walks.items():
+            figures = in_new_process(backfills.seconds_and_peak_megabytes, db.url, "items", *how)
             measured[walk].append(figures)
+        assert db.count("items", n=2) == rows
+        assert "a lookup per row" not in walks or db.count_named_after_owner() == rows
     for walk, ((seconds, peak), (more_seconds, later_peak)) in measured.items():
-        figures = {"s": seconds, "s at 10x": more_seconds, "MB": peak, "MB at 10x": later_peak}
+        figures = {"rows": fewest, "s": seconds, "s at 10x": more_seconds}
         bench.figures(
             "Ten times the rows",
             f"{db.name}, {walk}",
-            figures,
-            target="12x the time, the same memory",
-            met=more_seconds <= 12 * seconds and later_peak <= 1.1 * peak,
+            figures | {"MB": peak, "MB at 10x": later_peak},
+            target="12x the time, the same memory, < 300",
+            met=more_seconds <= 12 * seconds and later_peak <= min(1.1 * peak, 300),
         )

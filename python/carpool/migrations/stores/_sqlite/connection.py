@@ -51,10 +51,11 @@ class _Turns:
         self._freed_at = -math.inf
         self._held = self._last_held = 0.0
 
-    def wait(self) -> None:
+    def wait(self, time_limit: float) -> None:
         """Leave a gap, if another hold like the last would be too much."""
+        most = min(_HOLD_SECONDS, time_limit / 2)
         free_for = time.monotonic() - self._freed_at
-        if free_for >= _GAP_SECONDS or self._held + self._last_held > _HOLD_SECONDS:
+        if free_for >= _GAP_SECONDS or self._held + self._last_held > most:
             time.sleep(max(0, _GAP_SECONDS - free_for))
             self._held = 0
 
@@ -143,7 +144,7 @@ class SqliteConnection(SqlConnection):
         if mode is Mode.READ:
             self.run("BEGIN")
         else:
-            self._turns.wait()
+            self._turns.wait(time_limit or math.inf)
             self.run("BEGIN IMMEDIATE")
             self._turns.taken()
         self._time_limit = time_limit or math.inf

@@ -1,0 +1,77 @@
+"""What the application feels during a migration: the latency of its one-row UPDATEs."""
+
+import multiprocessing
+import random
+import time
+from concurrent.futures import ProcessPoolExecutor
+
+import numpy as np
+import pytest
+
+from benches import backfills, databases
+from carpool.migrations import Limits, Migrations
+from tests.servers.postgres import postgres
+
+ROWS = 200_000
+SECONDS = 4
+WRITES_A_SECOND = 100
+# A time limit, and a pause between batches.
+SETTINGS = {
+    "no migration": None,
+    "defaults": ("1s", 0),
+    'time="100ms"': ("100ms", 0),
+    'time="20ms", pause="120ms"': ("20ms", "120ms"),
+}
+
+
+@pytest.fixture(params=["sqlite", "postgres"])
+def db(request, tmp_path):
+    if request.param == "sqlite":
+        yield databases.Sqlite(tmp_path / "bench.db", "WAL")
+    else:
+        with postgres() as server:
+            yield databases.Postgres(server.url())
+
+
+def write_steadily(db):
+    """Each write is timed from when it was due, so one long wait counts against all it delays."""
+    keys, latencies = random.Random(0), []
+    with db.connect() as connection:
+        started = time.perf_counter()
+        for number in range(SECONDS * WRITES_A_SECOND):
+            due = started + number / WRITES_A_SECOND
+            time.sleep(max(due - time.perf_counter(), 0))
+            connection.execute(
+                f"UPDATE items SET kind = kind + 10 WHERE id = {keys.randrange(ROWS)}"
+            )
+            connection.commit()
+            latencies.append(time.perf_counter() - due)
+    return latencies
+
+
+def migrate_until(writing, url, time_limit, pause):
+    """Rows a second, starting over whenever it has finished."""
+    migrations = Migrations(url, limits=Limits(time=time_limit))
+    migrations.define("m", "items")(backfills.increment)
+    rows, started = 0, time.perf_counter()
+    while not writing.done():
+        left = max(SECONDS - (time.perf_counter() - started), 0.1)
+        (status,) = migrations.run_sync("m", reset=True, pause=pause, max_time=left, check=False)
+        assert status.state in ("done", "cancelled"), status.error
+        rows += status.processed
+    return rows / (time.perf_counter() - started)
+
+
+def test_live_writer(bench, db):
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        for label, setting in SETTINGS.items():
+            db.create("items", databases.item_rows(ROWS))
+            pool.submit(callable, write_steadily).result()  # so that it has started, and imported
+            before = db.run("SELECT sum(kind) FROM items")[0][0]
+            writing = pool.submit(write_steadily, db)
+            rate = migrate_until(writing, db.url, *setting) if setting else 0
+            latencies = np.array(writing.result()) * 1000
+            assert db.run("SELECT sum(kind) FROM items")[0][0] == before + 10 * len(latencies)
+            figures = {"rows/s migrated": rate, "median ms": np.median(latencies)}
+            figures |= {"p99 ms": np.percentile(latencies, 99), "slowest ms": latencies.max()}
+            bench.figures("A live writer", f"{db.name}, {label}", figures)
