@@ -60,8 +60,10 @@ def main() -> NoReturn:
         sys.stdout.reconfigure(errors="backslashreplace")
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     outcome = execute(sys.argv[1:])
-    if outcome == Exit.FAILED:
-        # If standard output is what failed, Python would report that again as it exits.
+    try:
+        sys.stdout.flush()
+    except OSError:
+        # It has been reported, and Python would report it again as it exits.
         with contextlib.suppress(OSError):
             sys.stdout.close()
     sys.exit(outcome)

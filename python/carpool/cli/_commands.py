@@ -122,7 +122,7 @@ cancel = _request(
 )
 pause = _request(
     "pause",
-    "Have a running migration wait, holding no lock, until it is resumed.",
+    "Have a running migration wait. It holds no lock until it is resumed.",
     lambda migrations, name: migrations.pause_sync(name),
     _if_active("will wait after its batch, until it is resumed"),
 )
@@ -134,7 +134,7 @@ resume = _request(
 )
 forget = _request(
     "forget",
-    "Remove a migration's progress, so that the next run starts it over.",
+    "Remove a migration's progress. The next run starts it over.",
     lambda migrations, name: migrations.forget_sync(name),
     lambda _: "is forgotten. The rows that it changed stay as they are.",
 )
@@ -148,7 +148,7 @@ def skipped(
     state_schema: flags.StateSchema = None,
     as_json: flags.Json = False,
 ) -> None:
-    """List the rows that a migration skipped, or that do not meet its verify."""
+    """List the rows that were skipped, or that miss verify."""
     found = _find(context, file, db, state_schema, as_json)
     rows = [row for migrations in knowing(found, name) for row in migrations.skipped_sync(name)]
     if as_json:

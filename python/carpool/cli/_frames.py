@@ -12,7 +12,7 @@ _NOT_THE_USERS = (
     *(
         os.path.join(folder, "")
         for folder in (
-            Path(__file__).parents[1],
+            str(Path(__file__).parents[1]),
             sysconfig.get_path("stdlib"),
             site.getusersitepackages(),
             *(each for each in site.getsitepackages() if each.endswith("-packages")),

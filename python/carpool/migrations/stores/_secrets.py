@@ -5,8 +5,9 @@ from collections.abc import Iterable
 
 MASK = "***"
 
-# It runs to the last "@", because people leave "@" and "/" in passwords unescaped.
-_PASSWORD_OF_A_URL = re.compile(r"(://[^\s:/@]*:)(?!\d+/[^\s@]*/@)\S{1,2000}(?=@)")
+# It runs to the last "@", because people leave "@" and "/" in passwords unescaped. Left alone are
+# the example in a hint, and a port that is followed by a path such as /npm/@scope.
+_PASSWORD_OF_A_URL = re.compile(r"(://[^\s:/@]*:)(?!password@|\d+/[^\s@]*/@)\S{1,2000}(?=@)")
 _SECRET_NAME = re.compile(r"pass|pwd|secret|token|credential|key$|properties", re.IGNORECASE)
 
 
