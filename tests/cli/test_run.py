@@ -196,6 +196,8 @@ def test_a_scheduler_gets_a_shard_for_each_worker(carpool, postgres, workers):
     ("arguments", "message"),
     [
         (["run"], "Missing argument"),
+        (["pause", "--db", "app.db"], "Missing argument"),
+        (["plot", "m", "--db", "app.db"], "Missing option"),
         (["run", "backfill.py", "incremnt"], "Did you mean 'increment'?"),
         (["run", "backfill.py", "--reset"], "--reset needs the names"),
         (["run", "backfill.py", "--pause", "soon"], "--pause='soon' is not a duration"),

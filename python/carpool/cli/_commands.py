@@ -23,7 +23,12 @@ _ACTIVE = "running", "paused"
 def run(
     context: typer.Context,
     file: Annotated[
-        str, typer.Argument(metavar="FILE_OR_MODULE", help="Where the migrations are defined.")
+        str,
+        typer.Argument(
+            metavar="FILE_OR_MODULE",
+            callback=flags.required,
+            help="Where the migrations are defined.",
+        ),
     ],
     names: flags.Names = None,
     db: flags.Database = None,
@@ -162,7 +167,14 @@ def plot(
     context: typer.Context,
     name: flags.Name,
     output: Annotated[
-        Path, typer.Option("-o", "--output", metavar="FILE", help="A .png, .svg or .pdf to write.")
+        Path,
+        typer.Option(
+            "-o",
+            "--output",
+            metavar="FILE",
+            callback=flags.required,
+            help="A .png, .svg or .pdf to write.",
+        ),
     ],
     file: flags.File = None,
     db: flags.Database = None,

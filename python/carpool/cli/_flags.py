@@ -18,23 +18,32 @@ def _duration(flag: str, help_: str) -> Any:
         try:
             return to_seconds(duration, flag)
         except ValueError as error:
-            raise _NotADuration(str(error)) from None
+            raise _Mistake(str(error)) from None
 
     return typer.Option(flag, metavar="DURATION", parser=seconds, help=help_)
 
 
-class _NotADuration(typer.BadParameter):
+class _Mistake(typer.BadParameter):
     """Its message names the flag already."""
 
     def format_message(self) -> str:
         return self.message
 
 
+def required(parameter: typer.CallbackParam, value: Any) -> Any:
+    """Beside click 8.3 or later, typer 0.16 hands on None for what is missing."""
+    if value is None:
+        raise _Mistake(f"Missing {parameter.param_type_name} {parameter.metavar!r}.")
+    return value
+
+
 def _switch(flag: str, help_: str) -> Any:
     return typer.Option(flag, help=help_)
 
 
-Name: TypeAlias = Annotated[str, typer.Argument(metavar="NAME", help="The migration.")]
+Name: TypeAlias = Annotated[
+    str, typer.Argument(metavar="NAME", callback=required, help="The migration.")
+]
 Names: TypeAlias = Annotated[
     list[str] | None, typer.Argument(metavar="NAME", help="Migrations; by default all.")
 ]

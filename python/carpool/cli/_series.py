@@ -32,7 +32,8 @@ def run_command(
     """Run the named migrations, or all. `options` are those of `Migrations.run`."""
     if options.get("reset") and not names:
         raise SetupError("--reset needs the names of the migrations to start over")
-    chosen = to_run(found, names or ())
+    if not (chosen := to_run(found, names or ())):
+        raise SetupError("there is no migration to run")
     if options.get("cursor") is not None and len(chosen) != 1:
         raise SetupError("--cursor belongs to one migration, so name exactly one")
     with stdout_to_stderr(as_json):
