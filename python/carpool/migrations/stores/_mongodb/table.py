@@ -49,6 +49,10 @@ class MongoTable:
         groups, nbytes = await Lookup(self.collection, columns, whole=True).find(wanted, room)
         return Found([[each.row for each in group] for group in groups], nbytes)
 
+    async def get_many(self, keys: Sequence[Any], room: Room) -> tuple[list[Row | None], int]:
+        found = await self.find(self.key, list(zip(keys)), room)
+        return [rows[0] if rows else None for rows in found.groups], found.nbytes
+
     async def insert_many(self, rows: Sequence[Row]) -> list[Key]:
         documents = [{k: v for k, v in row.items() if v is not UNSET} for row in rows]
         keys = [(document.setdefault("_id", ObjectId()),) for document in documents]
