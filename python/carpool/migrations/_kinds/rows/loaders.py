@@ -31,7 +31,9 @@ async def find(turns: Turns, table: Table, columns: Sequence[str], wanted: Seque
 class Loader(Generic[_K, _V]):
     """Callers with equal keys are given the same rows, so each must copy them."""
 
-    def __init__(self, turns: Turns, table: Table, fetch: Callable[[list[_K]], Any]) -> None:
+    def __init__(
+        self, turns: Turns, table: Table, fetch: Callable[[list[_K]], Awaitable[list[_V]]]
+    ) -> None:
         self._turns, self.table = turns, table
         self._batcher: Batcher[_K, _V] = Batcher(
             fetch, max_size=BULK_CALLS, max_wait=0, max_concurrency=1, key=identity
@@ -81,38 +83,38 @@ class KeyLoader(Loader[Any, Row | None]):
         self.copy: Callable[[Row], Row] = dict.copy
 
     async def _fetch(self, keys: Sequence[Any]) -> list[Row | None]:
-        found = await find(self._turns, self.table, self.table.key, list(zip(keys)))
-        rows = self._rows(found)
-        self._keep(keys, rows, found.nbytes)
-        await self._fetched(keys, found.nbytes)
+        turns = self._turns
+        rows, nbytes = await turns.call_for_many(
+            lambda: self._get(keys, turns.meter.room()),
+            len(keys),
+            flush=turns.sees_patches(self.table),
+        )
+        self._keep(keys, rows, nbytes)
+        await self._fetched(keys, nbytes)
         return rows
 
     async def read_ahead(self, keys: Iterable[Any], row_bytes: float) -> None:
         """Read as many of these as take half of what is left, so that a guess fills no batch."""
-        meter, table = self._turns.meter, self.table
-        room = Room(meter.left("rows_read") / 2, min(meter.left("bytes_read"), _KEPT_BYTES) / 2)
+        turns, left = self._turns, self._turns.meter.left
+        room = Room(left("rows_read") / 2, min(left("bytes_read"), _KEPT_BYTES) / 2)
         most = int(max(min(room.rows, room.nbytes / max(row_bytes, 1)), 0))
         wanted = list(itertools.islice(itertools.filterfalse(self.kept.__contains__, keys), most))
+        if not wanted:
+            return
+        # No row asked for these, so none is to blame for an error.
+        rows, nbytes = await turns.call_for_many(lambda: self._get(wanted, room), 0, flush=False)
+        if nbytes > room.nbytes:
+            # Reading may have stopped short, so that a row is missing says nothing.
+            wanted, rows = list(itertools.compress(wanted, rows)), list(filter(None, rows))
+        self._keep(wanted, rows, nbytes)
 
-        async def query() -> Found:
-            found = await table.find(table.key, list(zip(wanted)), room)
-            meter.add_found(found)
-            return found
-
-        if wanted:
-            # No row asked for these, so none is to blame for an error.
-            found = await self._turns.call_for_many(query, 0, flush=False)
-            rows = self._rows(found)
-            if found.nbytes > room.nbytes:
-                # Reading may have stopped short, so that a row is missing says nothing.
-                wanted, rows = list(itertools.compress(wanted, rows)), list(filter(None, rows))
-            self._keep(wanted, rows, found.nbytes)
-
-    def _rows(self, found: Found) -> list[Row | None]:
-        rows = [group[0] if group else None for group in found.groups]
+    async def _get(self, keys: Sequence[Any], room: Room) -> tuple[list[Row | None], int]:
+        rows, nbytes = await self.table.get_many(keys, room)
+        found = list(filter(None, rows))
+        self._turns.meter.add(queries=1, rows_read=len(found), bytes_read=nbytes)
         # A shallow copy is far quicker, and will do until some value can be changed in place.
-        values = list(itertools.chain.from_iterable(map(dict.values, filter(None, rows))))
+        values = list(itertools.chain.from_iterable(map(dict.values, found)))
         samples = dict(zip(map(type, values), values, strict=True))
         if any(own_copy(value) is not value for value in samples.values()):
             self.copy = own_copy
-        return rows
+        return rows, nbytes
