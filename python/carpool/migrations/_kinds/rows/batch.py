@@ -68,8 +68,10 @@ class RowBatch(ChunkBatch):
             await self._transaction.send()
         count = await self._loop.run(rows, refs, hooks, will_wait=not foreseen)
         self._look()
-        await self._transaction.settle()
         return count
+
+    async def _settle(self) -> None:
+        await self._transaction.settle()
 
     async def _flush(self) -> None:
         self._transaction.raise_if_failed()

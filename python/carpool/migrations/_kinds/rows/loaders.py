@@ -114,7 +114,7 @@ class KeyLoader(Loader[Any, Row | None]):
         self._turns.meter.add(queries=1, rows_read=len(found), bytes_read=nbytes)
         # A shallow copy is far quicker, and will do until some value can be changed in place.
         values = list(itertools.chain.from_iterable(map(dict.values, found)))
-        samples = dict(zip(map(type, values), values, strict=True))
-        if any(own_copy(value) is not value for value in samples.values()):
+        samples = (next(v for v in values if type(v) is each) for each in set(map(type, values)))
+        if any(own_copy(sample) is not sample for sample in samples):
             self.copy = own_copy
         return rows, nbytes

@@ -78,6 +78,9 @@ class ChunkBatch(Batch):
         self._full = self._meter.is_full()
         return len(rows)
 
+    async def _settle(self) -> None:
+        """Wait for a write that `_handle` left running."""
+
     async def _flush(self) -> None:
         """Finish writing the rows that were handled."""
 
@@ -102,6 +105,7 @@ class ChunkBatch(Batch):
             if reader.scanned and limit < 1:
                 break
             room = meter.before_stop("bytes_read")
+            await self._settle()
             chunk = await reader.read(max(limit, 1), min(most_bytes, room))
             if reader.scanned and chunk.nbytes > room:
                 break
@@ -113,6 +117,7 @@ class ChunkBatch(Batch):
             # So would rows as large as these, beyond what a chunk holds.
             fitting = 0.9 * most_bytes * chunk.scanned / max(chunk.nbytes, 1)
             ahead = max(int(min(ahead, most_rows, fitting)), 1)
+            del chunk  # now, while the server may still be writing
         await self._flush()
         meter.add()
 
