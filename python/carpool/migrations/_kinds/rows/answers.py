@@ -12,6 +12,7 @@ from typing import Any
 from carpool.migrations._kinds.meter import Meter
 from carpool.migrations._kinds.rows.calls import Services
 from carpool.migrations._kinds.rows.context import MigrationContext
+from carpool.migrations._kinds.rows.function import RowFunction
 from carpool.migrations._kinds.rows.lookups import Lookups
 from carpool.migrations._kinds.rows.loop import Hooks, RowLoop
 from carpool.migrations._kinds.rows.patches import as_write
@@ -74,13 +75,13 @@ def on_threads(fn: Callable[..., Any], threads: Executor) -> Callable[..., Any]:
 class Caller:
     """The calls of one attempt. None that has started is cut short, except by a stop."""
 
-    def __init__(self, job: Job, fn: Callable[..., Any], width: int) -> None:
-        self._job, self._fn = job, fn
+    def __init__(self, job: Job, function: RowFunction) -> None:
+        self._job, self._function = job, function
         limits, adaptive = job.request.limits, job.request.stop_share is not None
         self._most_seconds = limits.get(CALLS, math.inf) / 2 if adaptive else math.inf
         self._most_bytes = min(limits.get("bytes_written", math.inf) / 2, _MOST_BYTES)
         self._meter = Meter({}, None)
-        self._loop = RowLoop(self._call, width, self._meter.clock)
+        self._loop = RowLoop(self._call, function.width, self._meter.clock)
         self._retry: BaseException | None = None
         self._nbytes = 0
         # Until the last call began. Counting its wait too would size a batch of slow calls below
@@ -91,7 +92,7 @@ class Caller:
         """Fill in the first answers. Raises only what calls for another attempt."""
         job, loop = self._job, asyncio.get_running_loop()
         turns = ShortTransactions(job.store, job.request.limits)
-        lookups = Lookups(turns, shared=len(rows) > 1 and not job.findings.one_by_one)
+        lookups = Lookups(turns, self._function.name_table, shared=not job.findings.one_by_one)
         services = Services(lookups, None, self._ctx_failed)
         hooks = Hooks(services, self._keep, self._failed, self._pace, self._deadline)
         stopping = job.request.stop.add_callback(lambda: loop.call_soon_threadsafe(self._stop))
@@ -107,7 +108,7 @@ class Caller:
 
     def _call(self, ctx: MigrationContext, row: Row) -> Any:
         self.seconds = self._meter.clock() - self._meter.started
-        return self._fn(ctx, row)
+        return self._function.call(ctx, row)
 
     def _stop(self) -> None:
         self._loop.halt()

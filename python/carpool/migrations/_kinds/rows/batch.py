@@ -2,15 +2,15 @@
 
 import asyncio
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from carpool.migrations._kinds.rows.calls import Services
+from carpool.migrations._kinds.rows.function import RowFunction
 from carpool.migrations._kinds.rows.guard import Guard
 from carpool.migrations._kinds.rows.lookups import Foresight, Lookups
 from carpool.migrations._kinds.rows.loop import Hooks, RowLoop
 from carpool.migrations._kinds.rows.patches import Patches
-from carpool.migrations._kinds.rows.references import References
 from carpool.migrations._kinds.rows.turns import SharedTransaction
 from carpool.migrations._kinds.rows.writes import Writes
 from carpool.migrations._kinds.scan.batch import ChunkBatch, Job
@@ -23,14 +23,12 @@ _BUSY_SECONDS = 0.02
 
 
 class RowBatch(ChunkBatch):
-    def __init__(
-        self, job: Job, fn: Callable[..., Any], width: int, guard: Guard, references: References
-    ) -> None:
+    def __init__(self, job: Job, function: RowFunction, guard: Guard) -> None:
         super().__init__(job)
         store, scan, meter = self._store, self._scan, self._meter
         self._one_by_one = job.findings.one_by_one
-        self._in_order = self._one_by_one or width == 1
-        self._loop = RowLoop(fn, 1 if self._in_order else width, meter.clock)
+        self._in_order = self._one_by_one or function.width == 1
+        self._loop = RowLoop(function.call, 1 if self._in_order else function.width, meter.clock)
         self._patches = Patches(store, scan, guard, meter, self._preview)
         self._transaction = transaction = SharedTransaction(
             store,
@@ -41,8 +39,10 @@ class RowBatch(ChunkBatch):
             on_event=self._loop.interrupt,
         )
         shared = not self._in_order
-        foresight = Foresight(references, self._loop.outlook)
-        self._lookups = Lookups(transaction, shared=shared, foresight=foresight)
+        foresight = Foresight(function.references, self._loop.outlook)
+        self._lookups = Lookups(
+            transaction, function.name_table, shared=shared, foresight=foresight
+        )
         self._writes = Writes(transaction, self._lookups, guard, self._preview, shared=shared)
         self._stale = False
         self._busy_since, self._calls_seen = meter.clock(), 0

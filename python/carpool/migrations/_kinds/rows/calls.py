@@ -37,13 +37,13 @@ class RowContext(MigrationContext):
     def __repr__(self) -> str:
         return "<MigrationContext>"
 
-    def get(self, table: str, key: Any) -> Coroutine[Any, Any, Row | None]:
+    def get(self, table: object, key: Any) -> Coroutine[Any, Any, Row | None]:
         if self._ended:
             raise self._too_late("get")
         self.calls.append(call := self._get(table, key))
         return call
 
-    async def _get(self, table: str, key: Any) -> Row | None:
+    async def _get(self, table: object, key: Any) -> Row | None:
         lookups = self._services.lookups
         try:
             return lookups.known(table, key) or await lookups.get(table, key)
@@ -51,7 +51,7 @@ class RowContext(MigrationContext):
             self._services.fail(error, self.ref)
             raise
 
-    def find(self, table: str, /, **equal: Any) -> Coroutine[Any, Any, list[Row]]:
+    def find(self, table: object, /, **equal: Any) -> Coroutine[Any, Any, list[Row]]:
         return self._start("find", lambda: self._services.lookups.find(table, equal))
 
     def query(self, sql: Any, params: Any = None) -> Coroutine[Any, Any, list[Row]]:
@@ -63,18 +63,18 @@ class RowContext(MigrationContext):
             self._writes("query").count_statement(found.written, sql, params)
         return found.groups[0]
 
-    def insert(self, table: str, row: Mapping[str, Any]) -> Coroutine[Any, Any, Any]:
+    def insert(self, table: object, row: Mapping[str, Any]) -> Coroutine[Any, Any, Any]:
         return self._write("insert", lambda writes: writes.insert(table, row))
 
     def upsert(
-        self, table: str, row: Mapping[str, Any], *, on: str | Iterable[str] | None = None
+        self, table: object, row: Mapping[str, Any], *, on: str | Iterable[str] | None = None
     ) -> Coroutine[Any, Any, Any]:
         return self._write("upsert", lambda writes: writes.upsert(table, row, on))
 
-    def patch(self, table: str, key: Any, patch: Mapping[str, Any]) -> Coroutine[Any, Any, bool]:
+    def patch(self, table: object, key: Any, patch: Mapping[str, Any]) -> Coroutine[Any, Any, bool]:
         return self._write("patch", lambda writes: writes.patch(table, key, patch))
 
-    def delete(self, table: str, key: Any) -> Coroutine[Any, Any, bool]:
+    def delete(self, table: object, key: Any) -> Coroutine[Any, Any, bool]:
         return self._write("delete", lambda writes: writes.delete(table, key))
 
     def execute(self, sql: Any, params: Any = None) -> Coroutine[Any, Any, int]:

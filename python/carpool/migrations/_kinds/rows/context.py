@@ -15,17 +15,19 @@ class MigrationContext:
     `execute`. With `external=True` only `get`, `find` and `query` work, each in a short
     transaction of its own.
 
+    A table is given as to `Migrations.define`: by its name, or as a framework's model.
+
     carpool supplies the object. In a unit test, `unittest.mock.create_autospec(MigrationContext)`
     stands in for it.
     """
 
     __slots__ = ()
 
-    async def get(self, table: str, key: Any) -> Row | None:
+    async def get(self, table: object, key: Any) -> Row | None:
         """Read one row by its primary key.
 
         Args:
-            table: The table's name, with or without its schema.
+            table: The table.
             key: The row's key. A composite key is a tuple.
 
         Returns:
@@ -33,11 +35,11 @@ class MigrationContext:
         """
         raise NotImplementedError
 
-    async def find(self, table: str, /, **equal: Any) -> list[Row]:
+    async def find(self, table: object, /, **equal: Any) -> list[Row]:
         """Read the rows whose columns have these values. Give them an index.
 
         Args:
-            table: The table's name.
+            table: The table.
             **equal: A value for each column. None matches NULL. On MongoDB a name may be a dotted
                 path, None also matches a missing field, and a value matches an array that holds it.
 
@@ -59,11 +61,11 @@ class MigrationContext:
         """
         raise NotImplementedError
 
-    async def insert(self, table: str, row: Mapping[str, Any]) -> Any:
+    async def insert(self, table: object, row: Mapping[str, Any]) -> Any:
         """Insert a row.
 
         Args:
-            table: The table's name. A MongoDB collection must exist.
+            table: The table. A MongoDB collection must exist.
             row: Its values. The columns that are left out get their defaults, and a document with
                 no `_id` gets an `ObjectId`.
 
@@ -73,12 +75,12 @@ class MigrationContext:
         raise NotImplementedError
 
     async def upsert(
-        self, table: str, row: Mapping[str, Any], *, on: str | Iterable[str] | None = None
+        self, table: object, row: Mapping[str, Any], *, on: str | Iterable[str] | None = None
     ) -> Any:
         """Insert a row, or write these values to the one that is already there.
 
         Args:
-            table: The table's name.
+            table: The table.
             row: Its values. A row that exists keeps its key and the columns that are left out.
             on: The column, or columns, of the unique index that tells whether the row exists.
                 By default the primary key. `row` needs a value other than None for each.
@@ -88,11 +90,11 @@ class MigrationContext:
         """
         raise NotImplementedError
 
-    async def patch(self, table: str, key: Any, patch: Mapping[str, Any]) -> bool:
+    async def patch(self, table: object, key: Any, patch: Mapping[str, Any]) -> bool:
         """Write some columns of a row.
 
         Args:
-            table: The table's name.
+            table: The table.
             key: The row's key. A composite key is a tuple.
             patch: The new values. They may not change the key.
 
@@ -101,11 +103,11 @@ class MigrationContext:
         """
         raise NotImplementedError
 
-    async def delete(self, table: str, key: Any) -> bool:
+    async def delete(self, table: object, key: Any) -> bool:
         """Delete a row.
 
         Args:
-            table: The table's name.
+            table: The table.
             key: The row's key. A composite key is a tuple.
 
         Returns:

@@ -10,12 +10,12 @@ from typing import Any
 from carpool.migrations._kinds.protocol import Batch, Conflict, Replay, Result
 from carpool.migrations._kinds.rows.answers import Answer, Caller, on_threads
 from carpool.migrations._kinds.rows.batch import RowBatch
+from carpool.migrations._kinds.rows.function import RowFunction
 from carpool.migrations._kinds.rows.guard import Guard
 from carpool.migrations._kinds.rows.kind import RowKind
-from carpool.migrations._kinds.rows.references import References
 from carpool.migrations._kinds.rows.turns import ShortTransactions
 from carpool.migrations._kinds.scan.batch import Job
-from carpool.migrations._kinds.scan.faults import BulkError, RowError, SkipOn
+from carpool.migrations._kinds.scan.faults import BulkError, RowError
 from carpool.migrations._kinds.scan.readers import ListReader
 from carpool.migrations._model.errors import RunCancelled
 from carpool.migrations._model.specs import CALLS, METRICS
@@ -51,20 +51,11 @@ class ExternalKind(RowKind):
     # The rows are compared under their locks, and waiting a moment beats calling again.
     reads_first = False
 
-    def __init__(
-        self,
-        selection: Selection,
-        fn: Callable[..., Any],
-        *,
-        parallelize: bool | int,
-        idempotent: bool,
-        skip_on: SkipOn | None,
-    ) -> None:
-        whole = replace(selection, whole_refs=True)
-        super().__init__(whole, fn, parallelize=parallelize, idempotent=idempotent, skip_on=skip_on)
-        self._threads = ThreadPoolExecutor(self._width, "carpool-external")
+    def __init__(self, selection: Selection, fn: Callable[..., Any], **options: Any) -> None:
+        super().__init__(replace(selection, whole_refs=True), fn, **options)
+        self._threads = ThreadPoolExecutor(self._function.width, "carpool-external")
         if not inspect.iscoroutinefunction(fn):
-            self._fn = on_threads(fn, self._threads)
+            self._function = replace(self._function, call=on_threads(fn, self._threads))
 
     async def open(self, store: Store) -> None:
         await super().open(store)
@@ -76,7 +67,7 @@ class ExternalKind(RowKind):
 
     def _handling(self, job: Job) -> Batch:
         self._memory.turn_to(job.request.number)
-        caller = Caller(job, self._fn, self._width)
+        caller = Caller(job, self._function)
         return _ExternalBatch(job, caller, self._guard(job.request), self._memory)
 
 
@@ -177,7 +168,7 @@ class _Writer(RowBatch):
     """An ordinary batch over the rows as they now are, whose function gives the kept answers."""
 
     def __init__(self, job: Job, guard: Guard, memory: _Memory, first: Sequence[str]) -> None:
-        super().__init__(job, lambda _, answer: answer.outcome(), 1, guard, References())
+        super().__init__(job, RowFunction(lambda _, answer: answer.outcome(), 1, str), guard)
         self._memory, self._first = memory, first
 
     async def _handle(self, rows: Sequence[Any], refs: Sequence[Ref]) -> int:

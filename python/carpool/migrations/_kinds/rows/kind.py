@@ -1,12 +1,13 @@
 """A migration that calls a function for each row."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from carpool.migrations._kinds.protocol import Batch, Request
 from carpool.migrations._kinds.rows.batch import RowBatch
+from carpool.migrations._kinds.rows.function import NameTable, RowFunction, width_of
 from carpool.migrations._kinds.rows.guard import Guard
-from carpool.migrations._kinds.rows.loop import width_of
 from carpool.migrations._kinds.rows.references import References
 from carpool.migrations._kinds.scan.batch import Job
 from carpool.migrations._kinds.scan.faults import SkipOn
@@ -26,16 +27,17 @@ class RowKind(ScanKind):
         parallelize: bool | int,
         idempotent: bool,
         skip_on: SkipOn | None,
+        name_table: NameTable = str,
     ) -> None:
         super().__init__(selection, idempotent=idempotent, skip_on=skip_on)
-        self._fn, self._width = fn, width_of(parallelize)
+        self._function = RowFunction(fn, width_of(parallelize), name_table)
 
     async def open(self, store: Store) -> None:
         await super().open(store)
-        self._references = References()
+        self._function = replace(self._function, references=References())
 
     def _handling(self, job: Job) -> Batch:
-        return RowBatch(job, self._fn, self._width, self._guard(job.request), self._references)
+        return RowBatch(job, self._function, self._guard(job.request))
 
     def _guard(self, request: Request) -> Guard:
         if self._idempotent:

@@ -5,7 +5,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from carpool._core.options import wrong_type
+from carpool.migrations._kinds.rows.function import NameTable
 from carpool.migrations._kinds.rows.loaders import GroupLoader, KeyLoader, Loader, find
 from carpool.migrations._kinds.rows.references import Outlook, References, infer
 from carpool.migrations._kinds.rows.turns import Turns
@@ -24,12 +24,19 @@ class Foresight(NamedTuple):
 class Lookups:
     """With `shared`, rows run at once, and their lookups go through loaders."""
 
-    def __init__(self, turns: Turns, *, shared: bool, foresight: Foresight | None = None) -> None:
-        self._turns, self._shared = turns, shared
+    def __init__(
+        self,
+        turns: Turns,
+        name_table: NameTable,
+        *,
+        shared: bool,
+        foresight: Foresight | None = None,
+    ) -> None:
+        self._turns, self._name_table, self._shared = turns, name_table, shared
         self._foresight = foresight if shared else None
-        self._tables: dict[str, Table] = {}
-        self._describing: dict[str, asyncio.Event] = {}
-        self._by_key: dict[str, KeyLoader] = {}
+        self._tables: dict[object, Table] = {}
+        self._describing: dict[object, asyncio.Event] = {}
+        self._by_key: dict[object, KeyLoader] = {}
         self._by_columns: dict[tuple[object, ...], GroupLoader] = {}
 
     def _loaders(self) -> list[Loader[Any, Any]]:
@@ -45,9 +52,7 @@ class Lookups:
             if table is None or table.entangled or loader.table is table:
                 loader.forget()
 
-    async def table(self, name: str) -> Table:
-        if not isinstance(name, str):
-            raise wrong_type("table", "a table's name", name)
+    async def table(self, name: object) -> Table:
         # A wave's rows wait together. Queueing for their turns would string their calls out.
         while name not in self._tables:
             if name in self._describing:
@@ -55,20 +60,20 @@ class Lookups:
                 continue
             self._describing[name] = asyncio.Event()
             try:
-                describe = functools.partial(self._turns.store.table, name)
+                describe = functools.partial(self._turns.store.table, self._name_table(name))
                 self._tables[name] = await self._turns.call(describe, flush=False)
             finally:
                 self._describing.pop(name).set()
         return self._tables[name]
 
-    def known(self, name: str, key: Any) -> Row | None:
+    def known(self, name: object, key: Any) -> Row | None:
         """What `get` would give, if that is a row which the batch has already read."""
         loader = self._by_key.get(name)
         if loader is not None and type(key) in loader.key_types and (row := loader.kept.get(key)):
             return loader.copy(row)
         return None
 
-    async def get(self, name: str, key: Any) -> Row | None:
+    async def get(self, name: object, key: Any) -> Row | None:
         loader = self._by_key.get(name)
         if loader is None or type(key) not in loader.key_types:
             table = await self.table(name)
@@ -83,13 +88,13 @@ class Lookups:
         row = loader.kept[key] if key in loader.kept else await loader.load(key)
         return None if row is None else loader.copy(row)
 
-    def _key_loader(self, name: str, table: Table) -> KeyLoader:
+    def _key_loader(self, name: object, table: Table) -> KeyLoader:
         if name not in self._by_key:
             learn = functools.partial(self._learn, name)
             self._by_key[name] = KeyLoader(self._turns, table, learn)
         return self._by_key[name]
 
-    async def _learn(self, name: str, asked: Sequence[Any], nbytes: int) -> None:
+    async def _learn(self, name: object, asked: Sequence[Any], nbytes: int) -> None:
         if self._foresight is not None:
             loader, (running, coming) = self._by_key[name], self._foresight.outlook()
             if reference := infer(running, asked, loader.kept.keys(), nbytes / len(asked)):
@@ -104,7 +109,7 @@ class Lookups:
             await loader.read_ahead(reference.keys_in(rows), reference.row_bytes)
         return known
 
-    async def find(self, name: str, equal: Row) -> list[Row]:
+    async def find(self, name: object, equal: Row) -> list[Row]:
         table = await self.table(name)
         return list(map(own_copy, await self._look_up(table, tuple(equal), tuple(equal.values()))))
 

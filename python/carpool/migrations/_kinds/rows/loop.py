@@ -13,14 +13,8 @@ from carpool.migrations._kinds.rows.references import Outlook
 from carpool.migrations._model.errors import FatalError
 from carpool.migrations.stores._protocol import Ref
 
-# How many rows run at once under `parallelize=True`.
-_DEFAULT_WIDTH = 500
 # How long a function that was cancelled has to end, before it is left behind.
 _CLEANUP_SECONDS = 1
-
-
-def width_of(parallelize: bool | int) -> int:
-    return _DEFAULT_WIDTH if parallelize is True else parallelize or 1
 
 
 class Hooks(NamedTuple):

@@ -49,15 +49,15 @@ def infer(
 
 
 class References:
-    """Those of one function, by the name of the table. They outlast a batch."""
+    """Those of one function, by the table as it names it. They outlast a batch."""
 
     def __init__(self) -> None:
-        self._trusted: dict[str, tuple[Reference, int]] = {}
+        self._trusted: dict[object, tuple[Reference, int]] = {}
 
-    def add(self, table: str, reference: Reference) -> None:
+    def add(self, table: object, reference: Reference) -> None:
         self._trusted[table] = reference, _TRUSTED_CHUNKS
 
-    def for_chunk(self) -> Iterator[tuple[str, Reference]]:
+    def for_chunk(self) -> Iterator[tuple[object, Reference]]:
         """One is dropped if the caller fails while using it."""
         for table in list(self._trusted):
             reference, chunks = self._trusted.pop(table)

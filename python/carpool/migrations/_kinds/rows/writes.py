@@ -39,23 +39,23 @@ class Writes:
         for batcher in self._batchers.values():
             await batcher.aclose()
 
-    async def insert(self, name: str, row: Mapping[str, Any]) -> Any:
+    async def insert(self, name: object, row: Mapping[str, Any]) -> Any:
         values = _as_row(row, "row")
         table = await self._lookups.table(name)
         return public_key(await self._submit(self._insert, table, (), values))
 
-    async def upsert(self, name: str, row: Mapping[str, Any], on: object) -> Any:
+    async def upsert(self, name: object, row: Mapping[str, Any], on: object) -> Any:
         values = _as_row(row, "row")
         table = await self._lookups.table(name)
         columns = _unique_columns(table, values, on)
         return public_key(await self._submit(self._upsert, table, columns, values))
 
-    async def patch(self, name: str, key: Any, patch: Mapping[str, Any]) -> bool:
+    async def patch(self, name: object, key: Any, patch: Mapping[str, Any]) -> bool:
         values = _as_row(patch, "patch")
         table = await self._lookups.table(name)
         return bool(await self._submit(self._patch, table, table.key, (key_of(table, key), values)))
 
-    async def delete(self, name: str, key: Any) -> bool:
+    async def delete(self, name: object, key: Any) -> bool:
         table = await self._lookups.table(name)
         return bool(await self._submit(self._delete, table, table.key, key_of(table, key)))
 
