@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import sqlalchemy
 from sqlalchemy import orm
+from sqlalchemy.ext.asyncio import create_async_engine
 
 import carpool.migrations
 from carpool.migrations import Migrations, SetupError, defining_only
@@ -135,3 +136,64 @@ def test_users_see_public_module_names(sqlite):
         counting(sqlite.url).run_sync("absent")
     assert traceback.format_exception_only(caught.value)[0].startswith("carpool.migrations.Unk")
     assert type(pickle.loads(pickle.dumps(caught.value))) is type(caught.value)
+
+
+@pytest.mark.parametrize("external", [False, True])
+@pytest.mark.parametrize("table", [Item, Item.__table__], ids=["class", "table"])
+def test_ctx_takes_a_table_as_define_does(sqlite, table, external):
+    sqlite.items(2)
+    sqlite.items(2, "totals")
+    migrations = Migrations(sqlite.url)
+
+    @migrations.define("m", "totals", external=external)
+    async def total(ctx, row):
+        return {"n": (await ctx.get(table, row["id"]))["id"] + len(await ctx.find(table, n=0))}
+
+    migrations.run_sync()
+    assert sqlite.column(table="totals") == [3, 4]
+
+
+def test_the_tables_of_ctx_are_resolved_in_the_shards_too(postgres):
+    postgres.items(4, "shop_items")
+    postgres.items(4, "shop_copies")
+    migrations = Migrations(postgres.url, resolve_table="shop_{}".format)
+
+    @migrations.define("m", "items")
+    async def move(ctx, row):
+        await ctx.delete("copies", row["id"])
+        key = await ctx.insert("copies", {"id": -row["id"], "n": 1})
+        await ctx.upsert("copies", {"id": key, "n": 2})
+        await ctx.patch("copies", key, {"n": (await ctx.get("copies", key))["n"] + 1})
+
+    with ThreadPoolExecutor(2) as threads:
+        migrations.run_sync(shards=2, executor=threads)
+    assert postgres.rows("shop_copies") == [{"id": key, "n": 3} for key in range(-4, 0)]
+
+
+class Announced(functools.partial):
+    """Prints its label as it is unpickled, which is when a framework sets a worker up."""
+
+    def __reduce__(self):
+        return functools.partial, (self.func,), self.label, None, None, announce
+
+
+def announce(_, label):
+    print(label)
+
+
+def test_a_worker_gets_the_wrapper_before_the_function(postgres, capsys):
+    postgres.items(1)
+    wrap, function = Announced(doubling), Announced(increment)
+    wrap.label, function.label = "wrap", "function"
+    migrations = Migrations(postgres.url, wrap=wrap)
+    migrations.define("m", "items")(function)
+    with ThreadPoolExecutor(1) as thread:
+        migrations.run_sync(executor=thread)
+    assert (capsys.readouterr().out.split(), postgres.column()) == (["wrap", "function"], [2])
+
+
+def test_an_async_engine(postgres):
+    postgres.items(2)
+    url = sqlalchemy.make_url(postgres.url).set(drivername="postgresql+psycopg")
+    counting(create_async_engine(url)).run_sync()
+    assert postgres.column() == [1, 1]

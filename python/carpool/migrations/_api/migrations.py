@@ -74,9 +74,10 @@ class Migrations(Definitions):
             fewer, fuller batches.
         reconnect: How to retry a lost connection. By default, for about a minute.
         state_schema: The schema for carpool's own tables. On PostgreSQL it is `public` by default.
-        resolve_table: For a framework: turns a definition's `table`, which may then be any
-            object, into a name. It is called at each run. It may raise `LookupError` for a table
-            that is gone, which a finished migration does not mind.
+        resolve_table: For a framework: turns a table that is given to a definition or to `ctx`,
+            which may then be any object, into a name. It is called during each run, in shards'
+            workers too. It may raise `LookupError` for a table that is gone, which a finished
+            migration does not mind.
         wrap: For a framework: is given each migration's function at each run, and returns the
             function to call in its place.
     """

@@ -17,6 +17,7 @@ class Recipe:
     definition: Definition
     name_table: Callable[[Any], str] = str
     wrap: Wrapper | None = None
+    named_table: str | None = None  # in a shard's worker: the name that the runner found
 
     @property
     def name(self) -> str:
@@ -28,7 +29,7 @@ class Recipe:
 
     def table(self) -> str | None:
         given = self.definition.table
-        return None if given is None else self.name_table(given)
+        return self.named_table if given is None else self.name_table(given)
 
     def kind(self) -> Kind:
         """A new one, for one run in this process."""
@@ -37,5 +38,7 @@ class Recipe:
             arguments["table"] = table
         if (function := self.definition.function) is not None:
             arguments["fn"] = function if self.wrap is None else self.wrap(function)
+            if table is not None:
+                arguments["name_table"] = self.name_table
         kind: Kind = self.settings.make_kind(**arguments)
         return kind

@@ -11,6 +11,7 @@ import traceback
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from multiprocessing.connection import Connection
+from typing import Any
 
 import cloudpickle  # type: ignore[import-untyped]
 
@@ -49,7 +50,8 @@ class Job:
         name = getattr(original.function, "__qualname__", "")
 
         def dumps(definition: object) -> bytes:
-            recipe = _Call(_settled, definition, table, self.recipe.wrap)
+            # The framework's hooks are unpickled first: they may set up what the function imports.
+            recipe = _Call(_settled, self.recipe.wrap, self.recipe.name_table, definition, table)
             return bytes(cloudpickle.dumps(replace(self, recipe=recipe)))  # type: ignore[arg-type]
 
         try:
@@ -86,9 +88,10 @@ def _imported(module: str, name: str) -> object:
     return getattr(importlib.import_module(module), name)
 
 
-def _settled(definition: Definition, table: str, wrap: Wrapper | None) -> Recipe:
-    """The parent has named the table, which may take more than a worker has at hand."""
-    return Recipe(replace(definition, table=table), wrap=wrap)
+def _settled(
+    wrap: Wrapper | None, name_table: Callable[[Any], str], definition: Definition, table: str
+) -> Recipe:
+    return Recipe(replace(definition, table=None), name_table, wrap, table)
 
 
 def become_worker(lifeline: Connection) -> None:

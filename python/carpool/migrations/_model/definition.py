@@ -15,7 +15,8 @@ Target: TypeAlias = float | Literal["auto"]
 class Settings:
     """What only the engine needs of a definition."""
 
-    # Makes the `Kind` for one run, from `table` and `fn` if the definition has them.
+    # Makes the `Kind` for one run, from `table` and `fn` if the definition has them, and
+    # `name_table` if it has both.
     make_kind: Callable[..., Any]
     limits: Mapping[str, float]
     initial_batch_size: int
