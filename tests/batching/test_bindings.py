@@ -36,7 +36,7 @@ def test_no_module_or_folder_is_in_a_cycle():
     texts = modules()
     assert not [name for name, text in texts.items() if "super::" in text]
     uses = {name: used_by(text, texts) for name, text in texts.items()}
-    assert {"batcher::admission", "load::state", "cpython::lock"} <= uses["batcher::methods"]
+    assert {"batcher::admission", "load::state", "cpython::asyncio"} <= uses["batcher::methods"]
     graphlib.TopologicalSorter(uses).prepare()
 
     folders = graphlib.TopologicalSorter()

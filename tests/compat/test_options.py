@@ -49,6 +49,16 @@ async def test_results_are_in_after_two_turns(kind):
     assert load.result() == 10
 
 
+@on(*BERRY)
+@pytest.mark.parametrize("cache", [False, True])
+async def test_priming_answers_a_waiting_load_that_the_cache_does_not_have(kind, cache):
+    loader = kind(backend := Backend(), cache=cache)
+    load = loader.load(1)
+    loader.clear_all()
+    loader.prime(1, "primed")
+    assert (await load, backend.batches) == ("primed", [])
+
+
 @ours
 async def test_callers_of_a_waiting_key_are_freed_as_they_leave(kind):
     loader, gone = kind((backend := Backend(held=True)).__call__), weakref.WeakSet()

@@ -29,7 +29,6 @@ class Batcher(BaseBatcher[_Item, _Result], Generic[_Item, _Result]):
         max_size: A batch leaves as soon as it has this many items.
         max_wait: The longest that a batch's first item waits for company. With `0`, the batch
             leaves once the loop has run what is ready now.
-        **options (Options): Any of the others, each by its name.
 
     Other Args:
         key (Callable): Items with equal `key(item)` are fetched once for all their callers. Use

@@ -29,6 +29,7 @@ def pause() -> Generator[None, None, None]:
 
 class LoopLane(BaseLane):
     loop: asyncio.AbstractEventLoop
+    _tasks: set[asyncio.Task[None]]
     # The runs to look at on the next turn, if a look is planned. One serves any number of loads.
     _to_review: set[Run] | None = None
 
@@ -81,14 +82,11 @@ class LoopLane(BaseLane):
         task = asyncio.Task(
             work, loop=self.loop, name=self.settings.task_name, context=self._context.copy()
         )
-        self._tasks().add(task)
-        return task
-
-    def _tasks(self) -> set[asyncio.Task[None]]:
         # A loop holds its tasks weakly, and the batcher holds this lane weakly. Kept on the loop,
         # a running batch lives even when nothing else refers to it, and no longer than the loop.
-        tasks: set[asyncio.Task[None]] = vars(self.loop).setdefault("_carpool_batches", set())
-        return tasks
+        self._tasks = self.loop.__dict__.setdefault("_carpool_batches", set())
+        self._tasks.add(task)
+        return task
 
     async def _serve(self, run: Run, *, paused: bool) -> None:
         try:
@@ -119,7 +117,7 @@ class LoopLane(BaseLane):
                     self._finish(run)
 
     def _finish(self, run: Run) -> None:
-        self._tasks().discard(run.handle)
+        self._tasks.discard(run.handle)
         run.handle = None
         self._leave(run)
         if self.has_due:

@@ -11,7 +11,6 @@ from concurrent.futures import Executor
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from typing import Any, Protocol, TypeAlias, TypedDict, TypeVar
 
-from carpool import _native
 from carpool._core.clock import Clock, check_clock
 from carpool._core.durations import Duration, to_seconds
 from carpool._core.options import (
@@ -26,6 +25,8 @@ from carpool._core.options import (
     wrong_type,
 )
 from carpool._core.signal import AMBIENT
+from carpool._native import Options as NativeOptions
+from carpool._native import identity
 from carpool.batching._nesting import holders_of
 from carpool.batching._sizer import BatchSizer
 from carpool.batching._split import PassBy
@@ -43,10 +44,11 @@ class Indexed(Protocol[_Entry]):
     def __getitem__(self, position: int, /) -> _Entry: ...
 
 
+# pyright takes an error out of an inferred result only if it is named here exactly.
 Results: TypeAlias = (
-    Sequence[_Result | BaseException]
-    | Mapping[Any, _Result | BaseException]
-    | Indexed[_Result | BaseException]
+    Sequence[_Result | Exception | BaseException]
+    | Mapping[Any, _Result | Exception | BaseException]
+    | Indexed[_Result | Exception | BaseException]
     | None
 )
 AsyncResults: TypeAlias = Awaitable[Results[_Result]] | Results[_Result]
@@ -152,7 +154,7 @@ class Settings:
         self.clock = check_clock(clock)
 
         self.key = plain_function(key, "key")
-        self.item_is_key = key is _native.identity
+        self.item_is_key = key is identity
         self.partition = plain_function(partition, "partition")
         self.weight = plain_function(weight, "weight")
         self.max_weight = None if max_weight is None else positive_number(max_weight, "max_weight")
@@ -190,7 +192,7 @@ class Settings:
 
         # Whether nothing comes between a batch and its one call, or looks at it afterwards.
         self.plain = all(each is None for each in (pipeline, sizer, executor, max_queue_time))
-        self.native = _native.Options(self)
+        self.native = NativeOptions(self)
 
     def batch_context(self) -> contextvars.Context:
         """The context for a new batcher's batches: the given one, or else a copy of this one."""

@@ -9,9 +9,9 @@ from decimal import Decimal
 from types import MappingProxyType
 from typing import Any, Literal, Self
 
-from carpool import _native
 from carpool._core.durations import Duration, to_seconds
 from carpool._core.options import positive_number, whole_number, wrong_type
+from carpool._native import Sizer
 from carpool.batching._errors import BatchSizeExhaustedError
 
 _FORMAT = 1
@@ -22,11 +22,15 @@ _MOST_METRICS = 1000
 class BatchSizer:
     """Learns how many items a batch may hold, from what earlier batches used.
 
-    `limits` maps metric names to what one batch must not exceed; the limit on `"time"` may be any
-    duration. Each size aims the tightest metric at `target` of its limit. With `target="auto"`
-    that share is between 0.5 and 0.9: the steadier the batches, the higher.
-
     One sizer may be shared between threads.
+
+    Args:
+        limits: For each metric, by any name, what one batch must not exceed. The limit on `"time"`
+            may be any duration.
+        initial: The first size.
+        target: The share of its limit to aim the tightest metric at. `"auto"` goes from 0.5 up to
+            0.9 while batches are steady: fewer batches, for a few more failures.
+        max_size: A ceiling on the size.
     """
 
     def __init__(
@@ -41,7 +45,7 @@ class BatchSizer:
         self._positions = {name: position for position, name in enumerate(self._limits)}
         self._target = _checked_target(target)
         self._max_size = None if max_size is None else _count(max_size, "max_size")
-        self._estimator = _native.Sizer(
+        self._estimator = Sizer(
             len(self._limits),
             _count(initial, "initial"),
             None if self._target == "auto" else self._target,

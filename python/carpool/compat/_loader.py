@@ -8,14 +8,14 @@ import functools
 import math
 import sys
 import weakref
-from collections.abc import Awaitable, Callable, Iterable, Mapping
+from collections.abc import Awaitable, Iterable, Mapping
 from contextlib import AbstractAsyncContextManager
 from types import MethodType
 from typing import Any, TypedDict, TypeVar
 
 from carpool._core.durations import Duration
 from carpool._core.options import wrong_type
-from carpool._native import BatcherCore, gather, running_loop
+from carpool._native import Load, gather, running_loop
 from carpool.batching._batcher import Batcher
 from carpool.batching._errors import BatchResultError
 from carpool.batching._loop import LoopLane, pause
@@ -24,11 +24,12 @@ from carpool.resilience import Pipeline
 
 _T = TypeVar("_T")
 
+Lock = AbstractAsyncContextManager[Any]
+
 
 class LoaderOptions(TypedDict, total=False):
-    """What the drop-ins take and the originals do not."""
+    """What the drop-ins take, beside `lock`, and the originals do not."""
 
-    lock: AbstractAsyncContextManager[Any] | None
     max_wait: Duration
     pipeline: Pipeline | None
     name: str | None
@@ -83,19 +84,19 @@ class LoaderLane(LoopLane):
         try:
             await pause()
         except asyncio.CancelledError:
-            self._tasks().discard(asyncio.current_task())
+            self._tasks.discard(asyncio.current_task())
             for waiting in self.take_all():
                 waiting.cancel()
             raise
-        task = asyncio.current_task()
+        task = asyncio.current_task(self.loop)
         self._make_due(batch)
-        self._size_batches()
+        if limited := self._max_batch_size():
+            self._size_batches()
         run = self._claim()
-        if self.has_due:
-            super()._fill_places()
-        self.resize(sys.maxsize)
+        if limited:
+            self._fill_places()
         if run is None:
-            self._tasks().discard(task)
+            self._tasks.discard(task)
         else:
             run.handle = task
             await self._serve(run, paused=False)
@@ -121,13 +122,13 @@ class LoaderLane(LoopLane):
 # Loaders are made for every request, and most have no options.
 @functools.lru_cache(maxsize=1024)
 def _usual_settings(name: str, cancel_abandoned: bool) -> Settings:
-    return _settings(name=name, cancel_abandoned=cancel_abandoned)
+    return _settings(None, name=name, cancel_abandoned=cancel_abandoned)
 
 
-def _settings(max_wait: Duration = 0, **options: Any) -> Settings:
+def _settings(lock: Lock | None, /, max_wait: Duration = 0, **options: Any) -> Settings:
     if unknown := options.keys() - LoaderOptions.__annotations__:
         raise TypeError(f"DataLoader() got an unexpected keyword argument {min(unknown)!r}")
-    return Settings(list, False, max_size=sys.maxsize, max_wait=max_wait, **options)
+    return Settings(list, False, max_size=sys.maxsize, max_wait=max_wait, lock=lock, **options)
 
 
 class LoaderBatcher(Batcher[Any, Any]):
@@ -135,25 +136,28 @@ class LoaderBatcher(Batcher[Any, Any]):
     request's loaders and their caches are freed with it, not by the garbage collector.
     """
 
-    load_cached: Callable[..., asyncio.Future[Any]] = vars(BatcherCore)["_load_cached"]
-
     def __init__(
         self,
         loader: BaseLoader,
         kind: type[LoaderLane],
         name: str,
         cancel_abandoned: bool,
+        lock: Lock | None,
         options: LoaderOptions,
     ) -> None:
         self._loader = weakref.ref(loader)
         self._kind = kind
-        if options:
+        if options or lock is not None:
             given: dict[str, Any] = {"cancel_abandoned": cancel_abandoned, **options}
-            settings = _settings(**given | {"name": options.get("name") or name})
+            settings = _settings(lock, **given | {"name": options.get("name") or name})
         else:
             settings = _usual_settings(name, cancel_abandoned)
         self._settings = settings
         self._context = settings.batch_context()
+
+    def holds(self, cached: object) -> bool:
+        """Whether this is a load whose key has not left yet."""
+        return isinstance(cached, Load) and any(lane.holds(cached) for lane in self._lanes())
 
     def waiting(self) -> list[tuple[Any, asyncio.Future[Any]]]:
         """Each key that has not left yet, with its load."""

@@ -9,13 +9,14 @@ from collections.abc import Callable, Coroutine, Iterable, MutableMapping
 from typing import Any, Generic, Self, TypeVar, Unpack
 
 from carpool._core.options import is_kind
-from carpool._native import Batch, identity
+from carpool._native import Batch, identity, load_cached
 from carpool.batching._settings import name_of
 from carpool.compat._loader import (
     BaseLoader,
     LoaderBatcher,
     LoaderLane,
     LoaderOptions,
+    Lock,
     finished,
     gathered,
     is_usable,
@@ -72,6 +73,8 @@ class DataLoader(BaseLoader, Generic[_Key, _Value]):
         get_cache_key: Callable[[_Key], Any] | None = None,
         cache_map: MutableMapping[Any, asyncio.Future[_Value]] | None = None,
         loop: asyncio.AbstractEventLoop | None = None,
+        *,
+        lock: Lock | None = None,
         **options: Unpack[LoaderOptions],
     ) -> None:
         self._loop = loop
@@ -91,7 +94,7 @@ class DataLoader(BaseLoader, Generic[_Key, _Value]):
                 f"batch_load_fn must be coroutine function (async def), not {self.batch_load_fn!r}"
             )
         name = type(self).__name__ if batch_load_fn is None else name_of(batch_load_fn)
-        self._carpool = LoaderBatcher(self, _Lane, name, False, options)
+        self._carpool = LoaderBatcher(self, _Lane, name, False, lock, options)
         self._cache = {} if cache_map is None else cache_map
 
     def load(self, key: _Key) -> asyncio.Future[_Value]:
@@ -100,7 +103,7 @@ class DataLoader(BaseLoader, Generic[_Key, _Value]):
             raise TypeError("load() must be called with a key, not None")
         if not self.cache:
             return self._carpool.load(key)
-        return self._carpool.load_cached(key, self.get_cache_key(key), self._cache)
+        return load_cached(self._carpool, key, self.get_cache_key, self._cache)
 
     def load_many(self, keys: Iterable[_Key]) -> asyncio.Future[list[_Value]]:
         """A future of the values for `keys`, in the same order."""

@@ -8,13 +8,14 @@ import sys
 from collections.abc import Awaitable, Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, Generic, TypeVar, Unpack
 
-from carpool._native import identity
+from carpool._native import identity, load_cached
 from carpool.batching._settings import name_of
 from carpool.compat._loader import (
     BaseLoader,
     LoaderBatcher,
     LoaderLane,
     LoaderOptions,
+    Lock,
     finished,
     gathered,
     is_usable,
@@ -103,6 +104,8 @@ class DataLoader(BaseLoader, Generic[_Key, _Value]):
 
     cache: bool = False
     cache_map: AbstractCache[_Key, _Value]
+    # Whether a load may be waiting that the cache has forgotten, and priming must search for.
+    _carpool_cleared = False
 
     def __init__(
         self,
@@ -112,10 +115,12 @@ class DataLoader(BaseLoader, Generic[_Key, _Value]):
         loop: asyncio.AbstractEventLoop | None = None,
         cache_map: AbstractCache[_Key, _Value] | None = None,
         cache_key_fn: Callable[[_Key], Hashable] | None = None,
+        *,
+        lock: Lock | None = None,
         **options: Unpack[LoaderOptions],
     ) -> None:
         self._loop = loop
-        self._carpool = LoaderBatcher(self, _Lane, name_of(load_fn), True, options)
+        self._carpool = LoaderBatcher(self, _Lane, name_of(load_fn), True, lock, options)
         self.load_fn = load_fn
         self.max_batch_size = max_batch_size
         self.cache = cache
@@ -128,8 +133,8 @@ class DataLoader(BaseLoader, Generic[_Key, _Value]):
             return self._carpool.load(key)
         cache = self.cache_map
         if type(cache) is DefaultCache:
-            return self._carpool.load_cached(key, cache.cache_key_fn(key), cache.cache_map)
-        return self._carpool.load_cached(key, key, _AsMapping(cache))
+            return load_cached(self._carpool, key, cache.cache_key_fn, cache.cache_map)
+        return load_cached(self._carpool, key, identity, _AsMapping(cache))
 
     def load_many(self, keys: Iterable[_Key]) -> Awaitable[list[_Value]]:
         """A future of the values for `keys`, in the same order."""
@@ -141,11 +146,13 @@ class DataLoader(BaseLoader, Generic[_Key, _Value]):
 
     def clear_many(self, keys: Iterable[_Key]) -> None:
         """Drop each of `keys` from the cache."""
+        self._carpool_cleared = True
         for key in keys if self.cache else ():
             self.cache_map.delete(key)
 
     def clear_all(self) -> None:
         """Empty the cache."""
+        self._carpool_cleared = True
         if self.cache:
             self.cache_map.clear()
 
@@ -157,15 +164,26 @@ class DataLoader(BaseLoader, Generic[_Key, _Value]):
         """Cache these values, over cached ones only with `force`. Loads of their keys that have
         not been sent yet are answered at once, and leave their batch.
         """
+        answers: dict[asyncio.Future[_Value], _Value] = {}
         for key, value in data.items() if self.cache else ():
             cached = self.cache_map.get(key)
-            if force or cached is None or not is_usable(cached, self.loop):
+            # Of equal keys, the cache keeps the last if forced, and otherwise the first.
+            if cached is not None and self._carpool.holds(cached):
+                if force or cached not in answers:
+                    answers[cached] = value
+            elif force or cached is None or not is_usable(cached, self.loop):
                 self.cache_map.set(key, finished(self.loop, value))
+        for load, value in answers.items():
+            load.set_result(value)
+        if data and (self._carpool_cleared or not self.cache):
+            self._carpool_answer_uncached(data, force)
+
+    def _carpool_answer_uncached(self, data: Mapping[_Key, _Value], force: bool) -> None:
         waiting = self._carpool.waiting()
-        if not waiting or not data:
+        if not waiting:
+            self._carpool_cleared = False
             return
         cache_key = (self.cache and getattr(self.cache_map, "cache_key_fn", None)) or identity
-        # Of equal keys, the cache has kept the last if forced, and otherwise the first.
         pairs = [(cache_key(key), value) for key, value in data.items()]
         primed = dict(pairs if force else reversed(pairs))
         for key, load in waiting:

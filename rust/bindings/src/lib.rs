@@ -17,8 +17,8 @@ use pyo3::prelude::*;
 mod _native {
     #[pymodule_export]
     use crate::batcher::{
-        batch::Batch, caller::observe, caller::wire, lane::Lane, nesting::blockers,
-        options::Options, options::identity, shared::BatcherCore,
+        batch::Batch, caller::observe, caller::wire, lane::Lane, methods::load_cached,
+        nesting::blockers, options::Options, options::identity, shared::BatcherCore,
     };
     #[pymodule_export]
     use crate::load::{future::error_of, sharing::gather, state::Load, waits::Waits};

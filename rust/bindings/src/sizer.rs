@@ -1,9 +1,9 @@
 //! The size estimator behind a lock. Python checks the options and keeps the metrics' names.
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
-
 use carpool_core::sizer::{self, Metric, Sample, Suspects, Target};
 use pyo3::prelude::*;
+
+use crate::cpython::lock::Lock;
 
 /// `(overhead, caution, [(count, share), ...])`
 type MetricState = (f64, f64, Vec<(u64, f64)>);
@@ -12,13 +12,7 @@ type State = (u64, Option<usize>, u64, Vec<(u64, u64)>, Vec<MetricState>);
 
 /// Only plain Rust values cross the lock, so no Python code runs while it is held.
 #[pyclass(frozen, module = "carpool._native")]
-pub struct Sizer(Mutex<sizer::Sizer>);
-
-impl Sizer {
-    fn lock(&self) -> MutexGuard<'_, sizer::Sizer> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-}
+pub struct Sizer(Lock<sizer::Sizer>);
 
 #[pymethods]
 impl Sizer {
@@ -27,29 +21,29 @@ impl Sizer {
     fn new(metrics: u16, initial: u64, target: Option<f64>, max_size: u64) -> Self {
         let target = target.map_or(Target::Auto, Target::Fixed);
         let sizer = sizer::Sizer::new(metrics.into(), initial, target, max_size);
-        Self(Mutex::new(sizer))
+        Self(Lock::new(sizer))
     }
 
     #[getter]
     fn size(&self) -> u64 {
-        self.lock().size
+        self.0.locked().size
     }
 
     #[getter]
     fn limiting(&self) -> Option<usize> {
-        self.lock().limiting
+        self.0.locked().limiting
     }
 
     fn record(&self, count: u64, shares: Vec<Option<f64>>) -> u64 {
-        self.lock().record(count, &shares)
+        self.0.locked().record(count, &shares)
     }
 
     fn record_failure(&self, count: u64, metric: Option<usize>) -> Option<u64> {
-        self.lock().record_failure(count, metric)
+        self.0.locked().record_failure(count, metric)
     }
 
     fn dump(&self) -> State {
-        let sizer = self.lock();
+        let sizer = self.0.locked();
         let suspects = sizer.suspects.iter().map(|s| (s.items, s.cap)).collect();
         let metrics = sizer.metrics.iter().map(|metric| {
             let history = metric.history.iter().map(|s| (s.count, s.share));
@@ -66,7 +60,7 @@ impl Sizer {
             let history = history.into_iter().map(|(count, share)| Sample { count, share });
             Metric { overhead, caution, history: history.collect() }
         });
-        let mut sizer = self.lock();
+        let mut sizer = self.0.locked();
         (sizer.size, sizer.limiting, sizer.singles) = (size, limiting, singles);
         (sizer.suspects, sizer.metrics) = (suspects.collect(), metrics.collect());
     }

@@ -1,6 +1,5 @@
 //! The timer wheel as a Python class. A subclass says how to wait: on a loop, a thread or a fake.
 
-use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use carpool_core::list::Id;
@@ -27,7 +26,7 @@ struct State {
 #[pyclass(frozen, subclass, module = "carpool._native")]
 pub struct Timers {
     now_ns: Py<PyAny>,
-    state: Mutex<State>,
+    state: Lock<State>,
     watching: AtomicBool,
 }
 
@@ -70,7 +69,7 @@ impl Timers {
     #[new]
     #[pyo3(signature = (now_ns, /, *_args))]
     fn new(now_ns: Py<PyAny>, _args: &Bound<'_, PyAny>) -> Self {
-        Self { now_ns, state: Mutex::default(), watching: AtomicBool::new(false) }
+        Self { now_ns, state: Lock::default(), watching: AtomicBool::new(false) }
     }
 
     pub fn now_ns(&self, py: Python<'_>) -> PyResult<u64> {

@@ -12,7 +12,6 @@ use pyo3::types::{PyList, PyString};
 use crate::batcher::caller::{Caller, is_observed};
 use crate::batcher::lane::Lane;
 use crate::batcher::options::Entry;
-use crate::cpython::lock::Lock;
 use crate::load::outcome::{Failure, Outcome};
 use crate::load::state::{Load, State, Waiter};
 use crate::load::ties::Tie;

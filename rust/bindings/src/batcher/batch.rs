@@ -1,7 +1,6 @@
 //! A batch that has left its lane, until its callers are answered.
 
 use std::mem::take;
-use std::sync::Mutex;
 use std::sync::atomic::Ordering::Relaxed;
 
 use carpool_core::caps::Fill;
@@ -28,7 +27,7 @@ pub struct Batch {
     serial: u32,
     /// Whether this is a half, whose items were sent and counted once already.
     resent: bool,
-    cargo: Mutex<Cargo>,
+    cargo: Lock<Cargo>,
 }
 
 #[derive(Default)]
@@ -55,7 +54,7 @@ impl Batch {
                 carriers.push(serial);
             }
         }
-        let cargo = Mutex::new(Cargo { items, waiters, ..Cargo::default() });
+        let cargo = Lock::new(Cargo { items, waiters, ..Cargo::default() });
         Self { lane: lane.clone().unbind(), serial, resent: false, cargo }
     }
 
@@ -247,7 +246,7 @@ impl Batch {
             lane: self.lane.clone_ref(py),
             serial: self.serial,
             resent: true,
-            cargo: Mutex::new(Cargo { items, waiters, ..Cargo::default() }),
+            cargo: Lock::new(Cargo { items, waiters, ..Cargo::default() }),
         };
         Ok((half(items, waiters), half(later_items, later)))
     }

@@ -4,7 +4,6 @@
 //! Where locks nest, the order is: a running batch's `Waits`, a load, a lane's queue.
 
 use std::sync::atomic::{AtomicU32, AtomicUsize, Ordering::Relaxed};
-use std::sync::{Mutex, MutexGuard};
 
 use carpool_core::caps::Caps;
 use carpool_core::list::{Id, Index};
@@ -16,7 +15,7 @@ use pyo3::prelude::*;
 use crate::batcher::keys::Search;
 use crate::batcher::options::{Entry, Item, Options, Settings};
 use crate::batcher::shared::{BatcherCore, Counters};
-use crate::cpython::lock::Lock;
+use crate::cpython::lock::{Guard, Lock};
 use crate::load::outcome::{Failure, Outcome};
 use crate::load::state::{Load, Source, Waiter, Whereabouts};
 use crate::load::wake;
@@ -36,7 +35,7 @@ pub struct Lane {
     pub pending: AtomicUsize,
     /// The serial number of the next batch to leave.
     pub serial: AtomicU32,
-    pub queue: Mutex<Waiting>,
+    pub queue: Lock<Waiting>,
 }
 
 impl Lane {
@@ -278,7 +277,7 @@ impl Lane {
     }
 
     /// Unlocks the queue, and stops the timers that it no longer needs.
-    pub fn unlock(&self, py: Python<'_>, mut queue: MutexGuard<'_, Waiting>) -> PyResult<()> {
+    pub fn unlock(&self, py: Python<'_>, mut queue: Guard<'_, Waiting>) -> PyResult<()> {
         let spent = queue.spent_timers();
         drop(queue);
         spent.into_iter().try_for_each(|timer| Timers::stop(self.timers.bind(py), timer).map(drop))

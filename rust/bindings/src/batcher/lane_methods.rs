@@ -13,7 +13,6 @@ use crate::batcher::lane::Lane;
 use crate::batcher::options::Options;
 use crate::batcher::shared::BatcherCore;
 use crate::batcher::{admission, nesting};
-use crate::cpython::lock::Lock;
 use crate::load::outcome::Outcome;
 use crate::load::state::Load;
 use crate::load::waits::Waits;

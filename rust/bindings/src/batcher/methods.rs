@@ -8,10 +8,10 @@ use pyo3::{PyTraverseError, PyVisit, intern};
 
 use crate::batcher::caller::Caller;
 use crate::batcher::lane::Lane;
+use crate::batcher::options::is_identity;
 use crate::batcher::shared::{BatcherCore, Counters};
 use crate::batcher::{admission, cache};
 use crate::cpython::asyncio::running_loop;
-use crate::cpython::lock::Lock;
 use crate::load::state::Load;
 
 #[inline]
@@ -34,6 +34,33 @@ fn lane_for<'py>(
         None => batcher.call_method1(intern!(py, "_lane_for"), (event_loop,))?,
     };
     Ok(lane.cast_into()?)
+}
+
+/// This caller's own future of `cache[key_of(item)]`, which is loaded from `item` unless it is there.
+/// For a cached future that is not a load, the batcher gives its `_own_future`, or None.
+#[pyfunction]
+#[pyo3(signature = (batcher, item, key_of, cache, /))]
+pub fn load_cached<'py>(
+    batcher: &Bound<'py, BatcherCore>,
+    item: Bound<'py, PyAny>,
+    key_of: &Bound<'py, PyAny>,
+    cache: &Bound<'py, PyAny>,
+) -> PyResult<Bound<'py, PyAny>> {
+    let py = batcher.py();
+    let key = &if is_identity(key_of)? { item.clone() } else { key_of.call1((&item,))? };
+    let running = running_loop(py)?;
+    if let Some(cached) = cache::look_up(cache, key)? {
+        let own = match cached.cast_exact::<Load>() {
+            Ok(shared) => cache::own_future(shared, running.as_ref())?.map(Bound::into_any),
+            Err(_) => batcher.call_method1(intern!(py, "_own_future"), (&cached,))?.extract()?,
+        };
+        if let Some(own) = own {
+            return Ok(own);
+        }
+    }
+    let shared = admission::one(&lane_for(batcher, running.as_ref())?, item, &Caller::default())?;
+    cache::keep(cache, key, &shared)?;
+    Ok(cache::own_future(&shared, running.as_ref())?.unwrap_or(shared).into_any())
 }
 
 #[pymethods]
@@ -74,31 +101,6 @@ impl BatcherCore {
     ) -> PyResult<Bound<'py, Load>> {
         let lane = lane_for(slf, running_loop(slf.py())?.as_ref())?;
         admission::many(&lane, items, &Caller::here(slf.py(), signal, timeout)?, return_exceptions)
-    }
-
-    /// This caller's own future of `cache[key]`, which is loaded from `item` unless it is there.
-    /// For a cached future that is not a load, the subclass gives its `_own_future`, or None.
-    #[pyo3(signature = (item, key, cache, /))]
-    fn _load_cached<'py>(
-        slf: &Bound<'py, Self>,
-        item: Bound<'py, PyAny>,
-        key: &Bound<'py, PyAny>,
-        cache: &Bound<'py, PyAny>,
-    ) -> PyResult<Bound<'py, PyAny>> {
-        let py = slf.py();
-        let running = running_loop(py)?;
-        if let Some(cached) = cache::look_up(cache, key)? {
-            let own = match cached.cast_exact::<Load>() {
-                Ok(shared) => cache::own_future(shared, running.as_ref())?.map(Bound::into_any),
-                Err(_) => slf.call_method1(intern!(py, "_own_future"), (&cached,))?.extract()?,
-            };
-            if let Some(own) = own {
-                return Ok(own);
-            }
-        }
-        let shared = admission::one(&lane_for(slf, running.as_ref())?, item, &Caller::default())?;
-        cache::keep(cache, key, &shared)?;
-        Ok(cache::own_future(&shared, running.as_ref())?.unwrap_or(shared).into_any())
     }
 
     /// Sends this lane the loads of its loop, in place of any lane that had them. Returns it.

@@ -7,7 +7,7 @@ pub mod caller;
 mod keys;
 pub mod lane;
 mod lane_methods;
-mod methods;
+pub mod methods;
 pub mod nesting;
 pub mod options;
 pub mod shared;

@@ -5,7 +5,6 @@ use pyo3::prelude::*;
 
 use crate::batcher::lane::{Lane, is_held};
 use crate::batcher::options::Item;
-use crate::cpython::lock::Lock;
 use crate::load::state::{Load, Waiter};
 use crate::load::waits::Waits;
 

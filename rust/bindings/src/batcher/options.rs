@@ -2,6 +2,7 @@
 
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
+use pyo3::sync::PyOnceLock;
 use pyo3::types::PyString;
 use pyo3::{PyTraverseError, PyVisit};
 
@@ -10,6 +11,12 @@ use pyo3::{PyTraverseError, PyVisit};
 #[pyo3(signature = (item, /))]
 pub fn identity(item: Py<PyAny>) -> Py<PyAny> {
     item
+}
+
+#[inline]
+pub fn is_identity(function: &Bound<'_, PyAny>) -> PyResult<bool> {
+    static IDENTITY: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+    Ok(IDENTITY.import(function.py(), "carpool._native", "identity")?.is(function))
 }
 
 /// Read once from the attributes of the Python object that checked them.

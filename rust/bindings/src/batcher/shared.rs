@@ -1,10 +1,11 @@
 //! What all of a batcher's lanes share. `methods.rs` is its face to Python.
 
-use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 
 use pyo3::prelude::*;
 use pyo3::types::PyWeakrefReference;
+
+use crate::cpython::lock::Lock;
 
 #[derive(Default)]
 pub struct Counters {
@@ -25,5 +26,5 @@ pub struct BatcherCore {
     pub closed: AtomicBool,
     /// Each lane after the address of its loop, or its own if it has none. Held weakly: a lane
     /// lives on its loop's timers and tasks, so it goes when it is idle or its loop goes.
-    pub lanes: Mutex<Vec<(usize, Py<PyWeakrefReference>)>>,
+    pub lanes: Lock<Vec<(usize, Py<PyWeakrefReference>)>>,
 }

@@ -1,10 +1,10 @@
 //! Finds this thread's event loop, and hands it callbacks and errors.
 
 use pyo3::exceptions::PyRuntimeError;
-use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use pyo3::types::PyDict;
+use pyo3::{ffi, intern};
 
 use crate::cpython::context;
 
@@ -17,6 +17,18 @@ pub fn running_loop(py: Python<'_>) -> PyResult<Option<Bound<'_, PyAny>>> {
         Err(error) if error.is_instance_of::<PyRuntimeError>(py) => Ok(None),
         found => found.map(Some),
     }
+}
+
+/// Whether this is one of asyncio's own callbacks, such as `gather` gives to each of its futures.
+#[inline]
+pub fn is_own_callback(function: &Bound<'_, PyAny>) -> PyResult<bool> {
+    static GLOBALS: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+    let globals = GLOBALS.import(function.py(), "asyncio.tasks", "__dict__")?.as_ptr();
+    let function = function.as_ptr();
+    // SAFETY: the type is checked first, and the borrowed pointer is only compared.
+    Ok(unsafe {
+        ffi::PyFunction_Check(function) != 0 && ffi::PyFunction_GetGlobals(function) == globals
+    })
 }
 
 /// Has the loop call back on its next turn, from whichever thread this is. A closed one never will.

@@ -2,29 +2,35 @@
 
 use std::any::Any;
 use std::cell::{Cell, RefCell};
+use std::mem::ManuallyDrop;
 
 const DEEPEST: usize = 32;
 
 thread_local! {
-    static DEPTH: Cell<usize> = const { Cell::new(0) };
-    static DEFERRED: RefCell<Vec<Box<dyn Any>>> = const { RefCell::new(Vec::new()) };
+    static TRASH: Trash = const {
+        Trash { depth: Cell::new(0), deferred: ManuallyDrop::new(RefCell::new(Vec::new())) }
+    };
+}
+
+struct Trash {
+    depth: Cell<usize>,
+    /// Empty between drops. With no destructor, it can be used while its thread is ending.
+    deferred: ManuallyDrop<RefCell<Vec<Box<dyn Any>>>>,
 }
 
 /// Drops `value` now or, deep inside other such drops, when the outermost of them ends.
 #[inline]
 pub fn discard<T: 'static>(value: T) {
-    let depth = DEPTH.get();
-    if depth >= DEEPEST {
-        // A thread that is ending has no list any more, and the value is dropped here.
-        let _ = DEFERRED.try_with(|deferred| deferred.borrow_mut().push(Box::new(value)));
-        return;
-    }
-    DEPTH.set(depth + 1);
-    drop(value);
-    if depth == 0 {
-        while let Ok(Some(next)) = DEFERRED.try_with(|deferred| deferred.borrow_mut().pop()) {
-            drop(next);
+    TRASH.with(|Trash { depth, deferred }| {
+        let outer = depth.get();
+        if outer >= DEEPEST {
+            return deferred.borrow_mut().push(Box::new(value));
         }
-    }
-    DEPTH.set(depth);
+        depth.set(outer + 1);
+        drop(value);
+        while outer == 0 && !deferred.borrow().is_empty() {
+            drop(deferred.take());
+        }
+        depth.set(outer);
+    });
 }

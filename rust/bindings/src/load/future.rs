@@ -12,7 +12,6 @@ use pyo3::types::PyType;
 use pyo3::{PyTraverseError, PyVisit, intern};
 use smallvec::SmallVec;
 
-use crate::cpython::lock::Lock;
 use crate::cpython::slots::{Future, Step};
 use crate::cpython::{asyncio, context, trash};
 use crate::load::outcome::{Failure, Outcome};
@@ -171,8 +170,11 @@ impl Load {
         context: Option<Py<PyAny>>,
     ) -> PyResult<()> {
         let (py, this) = (slf.py(), slf.get());
+        // asyncio's callbacks only settle other futures, and read no variable of the caller's.
         let context = match context {
-            None if this.event_loop.is_some() => Some(context::copy_current(py)?.unbind()),
+            None if this.event_loop.is_some() && !asyncio::is_own_callback(function.bind(py))? => {
+                Some(context::copy_current(py)?.unbind())
+            }
             given => given,
         };
         let mut state = this.state.locked();
@@ -251,12 +253,19 @@ impl Load {
 
 impl Drop for Load {
     fn drop(&mut self) {
-        if self.state.get_mut().is_ok_and(|state| state.unread) {
+        if self.state.locked().unread {
             Python::try_attach(|py| self.finalize(py));
         }
-        // A load's result, item or callback may hold another load, and so on without end.
-        if let Ok(state) = self.state.get_mut() {
-            trash::discard(take(state));
+        // A result, an item or a callback may hold another load, and so on without end. A load
+        // that has ended and has called back holds nothing but its outcome.
+        let mut state = self.state.locked();
+        if state.outcome.is_some() && state.callbacks.is_empty() {
+            let outcome = state.outcome.take();
+            drop(state);
+            trash::discard(outcome);
+        } else {
+            drop(state);
+            trash::discard(self.state.taken());
         }
     }
 }

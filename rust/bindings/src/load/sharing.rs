@@ -3,7 +3,6 @@
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 
-use crate::cpython::lock::Lock;
 use crate::load::outcome::Outcome;
 use crate::load::state::{Ended, Load, Source, State, Waiter};
 

@@ -5,7 +5,6 @@
 
 use std::mem::take;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Mutex, MutexGuard};
 
 use carpool_core::list::Index;
 use pyo3::prelude::*;
@@ -13,7 +12,7 @@ use pyo3::types::{PyList, PyTuple};
 use pyo3::{PyTraverseError, PyVisit};
 use smallvec::SmallVec;
 
-use crate::cpython::lock::Lock;
+use crate::cpython::lock::{Guard, Lock};
 use crate::load::outcome::Outcome;
 use crate::load::ties::Tie;
 
@@ -29,7 +28,7 @@ pub struct Load {
     pub since: Option<u64>,
     pub blocking: AtomicBool,
     gave_up: AtomicBool,
-    pub state: Mutex<State>,
+    pub state: Lock<State>,
 }
 
 /// A load, and which of its items this is.
@@ -137,7 +136,7 @@ impl Load {
         state: State,
     ) -> PyResult<Bound<'_, Self>> {
         let (blocking, gave_up) = Default::default();
-        Bound::new(py, Self { event_loop, since, blocking, gave_up, state: Mutex::new(state) })
+        Bound::new(py, Self { event_loop, since, blocking, gave_up, state: Lock::new(state) })
     }
 
     /// Whether it ended without waiting for its answers. This takes no lock.
@@ -258,7 +257,7 @@ impl Load {
     #[inline]
     fn end(
         slf: &Bound<'_, Self>,
-        mut state: MutexGuard<'_, State>,
+        mut state: Guard<'_, State>,
         outcome: Outcome,
         ended: &mut Ended,
     ) -> PyResult<()> {

@@ -1,7 +1,5 @@
 //! The unanswered loads that a running batch has made.
 
-use std::sync::Mutex;
-
 use carpool_core::list::{Arena, Index, List};
 use pyo3::prelude::*;
 use pyo3::{PyTraverseError, PyVisit, intern};
@@ -11,7 +9,7 @@ use crate::cpython::lock::Lock;
 /// The base of the Python class for a running batch, which is told when it `_begins_to_wait()`.
 #[pyclass(frozen, subclass, module = "carpool._native")]
 #[derive(Default)]
-pub struct Waits(Mutex<(Arena<Py<PyAny>>, List)>);
+pub struct Waits(Lock<(Arena<Py<PyAny>>, List)>);
 
 impl Waits {
     /// Returns the index to `remove` the load by, even if telling the subclass failed.

@@ -1,7 +1,6 @@
 //! Runs the callbacks of many loads from one loop callback, with no `call_soon` for each.
 
 use std::mem::take;
-use std::sync::Mutex;
 
 use pyo3::exceptions::{PyKeyboardInterrupt, PySystemExit};
 use pyo3::prelude::*;
@@ -35,7 +34,7 @@ pub fn schedule(py: Python<'_>, mut loads: Vec<Py<Load>>) -> PyResult<()> {
         let elsewhere = loads.extract_if(.., |load| address(load) != here).collect();
         let scheduled = match event_loop {
             None => run(py, loads),
-            Some(event_loop) => Bound::new(py, Wake(Mutex::new(loads)))
+            Some(event_loop) => Bound::new(py, Wake(Lock::new(loads)))
                 .and_then(|wake| asyncio::call_soon(&event_loop, &wake)),
         };
         (loads, result) = (elsewhere, scheduled.and(result));
@@ -70,7 +69,7 @@ fn run(py: Python<'_>, loads: Vec<Py<Load>>) -> PyResult<()> {
 }
 
 #[pyclass(frozen, module = "carpool._native")]
-struct Wake(Mutex<Vec<Py<Load>>>);
+struct Wake(Lock<Vec<Py<Load>>>);
 
 #[pymethods]
 impl Wake {
