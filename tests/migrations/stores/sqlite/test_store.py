@@ -25,6 +25,21 @@ def test_a_constraint_drops_no_write_and_no_row_in_silence(sqlite, kind, resolut
     assert sqlite.column() == [1, 2]
 
 
+@pytest.mark.parametrize("key", ["id integer PRIMARY KEY", "id text PRIMARY KEY", "id"])
+def test_many_patches_store_what_single_statements_would(sqlite, key):
+    values = [None, 7, "7", 1.5, "1.50", b"7", "text", 2**63 - 1, True]
+    for name in "items", "expected":
+        sqlite.sql(f"CREATE TABLE {name} ({key}, column1 integer, column2 text, c real, d)")
+    names = "column1", "column2", "c", "d"
+    rows = [{"id": n} | dict.fromkeys(names, values[n % len(values)]) for n in range(300)]
+    sqlite.insert("expected", rows)
+    sqlite.insert("items", [{"id": n} for n in range(300)])
+    migrations = Migrations(sqlite.url)
+    migrations.define("m", "items")(lambda ctx, row: rows[int(row["id"])] | {"id": row["id"]})
+    migrations.run_sync(fixed_batch_size=300)
+    assert repr(sqlite.rows("items")) == repr(sqlite.rows("expected"))
+
+
 def test_a_full_disk_stops_the_run_and_blames_no_row(sqlite):
     sqlite.items(9, body=lambda key: "")
     migrations = Migrations(sqlite.url)

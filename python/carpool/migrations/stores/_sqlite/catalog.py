@@ -57,6 +57,7 @@ class Description:
         self.key: tuple[str, ...] = ()
         self.key_order: list[Ordered] = []
         self.identity: list[Column] = []
+        self.has_rowid = False
         # Left to choose, SQLite may serve each window from an index that suits `where`.
         self.by_key = f"{self.sql} NOT INDEXED"
         if "view" not in types:
@@ -101,7 +102,7 @@ class Description:
             return
         name = primary[0] if is_alias else free[0]
         rowid = self.columns[name] = Column(name, f"{self.sql}.{DIALECT.quote(name)}", True)
-        self.identity = [rowid]
+        self.identity, self.has_rowid = [rowid], True
         self.key_order = [Ordered(rowid, nulls_first=True)]
         self.key = (name,)
         if not primary:

@@ -1,5 +1,6 @@
-"""A SQLite table. With no round trip to save, many rows are simply one statement run many times."""
+"""A SQLite table: its values, and the statements that touch many of its rows."""
 
+import itertools
 import sqlite3
 import uuid
 from collections.abc import Iterator, Sequence
@@ -20,6 +21,7 @@ from carpool.migrations.stores._sqlite.values import encode, encode_all
 
 _EVENTS = "UPDATE", "DELETE"
 _WORTH_COUNTING = 100_000
+_BLOCK_ROWS = 128
 
 
 class SqliteTable(SqlTable):
@@ -92,13 +94,13 @@ class SqliteTable(SqlTable):
             yield from paged(self.connection.run(sql, params), self.pager)
 
     def estimate(self, rows: Rows) -> int:
-        if not rows.conditions and len(self.identity) == 1:
+        if not rows.conditions and self._described.has_rowid:
             # Counting reads every page. The rest is taken to be as dense as the first rowids.
             ordered = f"SELECT {self.identity[0].sql} FROM {self.sql} ORDER BY 1"
             ends = "LIMIT 1", f"LIMIT 1 OFFSET {_WORTH_COUNTING}", "DESC LIMIT 1"
             sql = "SELECT " + ", ".join(f"({ordered} {end})" for end in ends)
             ((first, middle, last),) = self.seek(sql, {})
-            if all(type(each) is int for each in (first, middle, last)):
+            if middle is not None:
                 return int(_WORTH_COUNTING * (last - first) // (middle - first)) + 1
         return int(self.seek(rows.select("count(*)"), rows.params)[0][0])
 
@@ -119,9 +121,38 @@ class SqliteTable(SqlTable):
     def update_rows(
         self, columns: Sequence[Column], identities: Sequence[Any], values: Sequence[Any]
     ) -> None:
-        assignments = ", ".join(f"{DIALECT.quote(column.name)} = ?" for column in columns)
+        names, values = [DIALECT.quote(column.name) for column in columns], self._encoded(values)
+        if done := self._update_blocks(names, identities, values):
+            identities, values = ([each[done:] for each in lists] for lists in (identities, values))
+        assignments = ", ".join(f"{name} = ?" for name in names)
         sql = f"{self._update} {self.sql} SET {assignments}{self._identified()}"
-        self._write(sql, self._encoded(values), identities)
+        self._write(sql, values, identities)
+
+    def _update_blocks(
+        self, names: list[str], identities: Sequence[Any], values: Sequence[Any]
+    ) -> int:
+        """Update as many rows as fill whole blocks, and count them.
+
+        A block takes two thirds of the time of a statement for each row. All are of one size, so
+        that their statement is compiled once.
+        """
+        width = len(names) + 1
+        most = self.connection.driver.getlimit(sqlite3.SQLITE_LIMIT_VARIABLE_NUMBER)
+        if self.entangled or not self._described.has_rowid or width * _BLOCK_ROWS > most:
+            return 0
+        block = ", ".join([f"({', '.join('?' * width)})"] * _BLOCK_ROWS)
+        assignments = ", ".join(
+            f"{name} = carpool_rows.column{n}" for n, name in enumerate(names, 2)
+        )
+        sql = (
+            f"{self._update} {self.sql} SET {assignments} FROM (VALUES {block}) AS carpool_rows "
+            f"WHERE {self.identity[0].sql} = carpool_rows.column1"
+        )
+        flat = itertools.chain.from_iterable(zip(*identities, *values, strict=True))
+        if count := len(identities[0]) // _BLOCK_ROWS:
+            blocks = (tuple(itertools.islice(flat, width * _BLOCK_ROWS)) for _ in range(count))
+            self.connection.run_many(sql, blocks)
+        return count * _BLOCK_ROWS
 
     def delete_rows(self, identities: Sequence[Any]) -> None:
         self._write(f"DELETE FROM {self.sql}{self._identified()}", [], identities)
@@ -135,7 +166,7 @@ class SqliteTable(SqlTable):
         # The driver caches statements by their text, so no two of these may have the same.
         return f"{super().try_update(rows, assignments)} -- {uuid.uuid4()}"
 
-    def _write(self, sql: str, values: list[Sequence[Any]], identities: Sequence[Any]) -> None:
+    def _write(self, sql: str, values: Sequence[Any], identities: Sequence[Any]) -> None:
         connection, rows = self.connection, zip(*values, *identities, strict=True)
         if not self.entangled:
             return connection.run_many(sql, rows)
