@@ -285,6 +285,9 @@ class StateStore(Connection, Protocol):
     async def create_state(self) -> None:
         """Create the missing tables. Called outside a transaction, maybe by two runners at once."""
 
+    async def state_id(self) -> str | None:
+        """The `table_id` of carpool's own first table, which a restored dump has anew."""
+
     async def load(self, table: StateTable, /, **equal: object) -> list[Record]:
         """The matching records in any order; none if that table was never created."""
 
@@ -309,6 +312,12 @@ class DataStore(Connection, Protocol):
 
     async def has_table(self, name: str) -> bool:
         """Whether there is still a table whose `Table.name` is exactly this."""
+
+    async def table_id(self, name: str) -> str | None:
+        """What tells the table with this `Table.name` from one that later takes the name.
+
+        None if there is no such table, or if the database replaces a table in order to alter it.
+        """
 
     async def scans(self, selection: Selection) -> Sequence[Scan]:
         """One scan for each range, or a `SetupError`. Called in a READ transaction.

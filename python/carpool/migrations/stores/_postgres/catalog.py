@@ -148,8 +148,9 @@ def _named(connection: PostgresConnection, name: str | None) -> list[tuple[Relat
     return [(Relation(*row[:3]), row[3]) for row in connection.run(_TABLES + condition)]
 
 
-def has_table(connection: PostgresConnection, name: str) -> bool:
-    return any(relation.name == name for relation, _ in _named(connection, name))
+def oid_of(connection: PostgresConnection, name: str) -> str | None:
+    """Of the table whose `Relation.name` is exactly this."""
+    return next((str(each.oid) for each, _ in _named(connection, name) if each.name == name), None)
 
 
 def find_table(connection: PostgresConnection, name: str) -> Relation:

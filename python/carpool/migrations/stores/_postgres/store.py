@@ -64,7 +64,14 @@ class PostgresStore(SqlStore):
         return PostgresTable(self.connection, catalog.Description(self.connection, relation))
 
     def _has_table(self, name: str) -> bool:
-        return catalog.has_table(self.connection, name)
+        return catalog.oid_of(self.connection, name) is not None
+
+    @threaded
+    def table_id(self, name: str) -> str | None:
+        return catalog.oid_of(self.connection, name)
+
+    async def state_id(self) -> str | None:
+        return await self.table_id(catalog.Relation(0, self._schema, "carpool_migrations").name)
 
     @threaded
     def check_deferred(self) -> None:

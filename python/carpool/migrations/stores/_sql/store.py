@@ -36,6 +36,13 @@ class SqlStore(SqlStateStore):
     async def check_deferred(self) -> None:
         """Not every database can defer a check, or be asked to make it early."""
 
+    async def table_id(self, name: str) -> str | None:
+        """Most databases alter a table by putting a copy in its place."""
+        return None
+
+    async def state_id(self) -> str | None:
+        return None
+
     async def table(self, name: str) -> KeyedTable:
         if name not in self._by_name:
             table = await self.call(lambda: self._describe(name))
