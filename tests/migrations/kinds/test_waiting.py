@@ -114,6 +114,25 @@ def test_a_write_that_is_cancelled_fails_its_row(sqlite, parallelize):
     assert sqlite.column() == sqlite.column(table="other") == [0, 0]
 
 
+@both_ways
+@pytest.mark.parametrize("method", ["get", "delete"])
+def test_a_row_that_gives_up_on_a_call_can_be_skipped(db, parallelize, method):
+    db.items(3)
+    db.items(3, "other")
+    migrations = Migrations(db.url, limits=Limits(time=None))
+
+    @migrations.define("m", "items", parallelize=parallelize, skip_on=TimeoutError)
+    async def impatient(ctx, row):
+        await ctx.find("other", n=0)
+        if row[db.key] == 2:
+            async with asyncio.timeout(0):
+                await getattr(ctx, method)("other", 2)
+        return increment(ctx, row)
+
+    (status,) = migrations.run_sync(check=False)
+    assert (status.state, db.column(), len(db.rows("other"))) == ("partial", [1, 0, 1], 3)
+
+
 async def test_create_autospec_gives_methods_that_can_be_awaited():
     migrations = Migrations()
 

@@ -87,7 +87,7 @@ class RowBatch(ChunkBatch):
             return
         if isinstance(error, LimitExceededError):
             self._transaction.abort(error)
-        elif left_no_trace and self._job.findings.may_skip(error):
+        elif left_no_trace and self._transaction.is_intact and self._job.findings.may_skip(error):
             self._skipped.append(self._skip(ref, error))
         else:
             self._transaction.abort(RowError(error, ref))

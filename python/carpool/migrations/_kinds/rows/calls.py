@@ -26,11 +26,12 @@ class Services(NamedTuple):
 class RowContext(MigrationContext):
     """Its methods are plain, so that a call is known of even if nobody awaits it."""
 
-    __slots__ = ("_ended", "_services", "calls", "ref", "wrote")
+    __slots__ = ("_cancelled", "_ended", "_services", "calls", "ref", "wrote")
 
     def __init__(self, services: Services) -> None:
         self._services = services
         self._ended = self.wrote = False
+        self._cancelled = ""
         self.calls: list[Any] = []
         self.ref: Ref = None
 
@@ -94,8 +95,7 @@ class RowContext(MigrationContext):
             try:
                 return await call(self._writes(name))
             except asyncio.CancelledError:
-                unknown = RefusedError(f"ctx.{name}() was cancelled, so what it did is unknown")
-                self._services.fail(unknown, self.ref)
+                self._cancelled = name
                 raise
 
         return self._start(name, write)
@@ -129,6 +129,9 @@ class RowContext(MigrationContext):
     def end(self) -> None:
         """The row has ended. It fails if one of its calls has not."""
         self._ended = True
+        if self._cancelled:
+            unknown = f"ctx.{self._cancelled}() was cancelled, so what it did is unknown"
+            self._services.fail(RefusedError(unknown), self.ref)
         for call in self.calls:
             if call.cr_frame is not None:
                 error = RefusedError(

@@ -40,11 +40,15 @@ def infer(
     running: Sequence[Row], asked: Collection[Any], known: Set[Any], row_bytes: float
 ) -> Reference | None:
     """The reference, if these rows have just asked for exactly what one of their columns holds."""
-    if len(asked) >= _CONVINCING_KEYS and running:
-        for column in running[-1]:
-            reference = Reference(column, frozenset(map(type, asked)), row_bytes)
-            if set(asked) <= reference.keys_in(running).keys() <= known:
-                return reference
+    if len(asked) < _CONVINCING_KEYS or not running:
+        return None
+    wanted, key_types = set(asked), frozenset(map(type, asked))
+    for column in running[-1]:
+        reference = Reference(column, key_types, row_bytes)
+        # A few rows rule most columns out.
+        sample = reference.keys_in(running[-_CONVINCING_KEYS:]).keys()
+        if sample and sample <= known and wanted <= reference.keys_in(running).keys() <= known:
+            return reference
     return None
 
 

@@ -68,7 +68,8 @@ class SharedTransaction(Turns):
         self._table, self._patches, self.meter = table, patches, meter
         self._one_by_one, self._on_event = one_by_one, on_event
         self._error: BaseException | None = None
-        self._broken = False
+        # Why a call did not finish. The row that made it may yet turn out to be at fault.
+        self._breakage: Exception | None = None
         self._stale = False
         self.calls = 0
 
@@ -94,19 +95,18 @@ class SharedTransaction(Turns):
 
     async def _in_turn(self, operation: Callable[[], Awaitable[_T]]) -> _T:
         async with self._lock:
-            if self._broken:
-                # If the error has not come back from its row yet, it was a shared query's.
-                self.abort(BulkError())
-            if self._closed or self._broken:
+            if self._breakage is not None:
+                self.abort(self._unexplained())
+            if self._closed or self.failed:
                 raise RefusedError(_ENDED)
             try:
                 self.meter.add()
                 return await operation()
             except asyncio.CancelledError:
-                self.abort(FatalError("a ctx call was cancelled, so what it did is unknown"))
+                self._breakage = FatalError("a ctx call was cancelled, so what it did is unknown")
                 raise
             except Exception as error:
-                self._broken = True
+                self._breakage = error
                 if not is_rows_fault(self.store, error):
                     self.abort(error)
                 raise
@@ -147,16 +147,24 @@ class SharedTransaction(Turns):
     def abort(self, error: BaseException) -> None:
         if self._error is None:
             self._error = error
-        self._broken = True
         self._on_event()
 
     @property
     def failed(self) -> bool:
         return self._error is not None
 
+    @property
+    def is_intact(self) -> bool:
+        return self._error is None and self._breakage is None
+
     def raise_if_failed(self) -> None:
-        if self._error is not None:
-            raise self._error
+        if not self.is_intact:
+            raise self._error or self._unexplained()
+
+    def _unexplained(self) -> BulkError:
+        error = BulkError()
+        error.__cause__ = self._breakage
+        return error
 
 
 class ShortTransactions(Turns):
