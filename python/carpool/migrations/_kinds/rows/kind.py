@@ -27,7 +27,7 @@ class RowKind(ScanKind):
         parallelize: bool | int,
         idempotent: bool,
         skip_on: SkipOn | None,
-        name_table: NameTable = str,
+        name_table: NameTable,
     ) -> None:
         super().__init__(selection, idempotent=idempotent, skip_on=skip_on)
         self._function = RowFunction(fn, width_of(parallelize), name_table)
