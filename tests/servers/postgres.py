@@ -54,7 +54,7 @@ class Postgres:
 
     def require_password(self, role):
         hba = self._folder / "data" / "pg_hba.conf"
-        hba.write_text(f"host all {role} 127.0.0.1/32 scram-sha-256\n{hba.read_text()}")
+        hba.write_text(f"host all {role} 127.0.0.1/32 md5\n{hba.read_text()}")
         self.run("pg_ctl", "reload")
 
     @contextlib.contextmanager

@@ -7,7 +7,7 @@ import pytest
 
 from carpool.migrations import RefusedError
 from carpool.migrations._model.state import STATE_FIELDS
-from carpool.migrations.stores._protocol import Mode, Selection, Verdict
+from carpool.migrations.stores._protocol import Mode, Room, Selection, Verdict
 from carpool.migrations.stores._registry import Address
 
 
@@ -68,6 +68,20 @@ async def test_new_state_tables_wait_for_no_lock_on_the_old(postgres):
         async with opened(postgres) as store:
             await store.create_state()
     assert postgres.tables() == {f"carpool_{name}" for name in STATE_FIELDS}
+
+
+async def test_rows_are_got_in_the_order_of_their_keys(db):
+    db.items(1500)
+    keys = [7, 0, *range(1500, 0, -1), 7]
+    async with writing(db) as table:
+        rows, nbytes = await table.get_many(keys, Room(math.inf, math.inf))
+        assert (rows, nbytes >= 16 * 1500) == (
+            [{db.key: k, "n": 0} if k else None for k in keys],
+            True,
+        )
+        # Reading stops early, and leaves the connection ready for more.
+        assert (await table.get_many(keys, Room(10, math.inf)))[1] > 16 * 10
+        assert (await table.get_many([2.0], Room(10, math.inf)))[0] == [{db.key: 2, "n": 0}]
 
 
 async def test_inserts_give_their_keys_in_order(db):

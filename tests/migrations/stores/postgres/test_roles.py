@@ -90,7 +90,8 @@ def test_policies_hide_no_row_after_a_conflict(postgres):
     assert (postgres.column(), status.retries > 0) == ([1] * 40, True)
 
 
-def test_a_row_that_a_policy_keeps_from_being_written_stops_the_run(postgres):
+@pytest.mark.parametrize("kind", ["define", "update"])
+def test_a_row_that_a_policy_keeps_from_being_written_stops_the_run(postgres, kind):
     postgres.items(9)
     postgres.sql(
         "ALTER TABLE items ENABLE ROW LEVEL SECURITY; "
@@ -98,7 +99,7 @@ def test_a_row_that_a_policy_keeps_from_being_written_stops_the_run(postgres):
         "CREATE POLICY writing ON items FOR UPDATE USING (id < 5)"
     )
     migrations = Migrations(postgres.role("ALL ON items"))
-    migrations.define("m", "items", allow_row_security=True)(increment)
+    define(migrations, kind, allow_row_security=True)
     assert failure(migrations, match="row-level security").key == 5
 
 

@@ -175,7 +175,7 @@ class Description:
         self.traits = Traits(*traits[0] if traits else [False] * len(Traits._fields))
         self.computed: set[str] = set()
         self.unvalidated: list[str] = []  # NOT NULL NOT VALID
-        self.operator_schemas: dict[str, str] = {}  # of the columns whose type is an extension's
+        self._operator_schemas: dict[str, str] = {}  # of the columns whose type is an extension's
         self._shape: list[tuple[str, int]] = []
         by_number = {number: self._column(*row) for number, *row in self._read(_COLUMNS)}
         indexes = self._read(_INDEXES)
@@ -203,7 +203,7 @@ class Description:
         if unvalidated:
             self.unvalidated.append(name)
         if operator_schema:
-            self.operator_schemas[name] = operator_schema
+            self._operator_schemas[name] = operator_schema
         return Column(
             name,
             f"{self.relation.sql}.{DIALECT.quote(name)}",
@@ -213,6 +213,11 @@ class Description:
             kind=_KINDS.get(type_, "array" if is_array else ""),
             collation=collation or "",
         )
+
+    def operator(self, column: Column, symbol: str) -> str:
+        # Off the search path, citext's bare `>` would be text's, and disagree with its index.
+        schema = self._operator_schemas.get(column.name)
+        return f"OPERATOR({schema}.{symbol})" if schema else symbol
 
     def is_current(self) -> bool:
         """Takes the lock that keeps columns and indexes as they are until the transaction ends."""

@@ -1,4 +1,4 @@
-"""A PostgreSQL table: its values, and the statements that touch many of its rows."""
+"""A PostgreSQL table: its values, and reading its rows."""
 
 import functools
 import math
@@ -7,26 +7,20 @@ from datetime import datetime
 from operator import itemgetter
 from typing import Any
 
-from carpool.migrations._model.errors import RefusedError, SetupError, resolve, shown
+from carpool.migrations._model.errors import SetupError, resolve, shown
 from carpool.migrations._model.plan import Sorting
 from carpool.migrations._model.values import Row
-from carpool.migrations.stores._postgres import settings
 from carpool.migrations.stores._postgres.catalog import BTree, Description
 from carpool.migrations.stores._postgres.connection import PostgresConnection
 from carpool.migrations.stores._postgres.dialect import DIALECT, quoted
 from carpool.migrations.stores._postgres.values import JSON_KINDS, MOMENTS, Verbatim, is_aware
+from carpool.migrations.stores._postgres.writes import Writer
 from carpool.migrations.stores._protocol import Key, Room, Selection
-from carpool.migrations.stores._sql.connection import KeyTaken
 from carpool.migrations.stores._sql.dialect import Params
 from carpool.migrations.stores._sql.pages import Pager, Pages, Tuples, by_column
 from carpool.migrations.stores._sql.schema import Column, Index, Ordered
 from carpool.migrations.stores._sql.table import Intent, Rows, SqlTable
-from carpool.migrations.stores._sql.text import has_any, where
-
-# The server's own count, which includes what triggers and cascades did.
-_WRITTEN = """
-SELECT sum(pg_stat_get_xact_tuples_updated(relid) + pg_stat_get_xact_tuples_deleted(relid))
-FROM unnest({tree}) AS relid WHERE current_setting('track_counts')::boolean"""
+from carpool.migrations.stores._sql.text import where
 
 _PLACE = Column("place", "", kind="int")
 # Up to this many rows by the planner's guess, counting them is quick enough.
@@ -54,7 +48,7 @@ class PostgresTable(SqlTable):
         self.entangled = self._traits.shares_rows or self._traits.has_side_effects
         narrow = self._traits.is_narrow
         self.pager = Pager(first=_NARROW_PAGE_ROWS, most=_NARROW_PAGE_ROWS) if narrow else Pager()
-        self._written = 0
+        self._writer = Writer(connection, described)
 
     def is_current(self) -> bool:
         return self._described.is_current()
@@ -157,9 +151,7 @@ class PostgresTable(SqlTable):
         ]
 
     def operator(self, column: Column, symbol: str) -> str:
-        # Off the search path, citext's bare `>` would be text's, and disagree with its index.
-        schema = self._described.operator_schemas.get(column.name)
-        return f"OPERATOR({schema}.{symbol})" if schema else symbol
+        return self._described.operator(column, symbol)
 
     def _equal(self, left: str, column: Column, right: str) -> str:
         return f"{left} {self.operator(column, '=')} {right}"
@@ -230,7 +222,7 @@ class PostgresTable(SqlTable):
         source, params = "(SELECT 0) AS carpool_rows (c0)", list[str]()
         if columns:
             lists = [range(len(wanted)), *by_column(wanted)]
-            source, (_, *values), params = self._unnest([_PLACE, *columns], lists)
+            source, (_, *values), params = self.connection.encoder.unnest([_PLACE, *columns], lists)
             pairs = zip(columns, values, strict=True)
             conditions = [self._equal(c.sql, c, value) for c, value in pairs] + conditions
         sql = f"SELECT {select}, carpool_rows.c0 FROM {source}, {self.sql}{where(conditions)}"
@@ -271,120 +263,25 @@ class PostgresTable(SqlTable):
             guess = self.connection.run(sql).fetchall()[0][0]
         return guess
 
-    def _unnest(
-        self, columns: Sequence[Column], lists: Iterable[Sequence[Any]], *, exact: int = 0
-    ) -> tuple[str, list[str], list[str]]:
-        """A FROM item that gives these lists side by side, SQL for each value, and parameters.
-
-        The first `exact` lists hold exact values, which are not encoded again.
-        """
-        arrays, values, params = [], [], []
-        for at, (column, items) in enumerate(zip(columns, lists, strict=True)):
-            param, array_type, cast = self.connection.encoder.column(
-                column, items, exact=at < exact
-            )
-            params.append(param)
-            # The subquery hides the array's length from the planner. Expecting a few rows, it
-            # probes the index for each in turn, and never joins them against the whole table.
-            arrays.append(f"unnest((SELECT ${at + 1}::{array_type})) AS c{at}")
-            values.append(f"carpool_rows.c{at}{cast}")
-        # In a select list, unlike in FROM, the server does not copy the rows into a store first.
-        return f"(SELECT {', '.join(arrays)}) AS carpool_rows", values, params
-
     def insert(
         self, columns: Sequence[Column], rows: Sequence[Sequence[Any]], unique: Sequence[str]
     ) -> list[Key]:
-        sql, params = f"SELECT FROM generate_series(1, {len(rows)})", list[str]()
-        if columns:
-            source, values, params = self._unnest(columns, by_column(list(map(tuple, rows))))
-            names = DIALECT.names(column.name for column in columns)
-            sql = f"({names}) SELECT {', '.join(values)} FROM {source}"
-        if unique and not self.unique[frozenset(unique)]:
-            sql += f" ON CONFLICT ({DIALECT.names(unique)}) DO NOTHING"
-        count, keys = self._returning_keys(f"INSERT INTO {self.sql} {sql}", params)
-        if count < len(rows) and unique and not self._traits.has_side_effects:
-            raise KeyTaken("another transaction inserted the same row first")
-        if 0 < len(keys) < len(rows):
-            raise RefusedError("a trigger left some rows out, so their keys cannot be matched up")
-        return keys or [()] * len(rows)
-
-    def _returning_keys(self, sql: str, params: list[str]) -> tuple[int, list[Key]]:
-        connection, output = self.connection, self.connection.output
-        if not self.key:
-            return connection.write(sql, params), []
-        keys = [DIALECT.quote(name) for name in self.key]
-        if output.differs:
-            keys = [output.text_of(key, exact=True) for key in keys]
-        found = connection.run(f"{sql} RETURNING {', '.join(keys)}", params, exact=False).fetchall()
-        if found and output.differs:
-            # The triggers have run, so the texts can now be read back as values.
-            source, _, texts = self._unnest(self.identity, by_column(found), exact=len(keys))
-            values = ", ".join(f"c{at}::{each.type}" for at, each in enumerate(self.identity))
-            found = connection.run(f"SELECT {values} FROM {source}", texts).fetchall()
-        return len(found), found
+        is_deferrable = self.unique.get(frozenset(unique))
+        return self._writer.insert(columns, rows, () if is_deferrable else unique)
 
     def update_where(self, rows: Rows, assignments: str) -> int:
-        return self._write_where(f"UPDATE {self.sql} SET {assignments}", rows)
+        return self._writer.write_where(f"UPDATE {self.sql} SET {assignments}", rows)
 
     def delete_where(self, rows: Rows) -> int:
-        return self._write_where(f"DELETE FROM {self.sql}", rows)
-
-    def _write_where(self, write: str, rows: Rows) -> int:
-        """In the index's order, so as not to deadlock, if that alters no plan of the user's."""
-        has_subquery = has_any(" ".join([write, *rows.filters]), {"SELECT", "TABLE"})
-        if has_subquery or self._traits.joins_in_writes or not rows.order_by:
-            return self.connection.write(write + rows.where)
-        gated = rows._replace(conditions=[settings.RUN_FREELY, *rows.conditions])
-        return self.connection.seek(write + gated.where, exact=False).rowcount
-
-    def _matches(self, values: Sequence[str]) -> list[str]:
-        pairs = zip(self.key_order, values, strict=False)
-        return [self._equal(DIALECT.collated(each), each.column, sql) for each, sql in pairs]
+        return self._writer.write_where(f"DELETE FROM {self.sql}", rows)
 
     def update_rows(
         self, columns: Sequence[Column], identities: Sequence[Any], values: Sequence[Any]
     ) -> None:
-        width = len(self.identity)
-        source, sql, params = self._unnest(
-            [*self.identity, *columns], [*identities, *values], exact=width
-        )
-        pairs = zip(columns, sql[width:], strict=True)
-        assignments = ", ".join(
-            f"{DIALECT.quote(column.name)} = {value}" for column, value in pairs
-        )
-        update = f"UPDATE {self.sql} SET {assignments} FROM {source}"
-        self._start_write(update, self._matches(sql), params, identities)
+        self._writer.update_rows(columns, identities, values)
 
     def delete_rows(self, identities: Sequence[Any]) -> None:
-        source, sql, params = self._unnest(self.identity, identities, exact=len(self.identity))
-        delete = f"DELETE FROM {self.sql} USING {source}"
-        self._start_write(delete, self._matches(sql), params, identities)
-
-    def _start_write(
-        self, write: str, conditions: list[str], params: list[str], identities: Sequence[Any]
-    ) -> None:
-        traits = self._traits
-        expected = len(set(zip(*identities, strict=True)) if traits.is_inherited else identities[0])
-
-        def check(count: int) -> None:
-            self._written += count
-            if count > expected:
-                raise RefusedError(
-                    "several rows have this key, in tables that inherit from one another"
-                )
-            if count < expected and traits.has_policies:
-                raise RefusedError(
-                    "row-level security lets this role read the row, but not write it"
-                )
-
-        # Only by following the index does it lock the rows in the order of their keys.
-        if not (traits.is_large or traits.joins_in_writes):
-            self.connection.write("; ".join(settings.FOLLOW_INDEX))
-            conditions = [settings.RUN_FREELY, *conditions]
-        self.connection.start_write(write + where(conditions), params, check)
+        self._writer.delete_rows(identities)
 
     def strays(self) -> int | None:
-        if not self._traits.has_side_effects:
-            return 0
-        ((count,),) = self.connection.run(_WRITTEN.format(tree=self._described.tree)).fetchall()
-        return None if count is None or self._traits.has_foreign_rows else count - self._written
+        return self._writer.strays()

@@ -2,7 +2,7 @@
 
 import contextlib
 import datetime
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
@@ -120,6 +120,24 @@ class Encoder:
         if not exact and (types != {str} or column.kind in JSON_KINDS):
             values = [v if type(v) is Verbatim else self.text(column, v) for v in values]
         return array(values), "text[]", "::numeric" if column.kind == "int" else f"::{column.type}"
+
+    def unnest(
+        self, columns: Sequence[Column], lists: Iterable[Sequence[Any]], *, exact: int = 0
+    ) -> tuple[str, list[str], list[str]]:
+        """A FROM item that gives these lists side by side, SQL for each value, and parameters.
+
+        The first `exact` lists hold exact values, which are not encoded again.
+        """
+        arrays, values, params = [], [], []
+        for at, (column, items) in enumerate(zip(columns, lists, strict=True)):
+            param, array_type, cast = self.column(column, items, exact=at < exact)
+            params.append(param)
+            # The subquery hides the array's length from the planner. Expecting a few rows, it
+            # probes the index for each in turn, and never joins them against the whole table.
+            arrays.append(f"unnest((SELECT ${at + 1}::{array_type})) AS c{at}")
+            values.append(f"carpool_rows.c{at}{cast}")
+        # In a select list, unlike in FROM, the server does not copy the rows into a store first.
+        return f"(SELECT {', '.join(arrays)}) AS carpool_rows", values, params
 
     def _dumped(self, value: Any) -> str | None:
         # psycopg takes both bounds for one type, where one may be the text "infinity".

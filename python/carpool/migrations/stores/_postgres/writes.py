@@ -1,0 +1,137 @@
+"""The statements that write to a PostgreSQL table."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from carpool.migrations._model.errors import RefusedError
+from carpool.migrations.stores._postgres import settings
+from carpool.migrations.stores._postgres.catalog import Description
+from carpool.migrations.stores._postgres.connection import PostgresConnection
+from carpool.migrations.stores._postgres.dialect import DIALECT
+from carpool.migrations.stores._protocol import Key
+from carpool.migrations.stores._sql.connection import KeyTaken
+from carpool.migrations.stores._sql.pages import by_column
+from carpool.migrations.stores._sql.schema import Column
+from carpool.migrations.stores._sql.table import Rows
+from carpool.migrations.stores._sql.text import has_any, where
+
+# The server's own count, which includes what triggers and cascades did.
+_WRITTEN = """
+SELECT sum(pg_stat_get_xact_tuples_updated(relid) + pg_stat_get_xact_tuples_deleted(relid))
+FROM unnest({tree}) AS relid WHERE current_setting('track_counts')::boolean"""
+
+_UNWRITABLE = "row-level security lets this role read the row, but not write it"
+
+
+class Writer:
+    """Rows are locked in the order of an index, as an application that avoids deadlocks does.
+
+    So a write is planned to follow the index, unless that would alter a plan of the user's.
+    """
+
+    def __init__(self, connection: PostgresConnection, described: Description) -> None:
+        self._connection, self._described, self._traits = connection, described, described.traits
+        self._table = described.relation.sql
+        self._key = [each.column for each in described.key_order]
+        self._written = 0
+
+    def insert(
+        self, columns: Sequence[Column], rows: Sequence[Sequence[Any]], unique: Sequence[str]
+    ) -> list[Key]:
+        """`unique` names an index whose check cannot be deferred, or nothing."""
+        sql, params = f"SELECT FROM generate_series(1, {len(rows)})", list[str]()
+        if columns:
+            lists = by_column(list(map(tuple, rows)))
+            source, values, params = self._connection.encoder.unnest(columns, lists)
+            names = DIALECT.names(column.name for column in columns)
+            sql = f"({names}) SELECT {', '.join(values)} FROM {source}"
+        if unique:
+            sql += f" ON CONFLICT ({DIALECT.names(unique)}) DO NOTHING"
+        sql = f"INSERT INTO {self._table} {sql}"
+        if not self._key:
+            self._connection.write(sql, params)
+            return [()] * len(rows)
+        keys = self._returning_keys(sql, params)
+        if len(keys) == len(rows):
+            return keys
+        if unique:
+            raise KeyTaken("another transaction inserted the row first, or a trigger left it out")
+        if keys:
+            raise RefusedError("a trigger left some rows out, so their keys cannot be matched up")
+        return [()] * len(rows)
+
+    def _returning_keys(self, sql: str, params: list[str]) -> list[Key]:
+        run, output = self._connection.run, self._connection.output
+        keys = [DIALECT.quote(column.name) for column in self._key]
+        if output.differs:
+            keys = [output.text_of(key, exact=True) for key in keys]
+        found = run(f"{sql} RETURNING {', '.join(keys)}", params, exact=False).fetchall()
+        if found and output.differs:
+            # The triggers have run, so the texts can now be read back as values.
+            unnest = self._connection.encoder.unnest
+            source, _, texts = unnest(self._key, by_column(found), exact=len(keys))
+            values = ", ".join(f"c{at}::{column.type}" for at, column in enumerate(self._key))
+            found = run(f"SELECT {values} FROM {source}", texts).fetchall()
+        return found
+
+    def write_where(self, write: str, rows: Rows) -> int:
+        connection, visible = self._connection, 0
+        if self._traits.has_policies:
+            counting = f"SELECT count(*) FROM {self._table}{rows.where}"
+            ((visible,),) = connection.run(counting, exact=False)
+        has_subquery = has_any(" ".join([write, *rows.filters]), {"SELECT", "TABLE"})
+        if has_subquery or self._traits.joins_in_writes or not rows.order_by:
+            count = connection.write(write + rows.where)
+        else:
+            gated = rows._replace(conditions=[settings.RUN_FREELY, *rows.conditions])
+            count = connection.seek(write + gated.where, exact=False).rowcount
+        if count < visible:
+            raise RefusedError(_UNWRITABLE)
+        return count
+
+    def update_rows(
+        self, columns: Sequence[Column], identities: Sequence[Any], values: Sequence[Any]
+    ) -> None:
+        width = len(self._key)
+        source, sql, params = self._connection.encoder.unnest(
+            [*self._key, *columns], [*identities, *values], exact=width
+        )
+        pairs = zip(columns, sql[width:], strict=True)
+        assignments = ", ".join(f"{DIALECT.quote(each.name)} = {value}" for each, value in pairs)
+        update = f"UPDATE {self._table} SET {assignments} FROM {source}"
+        self._start(update, sql[:width], params, identities)
+
+    def delete_rows(self, identities: Sequence[Any]) -> None:
+        unnest = self._connection.encoder.unnest
+        source, keys, params = unnest(self._key, identities, exact=len(self._key))
+        self._start(f"DELETE FROM {self._table} USING {source}", keys, params, identities)
+
+    def _start(
+        self, write: str, keys: list[str], params: list[str], identities: Sequence[Any]
+    ) -> None:
+        traits, described = self._traits, self._described
+        expected = len(set(zip(*identities, strict=True)) if traits.is_inherited else identities[0])
+
+        def check(count: int) -> None:
+            self._written += count
+            if count > expected:
+                raise RefusedError(
+                    "several rows have this key, in tables that inherit from one another"
+                )
+            if count < expected and traits.has_policies:
+                raise RefusedError(_UNWRITABLE)
+
+        conditions = [
+            f"{DIALECT.collated(each)} {described.operator(each.column, '=')} {key}"
+            for each, key in zip(described.key_order, keys, strict=True)
+        ]
+        if not (traits.is_large or traits.joins_in_writes):
+            self._connection.write("; ".join(settings.FOLLOW_INDEX))
+            conditions.insert(0, settings.RUN_FREELY)
+        self._connection.start_write(write + where(conditions), params, check)
+
+    def strays(self) -> int | None:
+        if not self._traits.has_side_effects:
+            return 0
+        ((count,),) = self._connection.run(_WRITTEN.format(tree=self._described.tree))
+        return None if count is None or self._traits.has_foreign_rows else count - self._written
