@@ -86,3 +86,18 @@ def test_no_row_sees_what_another_did_to_a_nested_value(postgres):
 
     migrations.run_sync()
     assert postgres.column() == [7] * 20
+
+
+def test_what_is_read_ahead_does_not_stop_a_batch_early(sqlite):
+    tables = ["a", "b", "c"]
+    for table in "items", *tables:
+        sqlite.items(1500, table)
+    migrations = Migrations(sqlite.url, limits=Limits(time=None, rows_read=1000), target=0.8)
+
+    @migrations.define("m", "items", parallelize=40)
+    async def look_up(ctx, row):
+        for table in tables:
+            await ctx.get(table, row["id"])
+
+    migrations.run_sync()
+    assert set(migrations.history_sync("m")["rows"][1:-1].tolist()) == {200}

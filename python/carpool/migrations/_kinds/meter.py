@@ -73,6 +73,10 @@ class Meter:
     def read_ahead(self, rows: int, nbytes: int) -> None:
         """Count rows that are yet to be handled, and so say nothing about the next step's cost."""
         self.add(queries=1, rows_read=rows, bytes_read=nbytes)
+        self.begin_step()
+
+    def begin_step(self) -> None:
+        """What has been used so far is no part of the step that `is_full` will look at."""
         self._before = self.used.copy()
 
     def is_full(self) -> bool:

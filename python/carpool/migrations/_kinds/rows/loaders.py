@@ -103,6 +103,7 @@ class KeyLoader(Loader[Any, Row | None]):
             return
         # No row asked for these, so none is to blame for an error.
         rows, nbytes = await turns.call_for_many(lambda: self._get(wanted, room), 0, flush=False)
+        turns.meter.begin_step()
         if nbytes > room.nbytes:
             # Reading may have stopped short, so that a row is missing says nothing.
             wanted, rows = list(itertools.compress(wanted, rows)), list(filter(None, rows))
