@@ -1,0 +1,119 @@
+"""Backfills as Alembic revisions, on the database that the revision is being applied to."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+from alembic import op
+from alembic.util import CommandError
+from sqlalchemy import URL, Connection
+
+from carpool.contrib._postgres import startup_options
+from carpool.migrations import Definition, MigrationIncompleteError, Migrations, SetupError
+
+__all__ = ["forget_backfill", "include_name", "require_backfill", "run_backfill"]
+
+_STATE_TABLES = frozenset(
+    f"carpool_{name}" for name in ("migrations", "checkpoints", "history", "runs", "skipped")
+)
+# What env.py may have set on its own connection, and carpool's must have too.
+_SESSION_SETTINGS = """
+    SELECT name, setting FROM pg_settings
+    WHERE name IN ('search_path', 'TimeZone') AND source IN ('client', 'session')
+    UNION ALL SELECT 'role', nullif(current_setting('role'), 'none')
+"""
+
+
+def run_backfill(migrations: Migrations, *names: Definition | str, **options: Any) -> None:
+    """For `upgrade()`: run these backfills, or resume them after a failure.
+
+    The earlier revisions are committed first, so that the backfill sees their columns and does not
+    wait for their locks. Give it a revision of its own, with no DDL: a failure would leave that DDL
+    committed and the revision not applied.
+
+    Args:
+        migrations: Where they are defined. Its own `url` is not used.
+        names: Definitions, or their names. With none, all that `migrations` has.
+        options: Those of `Migrations.run`, such as `pause`.
+    """
+    if refused := options.keys() & {"url", "check", "dry_run"}:
+        raise TypeError(
+            f"run_backfill does not take {min(refused)}: the revision would be recorded as applied "
+            "although the backfill is not done on its database"
+        )
+    with _on_this_database(migrations, "run_backfill") as here:
+        here.run_sync(*names, **options)
+
+
+def require_backfill(migrations: Migrations, *names: Definition | str) -> None:
+    """For `upgrade()`: stop it until these backfills are done.
+
+    It is for a large table, which `carpool run` backfills between two deploys. On an empty table it
+    passes, and records the backfill as done. The arguments are those of `run_backfill`.
+    """
+    with _on_this_database(migrations, "require_backfill") as here:
+        for name in names or here.definitions:
+            here.mark_done_if_empty_sync(name)
+        try:
+            here.require_done_sync(*names or here.definitions)
+        except MigrationIncompleteError as error:
+            raise CommandError(f"{error} Finish with `carpool run`, and upgrade again.") from error
+
+
+def forget_backfill(migrations: Migrations, *names: Definition | str) -> None:
+    """For `downgrade()`: forget these backfills, so that the next upgrade runs them again.
+
+    The rows stay as they are. The arguments are those of `run_backfill`.
+    """
+    with _on_this_database(migrations, "forget_backfill") as here:
+        for name in names or here.definitions:
+            here.forget_sync(name)
+
+
+def include_name(name: str | None, type_: str, parent_names: object) -> bool:
+    """For `context.configure(include_name=...)`: keeps autogenerate from dropping carpool's tables.
+
+    If you have such a function already, call this one from it.
+    """
+    return not (type_ == "table" and name in _STATE_TABLES)
+
+
+@contextlib.contextmanager
+def _on_this_database(migrations: Migrations, caller: str) -> Iterator[Migrations]:
+    if not isinstance(migrations, Migrations):
+        raise TypeError(f"{caller} takes the Migrations object first, and then names")
+    context = op.get_context()
+    if context.as_sql:
+        raise CommandError(
+            f"{caller} needs the database, so it cannot be written as SQL (--sql). Make a script "
+            "for the revisions before this one and another for those after it. Between them, "
+            "upgrade to this revision without --sql."
+        )
+    with contextlib.ExitStack() as stack:
+        try:
+            stack.enter_context(context.autocommit_block())
+        except AssertionError:
+            raise CommandError(
+                f"{caller} must commit the earlier revisions, or it would wait for their locks. "
+                "But this transaction began before Alembic had the connection. In env.py, use "
+                "engine.connect() and not engine.begin(), and call connection.commit() before "
+                "context.configure()."
+            ) from None
+        try:
+            yield migrations.using(_url_of(op.get_bind()))
+        except (SetupError, MigrationIncompleteError) as error:
+            # Alembic prints these as a message. A failure keeps its traceback.
+            raise CommandError(str(error)) from error
+
+
+def _url_of(connection: Connection) -> URL:
+    """The engine's URL, pointed at the tenant that the connection has been switched to."""
+    url, dialect = connection.engine.url, connection.dialect.name
+    if dialect in ("mysql", "mariadb"):
+        return url.set(database=connection.exec_driver_sql("SELECT DATABASE()").scalar())
+    if dialect == "postgresql":
+        settings = {row[0]: row[1] for row in connection.exec_driver_sql(_SESSION_SETTINGS)}
+        given = " ".join(url.normalized_query.get("options", ()))
+        if options := startup_options(given, settings):
+            return url.update_query_dict({"options": options})
+    return url

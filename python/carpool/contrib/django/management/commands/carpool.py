@@ -1,0 +1,74 @@
+"""`manage.py carpool`: carpool's commands, on the backfills of every installed app."""
+
+import argparse
+import contextlib
+import importlib
+import importlib.util
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from django.apps import apps
+from django.core.management.base import BaseCommand, CommandError, CommandParser
+
+from carpool.cli import execute
+from carpool.contrib.django import Migrations as DjangoMigrations
+from carpool.contrib.django._migrations import refuse_transaction
+from carpool.migrations import Migrations, SetupError, defining_only
+
+__all__: list[str] = []
+
+
+class Command(BaseCommand):
+    help = (
+        "Runs and inspects the backfills in each app's backfills.py. With no arguments, it lists "
+        "its commands."
+    )
+
+    def add_arguments(self, parser: CommandParser) -> None:
+        parser.add_argument("args", nargs=argparse.REMAINDER, metavar="COMMAND ...")
+        parser.add_argument("--database", help="Work on this alias of DATABASES.")
+
+    def handle(self, *arguments: str, **options: Any) -> None:
+        # What follows the command's name has not been parsed, and may hold flags of Django's.
+        parser = CommandParser(add_help=False, allow_abbrev=False)
+        for flag in "--database", "--settings", "--pythonpath":
+            parser.add_argument(flag)
+        ours, theirs = parser.parse_known_args(arguments)
+        try:
+            found = list(_on(ours.database or options["database"], _find()))
+            for each in found:
+                if theirs[:1] == ["run"] and isinstance(each, DjangoMigrations):
+                    refuse_transaction(each.alias)
+        except SetupError as error:
+            raise CommandError(str(error)) from error
+        with (
+            contextlib.redirect_stdout(options.get("stdout") or sys.stdout),
+            contextlib.redirect_stderr(options.get("stderr") or sys.stderr),
+        ):
+            status = execute(theirs, migrations=found, program="manage.py carpool")
+        if status:
+            sys.exit(status)
+
+
+def _find() -> list[Migrations]:
+    """In the order of INSTALLED_APPS. Two apps may share one object."""
+    found: list[Migrations] = []
+    for app in apps.get_app_configs():
+        name = f"{app.name}.backfills"
+        if hasattr(app.module, "__path__") and importlib.util.find_spec(name):
+            with defining_only():
+                module = importlib.import_module(name)
+            found += [each for each in vars(module).values() if isinstance(each, Migrations)]
+    if not found:
+        raise SetupError("no installed app has a backfills.py with a Migrations object in it")
+    return list(dict.fromkeys(found))
+
+
+def _on(alias: str | None, found: list[Migrations]) -> Iterator[Migrations]:
+    """With an alias, only those that may work on that database."""
+    for each in found:
+        if alias is None:
+            yield each
+        elif isinstance(each, DjangoMigrations) and each.alias in (None, alias):
+            yield each.on(alias)
