@@ -55,7 +55,8 @@ lint: build $(TEST_GROUPS) $(VENV)/lint.group $(CONVEX)
 	$(BIN)/lint-imports
 	cargo fmt --all --check
 	cargo clippy -q --workspace --all-targets -- -D warnings
-	npm run --silent --prefix tests/convex tsc
+	@# Runs tsc, on the helper as `carpool convex init` writes it.
+	$(BIN)/pytest -q tests/convex/test_helper.py -k type_check
 
 docs: build $(TEST_GROUPS) $(VENV)/docs.group
 	$(BIN)/mkdocs build --strict
