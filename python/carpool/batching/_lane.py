@@ -99,13 +99,14 @@ class BaseLane(LendingLane):
         )
 
     def _lost_caller(self, serial: int) -> None:
+        # A part with no items is being halved, on another thread, and its callers are moving.
         run = self.runs.get(serial)
-        if run is not None and not any(part.wanted for part in run.parts.copy()):
+        if run is not None and all(not part.wanted and len(part) for part in run.parts.copy()):
             self._abandon(run)
 
     def _fail(self, run: Run, error: BaseException) -> None:
         """Answer whoever is left, after something other than a call's error ended the run."""
-        error = for_callers(error, self.settings.name)
+        error = self._for_callers(error)
         while run.parts:
             self._reject(run.parts.pop(), error)
 
