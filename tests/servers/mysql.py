@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+import re
 import shutil
 import subprocess
 import tempfile
@@ -83,6 +84,9 @@ class Server:
         with self.connect() as connection:
             return connection.execute(statement, params).fetchall()
 
+    def version(self):
+        return tuple(map(int, re.findall(r"\d+", self.sql("SELECT version()")[0][0])[:3]))
+
     @contextlib.contextmanager
     def set_globally(self, **settings):
         """For the connections that are opened meanwhile."""
@@ -136,8 +140,8 @@ class Server:
     def follow(self, primary):
         """Replicate whatever `primary` does from now on."""
         file, position, *_ = primary.sql("SHOW BINARY LOGS")[-1]
-        word = "SOURCE" if self.scheme == "mysql" else "MASTER"
-        change = "CHANGE REPLICATION SOURCE" if self.scheme == "mysql" else "CHANGE MASTER"
+        word = "SOURCE" if self.scheme == "mysql" and self.version() >= (8, 0, 23) else "MASTER"
+        change = "CHANGE REPLICATION SOURCE" if word == "SOURCE" else "CHANGE MASTER"
         self.sql(
             f"{change} TO {word}_HOST = '127.0.0.1', {word}_PORT = %s, {word}_USER = 'root', "
             f"{word}_SSL = 0, {word}_LOG_FILE = %s, {word}_LOG_POS = %s; START REPLICA",

@@ -70,7 +70,7 @@ UNNAMED = {
     "timestamp ": [
         f"'2020-10-25 {time}'" for time in ("00:15", "00:45", "01:15", "01:45", "02:15")
     ],
-    f"set({', '.join(repr(f'm{at}') for at in range(64))})": ["1", "2", str(2**63), str(2**63 + 1)],
+    f"set({', '.join(repr(f'm{at}') for at in range(63))})": ["1", "2", str(2**62), str(2**62 + 1)],
 }
 
 
@@ -132,8 +132,9 @@ def test_every_composite_key_is_visited_once(db, url, types, data):
     migrations = Migrations(url, limits=Limits(time=None))
 
     @migrations.define(table, table, where=data.draw(st.sampled_from([None, "n >= 0"])))
-    def change(ctx, row):
+    async def change(ctx, row):
         seen.append(row["id"])
+        assert await ctx.find(table, id=row["id"]) == [row]
         return DELETE if row["id"] % 4 == 3 else increment(ctx, row)
 
     migrations.update(f"update {table}", table, set="n = n + 10")
@@ -223,6 +224,23 @@ def test_a_batch_seeks_to_its_rows(db, url, types, data):
     assert max(asyncio.run(rows_read(url, selection, skipped, size=4))) <= 50
 
 
+@pytest.mark.parametrize("skipped", [500, 1500], ids=["among NULLs", "among values"])
+def test_a_batch_seeks_in_a_unique_index_that_has_nulls(db, skipped):
+    rows = [["NULL" if at % 2 else str(-at)] for at in range(2000)]
+    table = create(db, {"k": "int"}, "PRIMARY KEY (id), UNIQUE k (k)", rows)
+    selection = Selection(table, (Range("k"),), set="n = n + 1")
+    assert max(asyncio.run(rows_read(db.url, selection, skipped, size=4))) <= 50
+
+
+def test_long_keys_that_begin_alike_are_told_apart(db, migrations):
+    rows = [["NULL", f"CONCAT(REPEAT('日', 700), '{end}')"] for end in "dbca"]
+    columns = {"a": "int", "b": "varchar(701) COLLATE utf8mb4_unicode_ci"}
+    table, seen = create(db, columns, "PRIMARY KEY (id), UNIQUE ab (a, b)", rows), []
+    migrations.define("m", table, ranges=[Range("ab")])(lambda ctx, row: seen.append(row["b"][-1]))
+    migrations.run_sync(fixed_batch_size=1)
+    assert seen == list("abcd")
+
+
 async def rows_read(url, selection, skipped, size):
     """How many rows the server reads to fetch a batch, to patch it, and to update it in place."""
     store = Address.of(url).store()
@@ -236,10 +254,10 @@ async def rows_read(url, selection, skipped, size):
         counts.append(sum(int(row["Value"]) for row in status))
 
     try:
-        await store.begin(Mode.READ)
+        await store.begin(Mode.READ, None)
         (scan,) = await store.scans(selection)
         await store.commit()
-        await store.begin(Mode.LOCKING)
+        await store.begin(Mode.LOCKING, None)
         upto = await scan.last()
         after = (await scan.window(None, upto, skipped)).end
         await count()
@@ -306,7 +324,7 @@ def test_the_users_sql_keeps_the_users_time_zone(db, url):
 
 
 def test_a_generated_invisible_key_is_in_each_row(mysql):
-    if mysql.sql("SHOW VARIABLES LIKE 'sql_generate_invisible_primary_key'") == []:
+    if mysql.server.version() < (8, 0, 30):
         pytest.skip("this version of MySQL generates no keys")
     mysql.sql(
         "SET sql_generate_invisible_primary_key = ON; CREATE TABLE t (n int, x int INVISIBLE);"

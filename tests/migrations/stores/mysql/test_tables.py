@@ -50,7 +50,9 @@ def test_a_view_is_refused_but_can_be_looked_up(db, migrations):
 
 def test_an_index_that_cannot_be_walked_is_refused(db):
     db.sql(f"CREATE TABLE t (k varchar(9) PRIMARY KEY, n int, body text); {ROWS}")
+    db.sql(f"ALTER TABLE t ADD flags set({', '.join(repr(f'm{at}') for at in range(64))})")
     flaws = {"KEY x (body(5))": "only a prefix", "FULLTEXT x (body)": "FULLTEXT"}
+    flaws |= {"KEY x (flags)": "SET of 64 members"}
     if db.is_mariadb:
         flaws |= {"KEY x (n) IGNORED": "ignored", "UNIQUE x (body)": "HASH"}
     else:

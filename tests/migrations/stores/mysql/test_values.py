@@ -1,6 +1,7 @@
 """A value is stored as it was given, or refused. What was read can be written back."""
 
 import enum
+import json
 import math
 import random
 import uuid
@@ -254,7 +255,9 @@ def test_numbers_in_json_are_kept_or_refused(db, migrations):
         assert seen == [doubles, long]
     else:
         failure(migrations, match="0.12345678901234567890123.* as a string")
-        assert seen[0] == doubles
+        # As the server itself reads them: older versions can be off in the last digit.
+        ((parsed,),) = db.sql("SELECT CAST(%s AS JSON)", [json.dumps(doubles)])
+        assert seen[0] == json.loads(parsed) == pytest.approx(doubles, rel=1e-15, abs=0)
 
 
 def test_a_lookup_finds_only_equal_values(db, migrations):
@@ -286,7 +289,7 @@ def test_writes_are_cut_to_fit_a_packet(db, migrations):
 
 
 def test_a_vector_takes_a_list(mysql):
-    if int(mysql.sql("SELECT version()")[0][0].split(".")[0]) < 9:
+    if mysql.server.version() < (9,):
         pytest.skip("this version of MySQL has no VECTOR")
     create(mysql, ["vector(2)"])
     migrations = Migrations(mysql.url, limits=Limits(time=None))

@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from operator import itemgetter
 from typing import NamedTuple
 
@@ -156,7 +156,9 @@ def columns(session: Session, place: Place, text: str) -> tuple[list[MysqlColumn
     return described, any("update" in str(each["Privileges"]) for each in shown)
 
 
-def indexes(session: Session, place: Place) -> dict[str, Index]:
+def indexes(
+    session: Session, place: Place, described: Mapping[str, MysqlColumn]
+) -> dict[str, Index]:
     """In the server's order, in which the one that holds the rows comes first."""
     found = {}
     shown = session.records(f"SHOW INDEX FROM {place.sql}")
@@ -166,6 +168,10 @@ def indexes(session: Session, place: Place) -> dict[str, Index]:
             f"it is a {first['Index_type']} index": first["Index_type"] not in ("BTREE", "LSMTREE"),
             "it is on an expression": any(part["Column_name"] is None for part in parts),
             "it holds only a prefix of a column": any(part["Sub_part"] for part in parts),
+            "it is on a SET of 64 members, which the server sorts in two ways": any(
+                each.kind == "set" and len(each.members) == 64
+                for each in filter(None, (described.get(part["Column_name"]) for part in parts))
+            ),
             "it is invisible": first.get("Visible") == "NO",
             "it is ignored": first.get("Ignored") == "YES",
         }

@@ -47,6 +47,10 @@ class MysqlColumn(Column):
         return self.kind == "text" and self.charset not in _LIKE_UNICODE
 
     @property
+    def unsigned(self) -> bool:
+        return self.declared.endswith(("unsigned", "unsigned zerofill"))
+
+    @property
     def trims(self) -> bool:
         """Whether it drops trailing spaces."""
         return self.declared.startswith(("char", "enum", "set"))

@@ -13,6 +13,7 @@ from carpool.migrations._model.values import Row
 from carpool.migrations.stores._mysql import catalog, errors, keys
 from carpool.migrations.stores._mysql.columns import MysqlColumn
 from carpool.migrations.stores._mysql.connection import MysqlConnection
+from carpool.migrations.stores._mysql.dialect import Deciding
 from carpool.migrations.stores._mysql.text import quote
 from carpool.migrations.stores._mysql.values import Encoder, shortest_float32
 from carpool.migrations.stores._protocol import Selection
@@ -50,7 +51,7 @@ class DescribedTable(SqlTable, ABC):
         safe = int(min(_PAGE_BYTES / sum(column.widest for column in columns), _LONGEST_PAGE))
         self.pager = Pager(first=safe, most=safe) if safe else Pager()
 
-        self._indexes = catalog.indexes(session, place)
+        self._indexes = catalog.indexes(session, place, self._columns)
         whole = {name: each for name, each in self._indexes.items() if not each.flaw}
         self.unique = {frozenset(dict(each.columns)) for each in whole.values() if each.unique}
         self._key_index = next(filter(self._is_key, whole), None)
@@ -104,9 +105,13 @@ class DescribedTable(SqlTable, ABC):
             return Index(self._using(name), order, [])
         indexed = {each.column for each in order}
         ties = [each for each in self.key_order if each.column not in indexed]
-        # A unique index cannot seek within its run of NULLs, so there the key's may serve.
-        others = [self._key_index] if self._indexes[name].unique and self._key_index else []
-        return Index(self._using(name, *others), order, ties)
+        if not (self._indexes[name].unique and self._key_index):
+            return Index(self._using(name), order, ties)
+        *leading, last = order
+        if all(each.column.not_null for each in leading):
+            order = [*leading, Deciding(last.column, last.descending, last.nulls_first)]
+        # A unique index cannot seek within its run of NULLs. If that is long, the key's is quicker.
+        return Index(self._using(name, self._key_index), order, ties)
 
     def sorting(self, ordered: Ordered) -> Sorting:
         column = self._own(ordered.column)
@@ -207,9 +212,7 @@ class DescribedTable(SqlTable, ABC):
         session = self.connection.session
         column, symbol = self._own(term.ordered.column), term.operator
         if term.value is None:
-            # IS NULL is also true of the zero dates in a NOT NULL column.
-            is_null = "FALSE" if column.not_null else f"{column.sql} IS NULL"
-            return is_null if symbol == "=" else f"{column.sql} IS NOT NULL"
+            return self._is_null(column) if symbol == "=" else f"{column.sql} IS NOT NULL"
         if exact:
             return keys.condition(session, column, symbol, term.value)
         if column.kind in ("enum", "set") and symbol != "=":
@@ -218,6 +221,14 @@ class DescribedTable(SqlTable, ABC):
                 "that its values compare in. Give a Range with eq for each value, not a bound."
             )
         return keys.user_condition(session, column, symbol, self.encode(column, term.value))
+
+    def _is_null(self, column: MysqlColumn) -> str:
+        if column.not_null:
+            return "FALSE"  # IS NULL would be true of its zero dates.
+        if any(column.name in names for names in self.unique):
+            # Given a bare IS NULL, the planner would keep to the unique index at any cost.
+            return f"({column.sql} IS NULL OR {column.sql} < NULL)"
+        return f"{column.sql} IS NULL"
 
     def compare(self, ordered: Ordered, one: Any, other: Any) -> int:
         return keys.compare(self.connection.session, self._own(ordered.column), one, other)

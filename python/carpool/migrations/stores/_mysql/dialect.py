@@ -1,11 +1,17 @@
 """How MySQL and MariaDB spell what all SQL databases can say."""
 
+from collections.abc import Iterable
+
 from carpool.migrations.stores._mysql.text import Syntax, quote
 from carpool.migrations.stores._sql.dialect import Dialect, Params
 from carpool.migrations.stores._sql.schema import Ordered
 
 # Case and trailing spaces count. MariaDB runs only the second comment, and MySQL only the first.
 _EXACTLY = "/*!80017 COLLATE utf8mb4_0900_bin */ /*M! COLLATE utf8mb4_nopad_bin */"
+
+
+class Deciding(Ordered):
+    """The last column of a unique index, in which rows can only tie by being NULL."""
 
 
 class MysqlDialect(Dialect):
@@ -27,6 +33,15 @@ class MysqlDialect(Dialect):
         if type_ is not str:
             return "BIGINT"
         return f"VARCHAR(255) {_EXACTLY}" if is_key else "LONGTEXT COLLATE utf8mb4_bin"
+
+    def order_by(self, order: Iterable[Ordered], *, backwards: bool = False) -> str:
+        """MariaDB sorts all that is left of a unique index if ORDER BY goes on past its columns.
+
+        Going forwards, a column's NULLs are always read apart from its values.
+        """
+        first, *rest = order
+        is_decided = isinstance(first, Deciding) and not backwards
+        return super().order_by([first] if is_decided else [first, *rest], backwards=backwards)
 
     def sorted(self, ordered: Ordered, *, backwards: bool = False) -> str:
         """NULL is always the least value."""

@@ -51,7 +51,7 @@ def exact(column: MysqlColumn) -> str:
 def condition(session: Session, column: MysqlColumn, symbol: str, value: Any) -> str:
     """SQL that compares the column with an exact value, in the order of its index."""
     if column.kind in ("enum", "set") and symbol != "=":
-        return _among(column, symbol, value)
+        return _among(session, column, symbol, value)
     return _compared(column, symbol, *_literals(session, column, [value]))
 
 
@@ -114,8 +114,8 @@ def typed(column: MysqlColumn, text: str) -> str:
     if column.collation:
         return column.collated(text)
     return {
-        "int": f"CAST({text} AS DECIMAL(65))",
-        "decimal": f"CAST({text} AS DECIMAL(65, {column.scale}))",
+        "int": f"CAST({text} AS {'UNSIGNED' if column.unsigned else 'SIGNED'})",
+        "decimal": f"CAST({text} AS DECIMAL({column.length}, {column.scale}))",
         **dict.fromkeys(["year", "bit"], f"CAST({text} AS UNSIGNED)"),
         **dict.fromkeys(["float", "double"], f"({text} + 0e0)"),
         **dict.fromkeys(["binary", "vector"], f"UNHEX({text})"),
@@ -205,11 +205,14 @@ def _compared(column: MysqlColumn, symbol: str, literal: str | _Near) -> str:
     return " AND ".join(tests)
 
 
-def _among(column: MysqlColumn, symbol: str, value: Any) -> str:
+def _among(session: Session, column: MysqlColumn, symbol: str, value: Any) -> str:
     """The index of an ENUM or a SET seeks only to values that are listed."""
     count = len(column.members) + 1 if column.kind == "enum" else 2 ** len(column.members)
     bound = int(_number(value))
     if count > _MOST_LISTED:
         return f"{exact(column)} {symbol} {bound}"
     numbers = [str(each) for each in range(count) if _OPERATORS[symbol](each, bound)]
+    if len(numbers) == 1:
+        # A list of one is taken for "=", and then ORDER BY sorts the run. This matches nothing.
+        numbers.append(str(count) if session.is_mariadb else "NULL")
     return f"{column.sql} IN ({', '.join(numbers)})" if numbers else "FALSE"

@@ -109,6 +109,8 @@ class Session:
         _ask(
             link,
             f"SET sql_mode = '{strict}', sql_notes = 1, autocommit = 1, "
+            # Sorting must not stop short of the longest key, or it would disagree with the index.
+            "max_sort_length = CAST(GREATEST(@@max_sort_length, 8192) AS UNSIGNED), "
             f"sql_safe_updates = 0, sql_auto_is_null = 0, sql_select_limit = {2**64 - 1}"
             # MySQL can be told to hide the primary keys that it generates.
             + " /*!80030 , show_gipk_in_create_table_and_information_schema = 1 */"

@@ -4,7 +4,6 @@ Rows are locked through their key. A statement that locks through another index 
 first and the row second, the reverse of an application's UPDATE, and the two can deadlock.
 """
 
-import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -12,35 +11,23 @@ import pymysql
 
 from carpool.migrations._model.errors import RefusedError
 from carpool.migrations.stores._mysql import catalog, errors, keys
-from carpool.migrations.stores._mysql.bulk import ALIAS, PLACE, Items
-from carpool.migrations.stores._mysql.columns import MysqlColumn
 from carpool.migrations.stores._mysql.connection import MysqlConnection
 from carpool.migrations.stores._mysql.described import DescribedTable
 from carpool.migrations.stores._mysql.inserts import insert_rows
+from carpool.migrations.stores._mysql.lookups import lookup_statements
 from carpool.migrations.stores._mysql.patches import patch_statements
 from carpool.migrations.stores._protocol import Key
 from carpool.migrations.stores._sql.connection import KeyTaken
 from carpool.migrations.stores._sql.pages import Pages, Tuples, by_column
 from carpool.migrations.stores._sql.schema import Column, Ordered
 from carpool.migrations.stores._sql.table import Intent, Rows
-from carpool.migrations.stores._sql.text import where
 
 # From a thousand on, MariaDB turns a list into a subquery.
 _KEYS_AT_ONCE = 500
 # Up to this many rows by the planner's guess, counting them is quick enough.
 _WORTH_COUNTING = 50_000
-_NO_LIMIT = 2**63 - 1
 _WRITE_COUNTS = """
 SHOW SESSION STATUS WHERE Variable_name IN ('Handler_delete', 'Com_update', 'Com_update_multi')"""
-
-
-def _equals(column: MysqlColumn, items: Items, at: int) -> str:
-    value = items.sql(at, functools.partial(keys.typed, column))
-    if column.charset in ("", "utf8mb4"):
-        return f"{column.sql} = {value}"
-    # A character that the column cannot hold is converted to "?", and must not find that.
-    whole = f"CAST(CONVERT({value} USING utf8mb4) AS BINARY) = CAST({items.sql(at, str)} AS BINARY)"
-    return f"{column.sql} = {value} AND {whole}"
 
 
 class MysqlTable(DescribedTable):
@@ -87,7 +74,9 @@ class MysqlTable(DescribedTable):
         while True:
             entries = self.seek(f"{rows._replace(filters=()).select(entry)} LIMIT {listed}", {})
             # The last row given is locked, so it has not moved. What precedes it comes too late.
-            start = 0 if last is None else entries.index(last) + 1 if last in entries else listed
+            start = 0
+            if last is not None:
+                start = entries.index(last) + 1 if last in entries else len(entries)
             waiting = [each for each in entries[start:] if each not in tried]
             while waiting and limit:
                 count = min(self.pager.rows, _KEYS_AT_ONCE)
@@ -114,34 +103,9 @@ class MysqlTable(DescribedTable):
         # IS NULL is also true of the zero dates in a NOT NULL column.
         if any(each.not_null and f"{each.sql} IS NULL" in conditions for each in self.visible):
             return
-        own = list(map(self._own, columns))
-        lists = [self.encoder.sought(*pair) for pair in zip(own, by_column(wanted), strict=True)]
-        items = Items(self.connection.session, lists or [[0]])
-        matches = [_equals(column, items, at) for at, column in enumerate(own)]
-        matching, lock = where(matches + conditions), self._lock_for(intent)
-        by_key = bool(self.key) and {column.name for column in columns} >= set(self.key)
-        order = "".join(f", {self.connection.dialect.sorted(each)}" for each in self.key_order)
-        # A TIMESTAMP does not always find itself.
-        in_two_steps = lock and all(column.kind != "timestamp" for column in self.identity)
-
-        def statement(source: str, start: int) -> str:
-            head = f"SELECT {select}, {PLACE} - 1 + {start} FROM"
-            if by_key:
-                return f"{head} {source} STRAIGHT_JOIN {self.by_key}{matching}{lock}"
-            found = f"{source} STRAIGHT_JOIN {self.sql}{matching} ORDER BY {PLACE}{order}"
-            if not in_two_steps:
-                return f"{head} {found}{lock}"
-            # A subquery takes no locks, and one with a LIMIT is not merged into its query.
-            named = {f"carpool_key_{at}": each.sql for at, each in enumerate(self.identity)}
-            listed = ", ".join(f"{sql} AS {name}" for name, sql in named.items())
-            same = " AND ".join(f"{sql} = {ALIAS}.{name}" for name, sql in named.items())
-            return (
-                f"{head} (SELECT {ALIAS}.*, {listed} FROM {found} LIMIT {_NO_LIMIT}) AS {ALIAS} "
-                f"STRAIGHT_JOIN {self.by_key} ON {same}{matching}{lock}"
-            )
-
-        for sql, count in items.statements(statement):
-            yield from self.connection.pages(sql, self.pager, count if by_key else _NO_LIMIT)
+        own, lock = list(map(self._own, columns)), self._lock_for(intent)
+        for sql, most in lookup_statements(self, select, own, wanted, conditions, lock):
+            yield from self.connection.pages(sql, self.pager, most)
 
     def _lock_for(self, intent: Intent) -> str:
         """Raising a shared lock to write deadlocks with an application that waits for the row.

@@ -168,6 +168,18 @@ def _fixed_point(column: MysqlColumn, value: Any) -> str:
     return f"{number:.{column.scale or 0}f}"
 
 
+def _within_range(column: MysqlColumn, value: Any) -> str:
+    """The server would refuse to store one that is not, but a lookup's cast would clip it."""
+    text = _fixed_point(column, value)
+    if column.kind == "decimal":
+        fits = Decimal(text).copy_abs() < 10 ** ((column.length or 0) - (column.scale or 0))
+    else:
+        fits = 0 <= int(text) < 2**64 if column.unsigned else -(2**63) <= int(text) < 2**63
+    if not fits:
+        raise _altered(column, value, text, "It is out of the column's range.")
+    return text
+
+
 def _floating_point(column: MysqlColumn, value: Any) -> str:
     number = _number(column, value)
     stored = spelled = float(number)
@@ -277,7 +289,7 @@ def _temporal(column: MysqlColumn, value: Any) -> str:
 
 
 _BY_KIND: Mapping[str, Callable[[MysqlColumn, Any], str]] = {
-    **dict.fromkeys(["int", "decimal"], _fixed_point),
+    **dict.fromkeys(["int", "decimal"], _within_range),
     **dict.fromkeys(["float", "double"], _floating_point),
     **dict.fromkeys(["text", "other"], _string),
     **dict.fromkeys(["enum", "set"], _member),
