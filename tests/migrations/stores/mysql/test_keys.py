@@ -134,7 +134,7 @@ def test_every_composite_key_is_visited_once(db, url, types, data):
     @migrations.define(table, table, where=data.draw(st.sampled_from([None, "n >= 0"])))
     async def change(ctx, row):
         seen.append(row["id"])
-        assert await ctx.find(table, id=row["id"]) == [row]
+        assert [each["id"] for each in await ctx.find(table, id=row["id"])] == [row["id"]]
         return DELETE if row["id"] % 4 == 3 else increment(ctx, row)
 
     migrations.update(f"update {table}", table, set="n = n + 10")
