@@ -1,5 +1,7 @@
 """Tables whose keys, or whose counts of what was written, cannot be taken at their word."""
 
+from decimal import Decimal
+
 import pytest
 
 from carpool.migrations import DELETE, Migrations, Range, SetupError
@@ -111,6 +113,41 @@ def test_a_trigger_that_changes_other_rows_is_always_noticed(postgres, cause):
     migrations.define("m", "items")(lambda ctx, row: {"n": row["carried"] + 1})
     migrations.run_sync()
     assert postgres.column() == [1, 2, 3, 4, 5, 6]
+
+
+@pytest.mark.parametrize(
+    ("type_", "values"),
+    [
+        ("smallint", [1, -2, 3]),
+        ("bigint", [None, 2**63 - 1, 2.0]),
+        ("text", ["", "null", None, 'é "\\ {,} \n \U0001f600 \\u0000']),
+        ("numeric", [Decimal("1.500"), 7, None]),
+        ("bytea", [b"\0\xff", b""]),
+        ("jsonb", [{"a": [1, None]}, "null", None]),
+        ("text[]", [["a", None, '"'], []]),
+    ],
+)
+def test_a_stretch_of_keys_with_gaps_gets_each_row_its_own_value(postgres, type_, values):
+    postgres.sql(f"CREATE TABLE items (id smallint PRIMARY KEY, n int DEFAULT 0, v {type_})")
+    postgres.sql("INSERT INTO items SELECT i FROM generate_series(-40, 59) AS i WHERE i % 7 <> 0")
+    migrations = Migrations(postgres.url)
+
+    @migrations.define("m", "items")
+    def patch(ctx, row):
+        return {"n": row["id"], "v": values[row["id"] % len(values)]} if row["id"] % 5 else None
+
+    migrations.run_sync(fixed_batch_size=100)
+    for row in postgres.rows("items"):
+        assert row == {"id": row["id"], "n": 0, "v": None} | (patch(None, row) or {})
+
+
+@pytest.mark.parametrize("bad", ["too long", "a\0"])
+def test_a_value_that_does_not_fit_a_stretch_names_its_row(postgres, bad):
+    postgres.items(50)
+    postgres.sql("ALTER TABLE items ADD code varchar(3)")
+    migrations = Migrations(postgres.url)
+    migrations.define("m", "items")(lambda ctx, row: {"code": bad if row["id"] == 40 else "ok"})
+    assert failure(migrations).key == 40
 
 
 def test_a_first_window_reads_little_of_a_table_without_statistics(postgres):

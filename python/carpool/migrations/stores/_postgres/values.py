@@ -2,6 +2,7 @@
 
 import contextlib
 import datetime
+import json
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, ClassVar
 
@@ -78,15 +79,16 @@ class _JsonLoader(Loader):
 class Encoder:
     """Turns a value into the text that its column's type reads."""
 
-    def __init__(self, connection: psycopg.Connection[Any], json: JsonCodec) -> None:
+    def __init__(self, connection: psycopg.Connection[Any], codec: JsonCodec) -> None:
         adapters = connection.adapters
         adapters.register_dumper(_Interval, _IntervalDumper)
         for name in _TEMPORAL:
             adapters.register_loader(name, _TemporalLoader)
         for name in "json", "jsonb":
-            adapters.register_loader(name, type("JsonLoader", (_JsonLoader,), {"codec": json}))
-        set_json_dumps(json.dumps, connection)
-        self._json, self._transformer, self._info = json, Transformer(connection), connection.info
+            adapters.register_loader(name, type("JsonLoader", (_JsonLoader,), {"codec": codec}))
+        set_json_dumps(codec.dumps, connection)
+        self._json, self._info = codec, connection.info
+        self._transformer = Transformer(connection)
 
     def text(self, column: Column, value: Any) -> str | None:
         if value is None or value is UNSET:
@@ -112,14 +114,26 @@ class Encoder:
             return "true" if value else "false"
         return self._dumped(value)
 
+    def _texts(self, column: Column, values: Sequence[Any]) -> Sequence[str | None]:
+        if column.kind not in JSON_KINDS and set(map(type, values)) == {str}:
+            return values
+        return [v if type(v) is Verbatim else self.text(column, v) for v in values]
+
     def column(self, column: Column, values: Sequence[Any], *, exact: bool) -> tuple[str, str, str]:
         """Many values as one array: its text, its type, and the cast that each item then needs."""
-        types = set(map(type, values))
-        if column.kind == "int" and types == {int}:
+        if _are_integers(column, values):
             return "{" + repr(list(values))[1:-1] + "}", "bigint[]", ""
-        if not exact and (types != {str} or column.kind in JSON_KINDS):
-            values = [v if type(v) is Verbatim else self.text(column, v) for v in values]
-        return array(values), "text[]", "::numeric" if column.kind == "int" else f"::{column.type}"
+        return array(values if exact else self._texts(column, values)), "text[]", _cast(column)
+
+    def indexed(
+        self, column: Column, values: Sequence[Any], param: str, place: str
+    ) -> tuple[str, str]:
+        """Many values as the text of `param`, and SQL for the one at `place`, counting from 1."""
+        if _are_integers(column, values):
+            return self.column(column, values, exact=True)[0], f"({param}::bigint[])[{place}]"
+        # The server finds an item of a text array by stepping over all before it, but not of jsonb.
+        texts = json.dumps(self._texts(column, values), ensure_ascii=False)
+        return texts, f"({param}::jsonb ->> ({place} - 1)){_cast(column)}"
 
     def unnest(
         self, columns: Sequence[Column], lists: Iterable[Sequence[Any]], *, exact: int = 0
@@ -154,6 +168,14 @@ class Encoder:
         if any(isinstance(each, list | tuple) for each in values):
             return "{" + comma.join(self._array(each, comma) for each in values) + "}"
         return array([None if each is None else self._dumped(each) for each in values], comma)
+
+
+def _are_integers(column: Column, values: Sequence[Any]) -> bool:
+    return column.kind == "int" and set(map(type, values)) == {int}
+
+
+def _cast(column: Column) -> str:
+    return "::numeric" if column.kind == "int" else f"::{column.type}"
 
 
 def is_aware(moment: datetime.datetime) -> bool:

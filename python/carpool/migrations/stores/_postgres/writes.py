@@ -20,6 +20,9 @@ _WRITTEN = """
 SELECT sum(pg_stat_get_xact_tuples_updated(relid) + pg_stat_get_xact_tuples_deleted(relid))
 FROM unnest({tree}) AS relid WHERE current_setting('track_counts')::boolean"""
 
+_SHORTEST_STRETCH = 32
+_SPARSEST_STRETCH = 4  # possible keys for each row
+
 _UNWRITABLE = "row-level security lets this role read the row, but not write it"
 
 
@@ -92,24 +95,72 @@ class Writer:
     def update_rows(
         self, columns: Sequence[Column], identities: Sequence[Any], values: Sequence[Any]
     ) -> None:
+        if self._is_stretch(identities):
+            return self._update_stretch(columns, identities[0], values)
         width = len(self._key)
         source, sql, params = self._connection.encoder.unnest(
             [*self._key, *columns], [*identities, *values], exact=width
         )
-        pairs = zip(columns, sql[width:], strict=True)
+        update = f"{self._update(columns, sql[width:])} FROM {source}"
+        self._start(update, self._matches(sql[:width]), params, identities)
+
+    def _update(self, columns: Sequence[Column], values: Sequence[str]) -> str:
+        pairs = zip(columns, values, strict=True)
         assignments = ", ".join(f"{DIALECT.quote(each.name)} = {value}" for each, value in pairs)
-        update = f"UPDATE {self._table} SET {assignments} FROM {source}"
-        self._start(update, sql[:width], params, identities)
+        return f"UPDATE {self._table} SET {assignments}"
+
+    def _is_stretch(self, identities: Sequence[Any]) -> bool:
+        """Whether these are ascending integer keys with few others between them."""
+        traits, keys = self._traits, identities[0]
+        return (
+            [column.kind for column in self._key] == ["int"]
+            and not (traits.is_inherited or traits.joins_in_writes)
+            and _SHORTEST_STRETCH <= len(keys) > (keys[-1] - keys[0]) / _SPARSEST_STRETCH
+            and keys == sorted(keys)
+        )
+
+    def _update_stretch(
+        self, columns: Sequence[Column], keys: list[int], values: Sequence[Any]
+    ) -> None:
+        """Pass along the index once, and find each row's values by a binary search.
+
+        That costs the server a quarter less than to descend the index for each row.
+        """
+        encoder, (key,) = self._connection.encoder, self._key
+        place = f"width_bucket({key.sql}::bigint, $1::bigint[])"
+        params, items = [encoder.column(key, keys, exact=True)[0]], []
+        for column, some in zip(columns, values, strict=True):
+            param, item = encoder.indexed(column, some, f"${len(params) + 1}", place)
+            params.append(param)
+            items.append(item)
+        among = [
+            f"{key.sql} BETWEEN {keys[0]} AND {keys[-1]}",
+            f"($1::bigint[])[{place}] = {key.sql}",
+        ]
+        self._start(self._update(columns, items), among, params, [keys], is_join=False)
 
     def delete_rows(self, identities: Sequence[Any]) -> None:
         unnest = self._connection.encoder.unnest
         source, keys, params = unnest(self._key, identities, exact=len(self._key))
-        self._start(f"DELETE FROM {self._table} USING {source}", keys, params, identities)
+        delete = f"DELETE FROM {self._table} USING {source}"
+        self._start(delete, self._matches(keys), params, identities)
+
+    def _matches(self, keys: Sequence[str]) -> list[str]:
+        return [
+            f"{DIALECT.collated(each)} {self._described.operator(each.column, '=')} {key}"
+            for each, key in zip(self._described.key_order, keys, strict=True)
+        ]
 
     def _start(
-        self, write: str, keys: list[str], params: list[str], identities: Sequence[Any]
+        self,
+        write: str,
+        conditions: list[str],
+        params: list[str],
+        identities: Sequence[Any],
+        *,
+        is_join: bool = True,
     ) -> None:
-        traits, described = self._traits, self._described
+        traits = self._traits
         expected = len(set(zip(*identities, strict=True)) if traits.is_inherited else identities[0])
 
         def check(count: int) -> None:
@@ -121,13 +172,9 @@ class Writer:
             if count < expected and traits.has_policies:
                 raise RefusedError(_UNWRITABLE)
 
-        conditions = [
-            f"{DIALECT.collated(each)} {described.operator(each.column, '=')} {key}"
-            for each, key in zip(described.key_order, keys, strict=True)
-        ]
-        if not (traits.is_large or traits.joins_in_writes):
+        if not (traits.joins_in_writes or (is_join and traits.is_large)):
             self._connection.write("; ".join(settings.FOLLOW_INDEX))
-            conditions.insert(0, settings.RUN_FREELY)
+            conditions = [settings.RUN_FREELY, *conditions]
         self._connection.start_write(write + where(conditions), params, check)
 
     def strays(self) -> int | None:
