@@ -182,7 +182,7 @@ class Scan(Protocol):
     async def last(self) -> Position | None:
         """The position of the range's last row, or one just after it. None if it has none."""
 
-    def misses(self) -> "Scan":
+    def misses(self, *, heeding_where: bool = True) -> "Scan":
         """The same range, selecting only the rows that `where` does and `verify` is not true of."""
 
     async def estimate(self) -> int:

@@ -4,7 +4,7 @@ import bisect
 import contextlib
 import itertools
 from collections.abc import Awaitable, Callable, Collection, Generator, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from operator import itemgetter
 from typing import Any, Self, TypeVar
 
@@ -114,9 +114,9 @@ class SqlScan:
     async def call(self, work: Callable[[], _R]) -> _R:
         return await self.table.call(work)
 
-    def misses(self) -> Self:
-        index = len(self._earlier)
-        return type(self)(self.table, self._selection, self._walks, index, only_misses=True)
+    def misses(self, *, heeding_where: bool = True) -> Self:
+        selection = self._selection if heeding_where else replace(self._selection, where=None)
+        return type(self)(self.table, selection, self._walks, len(self._earlier), only_misses=True)
 
     def _repeat(self, params: Params) -> str:
         """True of the rows that an earlier range holds."""
