@@ -44,6 +44,7 @@ class Skip(NamedTuple):
     # It was handled, or lay outside the first pass, and does not meet `verify`.
     unverified: bool = False
     place: str = ""  # how a message names it
+    departed: bool = False  # it is unverified, and being handled took it out of the selection
 
 
 @dataclass(frozen=True, kw_only=True)
