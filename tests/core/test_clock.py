@@ -123,6 +123,13 @@ def test_a_timer_thread_that_fails_to_start_is_tried_again(monkeypatch):
     assert fired.wait(60)
 
 
+def test_the_timer_thread_wakes_however_short_the_wait():
+    timers, fired = SYSTEM_CLOCK.thread_timers(), threading.Semaphore(0)
+    for microseconds in range(1_000):
+        timers.start(microseconds % 100 / 1e6, threading.Semaphore.release, fired)
+        assert fired.acquire(timeout=60)
+
+
 def test_the_timer_thread_outlives_a_callback_that_exits(caplog):
     timers, fired = SYSTEM_CLOCK.thread_timers(), threading.Event()
     timers.start(0, sys.exit, None)

@@ -8,7 +8,6 @@ import contextlib
 import contextvars
 import logging
 import os
-import queue
 import threading
 import time
 from collections.abc import Callable
@@ -126,19 +125,19 @@ class _ThreadTimers(Timers):
     """Fires timers on one thread, which starts with the first of them."""
 
     def __init__(self, now_ns: Callable[[], int]) -> None:
-        # An Event's methods are Python code, which Ctrl-C could leave holding its lock.
-        self._changed: queue.SimpleQueue[None] = queue.SimpleQueue()
-        self._starting = threading.RLock()
+        # Released to wake the thread. An Event's methods are Python code, which Ctrl-C could leave
+        # half done, and on 3.11 `SimpleQueue.get` may wait for ever on a short timeout.
+        self._unchanged = threading.Lock()
         self._started = False
 
     def _arm(self) -> None:
-        self._changed.put(None)
-        with self._starting:
+        with contextlib.suppress(RuntimeError):  # It has been woken already.
+            self._unchanged.release()
+        if not self._started:
+            thread = threading.Thread(target=self._serve, name="carpool-timers", daemon=True)
+            contextvars.Context().run(thread.start)
             # Set last, so that the next timer tries again. A second thread would do no harm.
-            if not self._started:
-                thread = threading.Thread(target=self._serve, name="carpool-timers", daemon=True)
-                contextvars.Context().run(thread.start)
-                self._started = True
+            self._started = True
 
     def _emptied(self) -> None:
         """Waking the thread to disarm it would cost as much as letting it find nothing due."""
@@ -149,8 +148,8 @@ class _ThreadTimers(Timers):
                 self.fire()
             except BaseException:
                 _log.exception("a timer's callback failed")
-            with contextlib.suppress(queue.Empty):
-                self._changed.get(timeout=_delay(self))
+            delay = _delay(self)
+            self._unchanged.acquire(timeout=-1 if delay is None else delay)
 
 
 class _SystemClock(Clock):

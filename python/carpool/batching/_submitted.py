@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import concurrent.futures
-import queue
+import functools
 import threading
 from collections.abc import Callable
 from typing import Any, Self
@@ -13,15 +13,15 @@ from carpool._native import Load, error_of
 
 def wait(load: Load[Any], seconds: float | None) -> bool:
     """Block until the load ends (True), or for that long in real time (False)."""
-    # Whichever thread ends the load calls `put`. That is C, so no interrupt there can lose it.
-    ended: queue.SimpleQueue[object] = queue.SimpleQueue()
-    try:
-        load.add_done_callback(ended.put)
-        ended.get(timeout=None if seconds is None else min(max(seconds, 0), threading.TIMEOUT_MAX))
-    except queue.Empty:
-        load.remove_done_callback(ended.put)
-        return False
-    return True
+    gate = threading.Lock()
+    gate.acquire()
+    # Whichever thread ends the load calls this. It is all C, so no interrupt there can lose it.
+    release = functools.partial(gate.__exit__, None, None)
+    load.add_done_callback(release)
+    if gate.acquire(timeout=-1 if seconds is None else min(max(seconds, 0), threading.TIMEOUT_MAX)):
+        return True
+    load.remove_done_callback(release)
+    return False
 
 
 class Submitted(concurrent.futures.Future[Any]):

@@ -20,7 +20,10 @@ def interrupted(step):
     """
     steps, landed = itertools.count(), []
 
-    def profile(frame, event, _):
+    def profile(frame, event, function):
+        # That `with` lets go of a lock it has just taken is the interpreter's promise, not ours.
+        if event == "c_return" and function.__name__ == "__enter__":
+            return
         counts = event in ("call", "c_return") and frame.f_code.co_filename != contextlib.__file__
         if counts and next(steps) == step:
             landed.append(True)
