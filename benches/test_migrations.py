@@ -15,8 +15,6 @@ from tests.servers.mongodb import mongodb as mongodb_server
 from tests.servers.postgres import postgres as postgres_server
 
 ROWS = 200_000
-# For the contenders that take a tenth of a millisecond or more for each row.
-FEWER_ROWS = 40_000
 DOCUMENTS = 20_000
 BY_HAND, TUNED, AT_ONCE = "hand-written loop", "tuned loop", "one whole-table UPDATE"
 WAVES = {"parallelize": True}
@@ -47,7 +45,7 @@ def db(request):
 
 
 def race(bench, db, workload, contenders, target, *, right=None, rows=ROWS, rounds=3, table=None):
-    """Each contender starts on a new table."""
+    """Each contender starts on a new table. Slow ones get fewer rows, to keep the run short."""
     right = right or (lambda: db.count("items", n=1))
     bench.race(
         table or "Migrations",
@@ -101,7 +99,7 @@ def test_sqlite_patches(bench, tmp_path, mode, label):
 
 def test_mongo_patches(bench, mongo):
     contenders = {"carpool": lambda: migrate(mongo.url), BY_HAND: mongo.patch_by_hand}
-    race(bench, mongo, "a patch per document", contenders, 1.5, rows=FEWER_ROWS)
+    race(bench, mongo, "a patch per document", contenders, 1.5, rows=40_000)
 
 
 def test_shards(bench, postgres):
@@ -109,7 +107,7 @@ def test_shards(bench, postgres):
         "two shards": lambda: migrate(postgres.url, backfills.increment_slowly, shards=2),
         "one": lambda: migrate(postgres.url, backfills.increment_slowly),
     }
-    race(bench, postgres, "CPU-heavy patches", contenders, 1.5, rows=FEWER_ROWS, table="Shards")
+    race(bench, postgres, "CPU-heavy patches", contenders, 1.5, rows=60_000, table="Shards")
 
 
 @pytest.mark.parametrize("shape", ["lognormal", "early cluster"])
