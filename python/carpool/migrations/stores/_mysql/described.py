@@ -137,7 +137,7 @@ class DescribedTable(SqlTable, ABC):
         """What a rollback would not undo."""
         session = self.connection.session
         if not self.place.transactional:
-            return f"carpool cannot write to {self.place.lacks_transactions()}"
+            return f"cannot write to {self.place.lacks_transactions()}"
         for body in self._triggers:
             for place in catalog.written_places(session, body, self.place.database):
                 if not place.transactional:

@@ -101,7 +101,7 @@ class MysqlStore(SqlStore):
         if not (named := set(session.syntax.written_tables(statement))) <= self._safe_to_write:
             for place in catalog.written_places(session, statement, session.database):
                 if not place.transactional:
-                    raise RefusedError(f"carpool cannot write to {place.lacks_transactions()}")
+                    raise RefusedError(f"cannot write to {place.lacks_transactions()}")
                 connection.written.add(place.sql)
             self._safe_to_write |= named
 
