@@ -1,12 +1,14 @@
 """`done` means that this definition went over every row of this table."""
 
 import base64
+import itertools
 import json
 import zlib
 
 import pytest
 
-from carpool.migrations import MigrationIncompleteError, Migrations, Range, SetupError
+from carpool.migrations import MigrationIncompleteError, Migrations, Progress, Range, SetupError
+from tests.migrations import dumps
 from tests.migrations.helpers import counting, failure, increment, stop_after
 
 
@@ -50,6 +52,74 @@ def test_a_tenants_table_that_hides_the_recorded_one(postgres, tenants):
     counting(postgres.url).run_sync()
     with pytest.raises(SetupError, match=r"'items'.*'a\.items'"):
         tenants("a").run_sync()
+
+
+def test_a_tenant_whose_table_is_not_to_be_found(tenants):
+    tenants("a").run_sync()
+    with pytest.raises(SetupError, match=r"ran on the table 'a\.items'"):
+        tenants("misspelt").require_done_sync()
+
+
+def test_a_finished_name_is_not_shared_by_a_step_and_a_table(sqlite):
+    sqlite.items(1)
+    step = Migrations(sqlite.url)
+    step.step("m")(lambda cursor, size: Progress(1, 1, done=True))
+    for first, second in itertools.permutations([step, counting(sqlite.url)]):
+        first.run_sync("m", reset=True)
+        with pytest.raises(SetupError, match="name of another migration"):
+            second.run_sync()
+
+
+def replace_the_table(db):
+    if db.key == "_id":
+        db.database.drop_collection("items")
+    else:
+        db.sql("DROP TABLE items")
+    db.items(4)
+
+
+@pytest.mark.parametrize("store", ["postgres", "mongo"])
+@pytest.mark.parametrize("running", [False, True])
+def test_a_table_that_is_replaced_half_way(request, store, running):
+    (db := request.getfixturevalue(store)).items(4)
+    migrations = counting(db.url)
+    if running:
+        swap = {"on_batch": lambda status: replace_the_table(db)}
+        failure(migrations, match="replaced by another", fixed_batch_size=2, **swap)
+    else:
+        migrations.run_sync(fixed_batch_size=2, **stop_after(1))
+        replace_the_table(db)
+    cursor = migrations.status_sync()[0].cursor
+    with pytest.raises(SetupError, match=f"replaced.*reset.*{cursor}"):
+        migrations.run_sync()
+    assert db.column() == [0] * 4
+    assert (migrations.run_sync(cursor=cursor)[0].state, db.column()) == ("done", [0, 0, 1, 1])
+    replace_the_table(db)
+    assert migrations.run_sync()[0].state == "done"
+
+
+@pytest.mark.parametrize("store", ["postgres", "mongo"])
+def test_a_restored_dump_resumes(request, store, tmp_path):
+    (db := request.getfixturevalue(store)).items(4)
+    counting(db.url).run_sync(fixed_batch_size=2, **stop_after(1))
+    dumps.dump(db, store, tmp_path)
+    for table in db.tables():
+        db.sql(f"DROP TABLE {table}") if store == "postgres" else db.database[table].drop()
+    dumps.restore(db, store, tmp_path)
+    assert (counting(db.url).run_sync()[0].processed, db.column()) == (4, [1] * 4)
+
+
+def test_a_verify_that_is_given_to_a_finished_migration_is_checked(db, migrations):
+    db.items(2)
+    counting(db.url).run_sync()
+    db.insert("items", [{db.key: 3, "n": 0}])
+    migrations.define("m", "items", verify=db.where_at_least("n", 1))(increment)
+    for attempt in migrations.require_done_sync, migrations.run_sync:
+        with pytest.raises(MigrationIncompleteError):
+            attempt()
+    assert ([row.key for row in migrations.skipped_sync("m")], db.column()) == ([3], [1, 1, 0])
+    db.add("items", "n", **{db.key: 3})
+    assert migrations.run_sync() == migrations.require_done_sync()
 
 
 def test_a_finished_name_is_not_reused_for_another_table(db):
@@ -119,6 +189,25 @@ def test_an_edit_of_a_finished_migration_is_pointed_out(db, migrations, half_run
     EDITS["define"](db, edited)
     assert edited.run_sync()[0].state == "done"
     assert "m is done, but it ran with where=None" in caplog.text
+
+
+def test_so_is_an_edit_of_its_ranges(sqlite, caplog):
+    sqlite.items(1)
+    counting(sqlite.url).run_sync()
+    edited = Migrations(sqlite.url)
+    edited.define("m", "items", ranges=Range("by_n"))(increment)
+    assert edited.run_sync()[0].state == "done"
+    assert "it ran with ranges=[]" in caplog.text
+
+
+@pytest.mark.parametrize(("edit", "left"), [("where", [1, 1, 1]), ("delete", [0])])
+def test_a_cursor_carries_on_from_a_function_that_skipped_a_row(sqlite, edit, left):
+    sqlite.items(3, rank=lambda key: 9)
+    skipping, edited = Migrations(sqlite.url), Migrations(sqlite.url)
+    skipping.define("m", "items", skip_on=KeyError)(lambda ctx, row: row["absent"])
+    (status,) = skipping.run_sync(fixed_batch_size=1, **stop_after(1))
+    EDITS[edit](sqlite, edited)
+    assert (edited.run_sync(cursor=status.cursor)[0].state, sqlite.column()) == ("done", left)
 
 
 def test_an_edit_before_any_row_was_scanned_needs_no_reset(db, migrations):

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -224,3 +225,12 @@ def test_the_status_shows_a_function_that_blocks_as_stuck(db, monkeypatch):
     assert seen[0].state == "running"
     assert seen[0].waiting_for.startswith("a batch that is stuck")
     assert db.column() == [1, 1]
+
+
+@pytest.mark.parametrize("scheme", ["postgresql", "mysql", "mongodb"])
+def test_a_stop_reaches_the_first_connect(short_grace, scheme):
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        migrations = counting(f"{scheme}://app:SECRET@127.0.0.1:{silent.getsockname()[1]}/shop")
+        with pytest.raises(MigrationIncompleteError, match=r"app:\*\*\*@.* had answered") as caught:
+            migrations.run_sync(max_time=0)
+    assert [status.name for status in caught.value.statuses] == ["m"]

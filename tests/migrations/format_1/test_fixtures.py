@@ -110,7 +110,6 @@ def test_an_edit_since_format_1_is_refused_and_upgrades_nothing(db):
 
 
 @pytest.mark.posix
-@pytest.mark.parametrize("store", ["sqlite", "postgres"])
 def test_an_upgrade_survives_kill_9_at_every_step(db, migrations, reported):
     before, command = records(db), [sys.executable, "-m", f"{__package__}.killed", db.url]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}

@@ -2,8 +2,8 @@
 
 import pytest
 
-from carpool.migrations import Migrations
-from tests.migrations.helpers import stop_after
+from carpool.migrations import Migrations, Range
+from tests.migrations.helpers import increment, stop_after
 
 every_kind = pytest.mark.parametrize("kind", ["define", "external", "update"])
 
@@ -79,6 +79,48 @@ def test_null_is_a_miss_and_rows_outside_where_are_not(db, migrations):
     migrations.define("m", "items", where=where, verify=verify)(lambda ctx, row: None)
     migrations.run_sync(check=False)
     assert missed(migrations) == [3, 5]
+
+
+def unfilled(db):
+    return {"n": 0} if db.key == "_id" else "n = 0"
+
+
+@every_kind
+@pytest.mark.parametrize("idempotent", [False, True])
+def test_a_row_that_its_own_write_takes_out_of_where(db, migrations, kind, idempotent):
+    db.items(5, wanted=lambda key: 2 if key in (2, 5) else 1)
+    db.add("items", "n", 1, **{db.key: 5})
+    verify = {"$expr": {"$gte": ["$n", "$wanted"]}} if db.key == "_id" else "n >= wanted"
+    options = {"where": unfilled(db), "verify": verify, "idempotent": idempotent}
+    if kind == "update":
+        migrations.update("m", "items", set=db.set_increment("n"), **options)
+    else:
+        migrations.define("m", "items", external=kind == "external", **options)(increment)
+    (status,) = migrations.run_sync(check=False)
+    assert (status.state, missed(migrations), db.column()) == ("partial", [2], [1] * 5)
+    if not idempotent:
+        assert migrations.run_sync(check=False)[0].state == "partial"
+        db.add("items", "n", 1, **{db.key: 2})
+    assert (migrations.run_sync()[0].state, db.column()) == ("done", [1, 2, 1, 1, 1])
+
+
+@every_kind
+def test_a_row_that_its_own_write_takes_out_of_the_range(db, migrations, kind):
+    db.items(3)
+    db.add("items", "n", -1, **{db.key: 2})
+    db.index("items", "by_n", "n")
+    fill(db, migrations, kind, ranges=Range("by_n", lt=0), idempotent=True)
+    assert (migrations.run_sync(check=False)[0].state, missed(migrations)) == ("partial", [2])
+    assert (migrations.run_sync()[0].state, db.column()) == ("done", [0, 1, 0])
+
+
+def test_a_miss_that_somebody_else_takes_out_of_where_is_let_go(db, migrations):
+    db.items(2)
+    options = {"where": unfilled(db), "verify": db.where_at_least("n", 1)}
+    migrations.define("m", "items", **options)(lambda ctx, row: None)
+    assert (migrations.run_sync(check=False)[0].state, missed(migrations)) == ("partial", [1, 2])
+    db.add("items", "n", -1)
+    assert migrations.run_sync()[0].state == "done"
 
 
 def test_the_pass_resumes(db, migrations):

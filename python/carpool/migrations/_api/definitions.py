@@ -17,6 +17,7 @@ from carpool.migrations._kinds.rows.kind import RowKind
 from carpool.migrations._kinds.step import StepKind
 from carpool.migrations._kinds.update import UpdateKind
 from carpool.migrations._model.definition import Definition, FunctionDefinition, Settings, Target
+from carpool.migrations._model.plan import stored_clause, stored_ranges
 from carpool.migrations._model.specs import CALLS, Limits, Range, checked_name, limits_in_force
 from carpool.migrations.stores._protocol import Selection
 
@@ -98,7 +99,8 @@ class Definitions:
             max_skipped: How many rows may be skipped or fail `verify`. One more fails the run.
             verify: What every selected row must meet at the end, as SQL or a MongoDB filter. NULL
                 does not meet it. A second pass checks this, up to the row that is last by then.
-                Rows that still fail are stored as skipped, and the run ends as `partial`.
+                A row that its own write takes out of `where` is checked in its batch. Rows that
+                still fail are stored as skipped, and the run ends as `partial`.
             allow_row_security: Says that only the rows that row-level security shows are meant.
                 Without it, a table that may hide rows from this role is refused.
         """
@@ -147,7 +149,7 @@ class Definitions:
             set: What follows SET in SQL, or a MongoDB update document or pipeline.
         """
         selection = _selection(ranges, where, verify, allow_row_security)
-        selection = replace(selection, set=checks.set_(set))
+        selection = replace(selection, set=checks.set_(set), columns=())
         if not flag(idempotent, "idempotent") and selection.ranges:
             raise ValueError(
                 "update with ranges needs idempotent=True: "
@@ -290,7 +292,12 @@ def _for_table(settings: Settings, selection: Selection, max_skipped: int) -> Se
         settings,
         make_kind=partial(_on_table, settings.make_kind, selection),
         max_skipped=whole_number(max_skipped, "max_skipped", least=0),
-        clauses={"where": selection.where, "set": selection.set},
+        clauses={
+            "where": stored_clause(selection.where),
+            "set": stored_clause(selection.set),
+            "ranges": stored_ranges(selection.ranges),
+        },
+        verify=stored_clause(selection.verify),
     )
 
 

@@ -231,18 +231,13 @@ class Migrations(Definitions):
                 "importing the file runs its migrations. "
                 'Put that call under `if __name__ == "__main__":`.'
             )
-        address, stop = self._address(url), Signal()
-
-        async def series() -> list[Status]:
-            async with connected(address) as store:
-                session = Session(store, address, self._reconnect, stop)
-                return await run_series(session, list(map(self._recipe, definitions)), options)
-
+        address, stop, recipes = self._address(url), Signal(), list(map(self._recipe, definitions))
         with contextlib.ExitStack() as cleanup:
             if signal is not None:
                 cleanup.callback(signal.add_callback(lambda: stop.abort()))
             try:
-                return await stopping_gently(series(), stop)
+                series = run_series(address, self._reconnect, stop, recipes, options)
+                return await stopping_gently(series, stop)
             except (MigrationFailedError, MigrationIncompleteError) as error:
                 if check:
                     raise
@@ -269,7 +264,8 @@ class Migrations(Definitions):
         the old column. Returns the statuses.
 
         Raises:
-            MigrationIncompleteError: One is not `done`, or there is none at all.
+            MigrationIncompleteError: One is not `done`, has a `verify` that no run has checked, or
+                there is none at all.
             SetupError: One is done, but not for the table that its definition now means.
         """
         async with self._session(url) as (session, started):

@@ -6,7 +6,7 @@ from carpool.migrations._engine.lease import CANCEL_ASKED, change_if_unchanged
 from carpool.migrations._engine.recipe import Recipe
 from carpool.migrations._engine.remote import remote_status
 from carpool.migrations._engine.session import Session
-from carpool.migrations._engine.start import check_finished
+from carpool.migrations._engine.start import is_still_done
 from carpool.migrations._model.errors import SetupError
 from carpool.migrations._model.state import STATE_FIELDS
 from carpool.migrations._model.status import Status
@@ -33,8 +33,9 @@ async def trusted_status(session: Session, name: str, recipe: Recipe | None) -> 
         )
     if recipe is not None and recipe.settings.remote:
         return await remote_status(session, recipe, stored.status())
-    if recipe is not None and stored.done:
-        await check_finished(session, recipe, stored)
+    if recipe is not None and stored.done and not await is_still_done(session, recipe, stored):
+        note = "its verify was given after it had finished. Run it again to have that checked"
+        return replace(stored.status(), state="partial", finished_at=None, note=note)
     return stored.status()
 
 

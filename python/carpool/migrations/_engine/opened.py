@@ -33,7 +33,20 @@ class Opened:
         session = replace(session, kind=kind)
         run = session.read if kind.transactional else session.retrying
         await run(lambda: kind.open(session.store))
-        return cls(session, recipe, kind, kind.plan())
+        opened = cls(session, recipe, kind, kind.plan())
+        return replace(opened, plan=await opened.current_plan())
+
+    async def current_plan(self) -> Plan:
+        """The kind's plan, with the ids that its table and the stored state have at this moment."""
+        plan, store = self.kind.plan(), self.session.store
+        if (table := plan.table) is None:
+            return plan
+
+        async def identified() -> Plan:
+            table_id = await store.table_id(table)
+            return replace(plan, table_id=table_id, state_id=await store.state_id())
+
+        return await self.session.read(identified)
 
     @property
     def limits(self) -> Mapping[str, float]:
@@ -57,16 +70,7 @@ class Opened:
             await self.session.read(lambda: self.kind.open(self.session.store))
         except SetupError as error:
             raise FatalError(f"the schema changed during the run: {error}") from error
-        self.require(self.plan)
-
-    def require(self, plan: Plan) -> None:
-        """Raise unless positions in `plan` still mean what they did."""
-        if self.kind.plan().scan_digest != plan.scan_digest:
-            raise FatalError(
-                f"the key or index that the scan of {plan.table!r} follows was changed during the "
-                "run, so its checkpoint no longer applies.",
-                advice="Restore it and run again, or reset the migration to start over.",
-            )
+        require_same_scan(self.plan, await self.current_plan())
 
     async def read(self, operation: Operation[_T], time_limit: float | None = None) -> _T:
         """Ask the kind something between batches."""
@@ -95,3 +99,18 @@ class Opened:
             if self.session.verdict(error) not in (Verdict.TIMEOUT, Verdict.CONFLICT):
                 raise
             return None
+
+
+def require_same_scan(began: Plan, now: Plan) -> None:
+    """Raise unless positions in the plan that a run `began` with still mean what they did."""
+    if now.scan_digest != began.scan_digest:
+        raise FatalError(
+            f"the key or index that the scan of {began.table!r} follows was changed during the "
+            "run, so its checkpoint no longer applies.",
+            advice="Restore it and run again, or reset the migration to start over.",
+        )
+    if now.table_id != began.table_id:
+        raise FatalError(
+            f"the table {began.table!r} was replaced by another of that name during the run.",
+            advice="Run again to see the ways to go on.",
+        )

@@ -20,7 +20,7 @@ from carpool.migrations._engine.recipe import Recipe
 from carpool.migrations._engine.session import POLL_SECONDS, Session
 from carpool.migrations._engine.shards import Shards
 from carpool.migrations._engine.skipped import load_skipped
-from carpool.migrations._engine.start import Start, check_finished, choose_start
+from carpool.migrations._engine.start import Start, choose_start, is_still_done
 from carpool.migrations._engine.state import load_stored
 from carpool.migrations._engine.stopping import cancellation, within_grace
 from carpool.migrations._kinds.protocol import Kind
@@ -96,9 +96,7 @@ class Runner:
         return kind
 
     async def _is_done(self) -> bool:
-        if self._stored.done:
-            await check_finished(self._session, self._recipe, self._stored)
-        return self._stored.done
+        return self._stored.done and await is_still_done(self._session, self._recipe, self._stored)
 
     async def _choose_start(self, opened: Opened) -> Start:
         return await choose_start(opened, self._stored, self._options)
@@ -153,10 +151,10 @@ class Runner:
         processed = sum(each.processed for each in start.checkpoints(stored))
 
         async def take() -> None:
-            now = await store.now()
+            now, plan = await store.now(), replace(opened.plan, state_id=await store.state_id())
             values = (start.resumed or {"format_version": FORMAT_VERSION, "started_at": now}) | {
                 "state": "running",
-                "plan": opened.plan.dumps(),
+                "plan": plan.dumps(),
                 "limits": json.dumps(dict(opened.limits)),
                 "error": None,
                 "ended_at": None,

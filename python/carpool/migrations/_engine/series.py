@@ -5,12 +5,13 @@ import contextlib
 from collections.abc import Sequence
 from dataclasses import replace
 
+from carpool._core.signal import Signal
 from carpool.migrations._engine.control import status_of
 from carpool.migrations._engine.options import RunOptions
 from carpool.migrations._engine.recipe import Recipe
 from carpool.migrations._engine.remote import RemoteRunner
 from carpool.migrations._engine.runner import Ending, Runner
-from carpool.migrations._engine.session import Session
+from carpool.migrations._engine.session import Session, connected
 from carpool.migrations._engine.state import load_names
 from carpool.migrations._engine.stopping import within_grace
 from carpool.migrations._model.errors import (
@@ -20,37 +21,51 @@ from carpool.migrations._model.errors import (
     SetupError,
 )
 from carpool.migrations._model.status import Status
+from carpool.migrations.stores._registry import Address
+from carpool.resilience import Retry
 
 # The statuses of those that were not reached are not worth a long wait.
 _LAST_LOOK_SECONDS = 5
 
 
 async def run_series(
-    session: Session, recipes: Sequence[Recipe], options: RunOptions
+    address: Address, reconnect: Retry, stop: Signal, recipes: Sequence[Recipe], options: RunOptions
 ) -> list[Status]:
     """Raises `MigrationFailedError` or `MigrationIncompleteError`, with a status for each."""
-    if options.shards > 1 and session.store.single_writer:
-        raise SetupError("shards do not work on SQLite, which has one writer at a time")
-    statuses: list[Status] = []
-    with contextlib.ExitStack() as cleanup:
+    async with contextlib.AsyncExitStack() as cleanup:
         if options.max_time is not None:
             reason, loop = RunCancelled("reached max_time"), asyncio.get_running_loop()
-            cleanup.callback(loop.call_later(options.max_time, session.stop.abort, reason).cancel)
-        # A stop only ends the wait for a connection, and is then seen by the first run.
-        with session.explained(), contextlib.suppress(RunCancelled):
-            async with within_grace(session.stop):
-                await session.retrying(lambda: load_names(session.store))
-        for place, recipe in enumerate(recipes, 1):
-            try:
-                status, unfinished = await _run_one(session, recipe, options, statuses)
-            except MigrationFailedError as error:
-                error.statuses = [*statuses, error.status, *await _look(session, recipes[place:])]
-                raise
-            statuses.append(status)
-            if unfinished:
-                message = f"{recipe.name} is not finished: it {unfinished}. {_advice(status)}"
-                statuses += await _look(session, recipes[place:])
-                raise MigrationIncompleteError(message, statuses)
+            cleanup.callback(loop.call_later(options.max_time, stop.abort, reason).cancel)
+        try:
+            async with within_grace(stop):
+                store = await cleanup.enter_async_context(connected(address))
+                session = Session(store, address, reconnect, stop)
+                with session.explained():
+                    await session.retrying(lambda: load_names(store))
+        except RunCancelled:
+            note = f"the run was stopped before {address} had answered"
+            unknown = [Status(name=recipe.name, note=note) for recipe in recipes]
+            raise MigrationIncompleteError(f"{note}.", unknown) from None
+        if options.shards > 1 and store.single_writer:
+            raise SetupError("shards do not work on SQLite, which has one writer at a time")
+        return await _run_each(session, recipes, options)
+
+
+async def _run_each(
+    session: Session, recipes: Sequence[Recipe], options: RunOptions
+) -> list[Status]:
+    statuses: list[Status] = []
+    for place, recipe in enumerate(recipes, 1):
+        try:
+            status, unfinished = await _run_one(session, recipe, options, statuses)
+        except MigrationFailedError as error:
+            error.statuses = [*statuses, error.status, *await _look(session, recipes[place:])]
+            raise
+        statuses.append(status)
+        if unfinished:
+            message = f"{recipe.name} is not finished: it {unfinished}. {_advice(status)}"
+            statuses += await _look(session, recipes[place:])
+            raise MigrationIncompleteError(message, statuses)
     return statuses
 
 

@@ -12,7 +12,7 @@ from carpool._core.signal import Signal
 from carpool.migrations._engine import stopping
 from carpool.migrations._engine.state import load_stored
 from carpool.migrations._kinds.protocol import Kind
-from carpool.migrations._model.errors import SetupError, UnreachableError
+from carpool.migrations._model.errors import RunCancelled, SetupError, UnreachableError
 from carpool.migrations._model.stored import Stored
 from carpool.migrations.stores._protocol import Connection, Mode, Store, Verdict
 from carpool.migrations.stores._registry import Address
@@ -35,6 +35,12 @@ async def connected(address: Address) -> AsyncIterator[Store]:
     store = address.store()
     try:
         await store.connect()
+    except BaseException:
+        # A driver's thread cannot be called back from connecting. It closes once it has given up.
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(store.close(), POLL_SECONDS)
+        raise
+    try:
         yield store
     finally:
         await store.close()
@@ -145,7 +151,7 @@ class Session:
         """For using the state outside a run, where a driver's error would say too little."""
         try:
             yield
-        except SetupError:
+        except (SetupError, RunCancelled):
             raise
         except Exception as error:
             kind = SetupError if self.store.verdict(error) is Verdict.FATAL else UnreachableError

@@ -35,7 +35,7 @@ async def add_skipped(store: StateStore, name: str, skips: Sequence[Skip], now: 
             "ordinal": ordinal,
             "row_key": json.dumps(_encode(skip.key)),
             "error": storable(skip.error),
-            "unverified": int(skip.unverified),
+            "unverified": skip.unverified + skip.departed,
         }
         for ordinal, skip in enumerate(skips, now << 20)
     }
@@ -57,7 +57,8 @@ async def load_skipped(store: StateStore, name: str) -> list[Skip]:
             each["range_index"],
             _decode(json.loads(each["row_key"])),
             each["error"],
-            bool(each["unverified"]),
+            unverified=each["unverified"] > 0,
+            departed=each["unverified"] > 1,
         )
         for each in records
     ]

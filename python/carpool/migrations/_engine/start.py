@@ -11,8 +11,8 @@ from carpool.migrations._engine.session import Session
 from carpool.migrations._engine.upgrades import upgraded
 from carpool.migrations._model.checkpoint import Checkpoint
 from carpool.migrations._model.cursor import Cursor
-from carpool.migrations._model.errors import SetupError, shown
-from carpool.migrations._model.plan import Plan, stored_clause
+from carpool.migrations._model.errors import SetupError, UnknownNameError, UnreachableError, shown
+from carpool.migrations._model.plan import Plan
 from carpool.migrations._model.state import Record
 from carpool.migrations._model.stored import Stored
 from carpool.migrations.stores._protocol import StateStore
@@ -47,6 +47,7 @@ class Start:
         if not self.keeps_skipped:
             await store.remove("skipped", name=name)
         elif not self.keeps_verification:
+            # The new pass finds these again. It would not find those that have left the selection.
             await store.remove("skipped", name=name, unverified=1)
         await store.remove("runs", name=name)
 
@@ -63,7 +64,7 @@ async def choose_start(opened: Opened, stored: Stored, options: RunOptions) -> S
     if plan.verify is None:
         verification = []
     if before and not options.restart:
-        if replace(before, verify=plan.verify) == plan:
+        if replace(before, verify=plan.verify) == plan and not plan.replaces_table_of(before):
             same = before.verify == plan.verify
             added = [] if same else verification
             return Start(resumed=record, keeps_skipped=True, keeps_verification=same, added=added)
@@ -76,7 +77,9 @@ async def choose_start(opened: Opened, stored: Stored, options: RunOptions) -> S
     # The rows that were skipped lie behind the cursor, and nothing else would come back to them.
     same_scan = bool(before and before.scan_digest == plan.scan_digest)
     scan = _from_cursor(scan, Cursor.loads(options.cursor, plan))
-    return Start(keeps_skipped=same_scan and not options.reset, added=scan + verification)
+    # A purge works on intervals alone, so it has no way to try a single row.
+    keeps_skipped = same_scan and not options.reset and plan.action != "delete"
+    return Start(keeps_skipped=keeps_skipped, added=scan + verification)
 
 
 async def fresh_checkpoints(opened: Opened) -> list[Checkpoint]:
@@ -107,7 +110,9 @@ def _edited(stored: Stored, before: Plan, plan: Plan) -> SetupError:
             f"not apply. Restore them, or {_RESET}."
         )
     edit = f"was a call of {before.action}() when it started, and is now one of {plan.action}()"
-    if before.action == plan.action:
+    if plan.replaces_table_of(before):
+        edit = f"started on a table {plan.table!r} that another of that name has since replaced"
+    elif before.action == plan.action:
         field = "where" if before.where != plan.where else "set"
         old, new = shown(getattr(before, field)), shown(getattr(plan, field))
         edit = f"started with {field}={old}, and now has {field}={new}"
@@ -118,36 +123,46 @@ def _edited(stored: Stored, before: Plan, plan: Plan) -> SetupError:
     )
 
 
-async def check_finished(session: Session, recipe: Recipe, stored: Stored) -> None:
-    """Raise if a migration is done, but not for the table that its definition now means."""
-    if stored.table is None or recipe.definition.table is None:
-        return
-    _warn_of_edits(recipe, stored)
+async def is_still_done(session: Session, recipe: Recipe, stored: Stored) -> bool:
+    """For a migration that is done: False if it has since been given a `verify` to check.
 
-    async def resolve() -> str:
-        return (await session.store.table(recipe.table() or "")).name
-
+    Raises `SetupError` if it is done, but not for the table that its definition now means.
+    """
+    if (stored.table is None) != (recipe.definition.table is None) or stored.is_remote:
+        ran = "outside this database" if stored.table is None else f"on the table {stored.table!r}"
+        raise SetupError(
+            f"{stored.name} is the name of another migration, which ran {ran}. "
+            f"Give this one a name of its own, or {_RESET}."
+        )
+    edited = _warn_of_edits(recipe, stored)
     try:
-        table = await session.read(resolve)
-    except (SetupError, LookupError):
-        return  # a finished migration no longer needs its table
-    await refuse_another_table(session, stored, table)
+        name = recipe.table()
+    except LookupError:
+        return True  # a finished migration no longer needs its table
+    if name is None:
+        return True
+    try:
+        table = await session.read(lambda: session.store.table(name))
+    except UnreachableError:
+        raise
+    except UnknownNameError:
+        await refuse_another_table(session, stored, name)
+        return True
+    except SetupError:
+        return True
+    await refuse_another_table(session, stored, table.name)
+    verify = recipe.settings.verify
+    return edited or table.name != stored.table or verify in (None, stored.plan.get("verify"))
 
 
-def _warn_of_edits(recipe: Recipe, stored: Stored) -> None:
+def _warn_of_edits(recipe: Recipe, stored: Stored) -> bool:
     """Only a warning: a finished migration's text may hold a date, or follow a renamed column."""
-    if stored.record is None or stored.record["format_version"] == 1:
-        return
-    ran = Plan.loads(stored.record["plan"])
-    for field, given in recipe.settings.clauses.items():
-        if getattr(ran, field) != stored_clause(given):
-            _log.warning(
-                "%s is done, but it ran with %s=%s. To run it as it is now, %s.",
-                stored.name,
-                field,
-                shown(getattr(ran, field)),
-                _RESET,
-            )
+    ran, now = stored.plan, recipe.settings.clauses
+    edits = [f"{key}={shown(ran[key])}" for key in now if ran.get(key, now[key]) != now[key]]
+    if edits:
+        message = "%s is done, but it ran with %s. To run it as it is now, %s."
+        _log.warning(message, stored.name, " and ".join(edits), _RESET)
+    return bool(edits)
 
 
 async def refuse_another_table(session: Session, stored: Stored, table: str | None) -> None:

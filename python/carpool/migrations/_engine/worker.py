@@ -20,7 +20,7 @@ from carpool.migrations._engine.gate import Gate
 from carpool.migrations._engine.lease import Lease, LeaseLost
 from carpool.migrations._engine.ledger import Ledger
 from carpool.migrations._engine.loop import BatchLoop, Scope
-from carpool.migrations._engine.opened import Opened
+from carpool.migrations._engine.opened import Opened, require_same_scan
 from carpool.migrations._engine.recipe import Recipe, Wrapper
 from carpool.migrations._engine.session import Session
 from carpool.migrations._engine.stopping import within_grace
@@ -135,7 +135,7 @@ async def _run_shard(job: Job, part: int) -> None:
         stack.push_async_callback(store.close)
         stack.push_async_callback(kind.close)
         opened = await Opened.open(session, job.recipe, kind)
-        opened.require(job.plan)
+        require_same_scan(job.plan, opened.plan)
         if not opened.ends_in_time:
             # It costs a connection, which a batch that ends by itself does not need.
             await stack.enter_async_context(lease.watched(job.address, session.stop))

@@ -18,7 +18,7 @@ class UpdateKind(ScanKind):
     metrics = WINDOW_METRICS
 
     def _handling(self, job: Job) -> Batch:
-        return _Update(job) if job.verification is None else _UpdateMisses(job)
+        return _UpdateListed(job) if job.request.verifying or job.request.revisit else _Update(job)
 
 
 class _Update(WindowBatch):
@@ -29,11 +29,13 @@ class _Update(WindowBatch):
         return await _patches(self._scan.table, keys, before)
 
 
-class _UpdateMisses(ChunkBatch):
-    """Applies `set` once more to the rows that do not meet `verify`."""
+class _UpdateListed(ChunkBatch):
+    """Applies `set` to the rows that were read: those that miss `verify`, or were skipped."""
 
     async def _handle(self, rows: Sequence[Row], refs: Sequence[Ref]) -> int:
         step = 1 if self._job.findings.one_by_one else len(refs)
+        keys = [] if self._preview is None else list(map(self._scan.key, refs))
+        before = [row or {} for row in await rows_by_key(self._scan.table, keys)]
         count = 0
         while count < len(refs) and not self._full:
             some = refs[count : count + step]
@@ -45,8 +47,7 @@ class _UpdateMisses(ChunkBatch):
             self._full = self._meter.is_full()
             count += step
         if self._preview is not None:
-            keys = list(map(self._scan.key, refs[:count]))
-            self._preview += await _patches(self._scan.table, keys, rows[:count])
+            self._preview += await _patches(self._scan.table, keys[:count], before[:count])
         return count
 
 

@@ -22,7 +22,9 @@ class Settings:
     initial_batch_size: int
     target: Target
     max_skipped: int = 0
-    clauses: Mapping[str, object] = field(default_factory=dict)  # its `where` and its `set`
+    # As a plan holds them, to compare with that of a finished migration without opening its table.
+    clauses: Mapping[str, object] = field(default_factory=dict)  # `where`, `set` and `ranges`
+    verify: object = None
     remote: bool = False  # another system says how far it has come
 
 

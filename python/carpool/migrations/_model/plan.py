@@ -35,6 +35,9 @@ class Plan:
     where: Any = None
     set: Any = None
     verify: Any = None
+    # The database's own ids, if it has any, of the table and of the stored state.
+    table_id: str | None = field(default=None, compare=False)
+    state_id: str | None = field(default=None, compare=False)
 
     @classmethod
     def of_table(
@@ -53,7 +56,7 @@ class Plan:
         return cls(
             action,
             table,
-            [_plain({"index": r.index, "eq": r.eq or {}, **bounds_of(r)}, str) for r in ranges],
+            stored_ranges(ranges),
             [list(columns) for columns in order],
             [[s._asdict() if isinstance(s, Sorting) else s for s in each] for each in sorting],
             *map(stored_clause, (where, set, verify)),
@@ -66,12 +69,21 @@ class Plan:
     def dumps(self) -> str:
         return json.dumps({each.name: getattr(self, each.name) for each in fields(self)})
 
+    def replaces_table_of(self, earlier: Self) -> bool:
+        """Whether another table has taken the name. In a restored dump, the state is new too."""
+        ids = {self.table_id, earlier.table_id}
+        return None not in ids and len(ids) == 2 and self.state_id == earlier.state_id
+
     @property
     def scan_digest(self) -> str:
         """Equal for two plans if a position in one is a position in the other."""
         return digest(
             json.dumps([self.table, self.ranges, self.order, self.sorting], sort_keys=True)
         )
+
+
+def stored_ranges(ranges: Sequence[Range]) -> list[dict[str, Any]]:
+    return [_plain({"index": r.index, "eq": r.eq or {}, **bounds_of(r)}, str) for r in ranges]
 
 
 def stored_clause(clause: object) -> Any:

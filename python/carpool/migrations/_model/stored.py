@@ -3,7 +3,7 @@
 import json
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime, timedelta
-from typing import Self
+from typing import Any, Self
 
 from carpool.migrations._model.checkpoint import Checkpoint, Position
 from carpool.migrations._model.cursor import Cursor
@@ -51,13 +51,18 @@ class Stored:
         return dict(json.loads(self.record["limits"])) if self.record else {}
 
     @property
+    def plan(self) -> dict[str, Any]:
+        """The fields of its plan, of which format 1 has fewer."""
+        return dict(json.loads(self.record["plan"])) if self.record else {}
+
+    @property
     def table(self) -> str | None:
         """The table that it ran on, which every format keeps in the same place."""
-        return json.loads(self.record["plan"]).get("table") if self.record else None
+        return self.plan.get("table")
 
     @property
     def is_remote(self) -> bool:
-        return self.record is not None and json.loads(self.record["plan"]).get("action") == "remote"
+        return self.plan.get("action") == "remote"
 
     @property
     def batch_size(self) -> int | None:

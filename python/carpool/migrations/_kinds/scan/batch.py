@@ -8,20 +8,15 @@ from carpool.migrations._kinds.meter import Meter
 from carpool.migrations._kinds.protocol import Batch, Request, Result, Skip
 from carpool.migrations._kinds.scan.faults import BulkError, Findings, RowError, fatal_at, skip_of
 from carpool.migrations._kinds.scan.readers import Reader
+from carpool.migrations._kinds.scan.verification import Verification
 from carpool.migrations._model.errors import FatalError
 from carpool.migrations._model.status import Change
 from carpool.migrations._model.values import Row
-from carpool.migrations.stores._protocol import Chunk, Ref, Scan, Store
+from carpool.migrations.stores._protocol import Chunk, Ref, Store
 
 # What is read ahead, at most.
 _CHUNK_ROWS = 8192
 _CHUNK_BYTES = 4 << 20
-
-
-@dataclass(frozen=True)
-class Verification:
-    misses: Scan
-    complaint: str
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -157,12 +152,9 @@ class ChunkBatch(Batch):
         return count
 
     async def _check(self, verification: Verification, row_ids: Sequence[str]) -> None:
-        misses, index = verification.misses, self._job.request.range_index
         await self._flush()
         self._meter.add(queries=1)
-        for ref in (await misses.fetch(row_ids)).refs if row_ids else ():
-            skip = skip_of(misses, index, ref, verification.complaint, unverified=True)
-            self._skipped.append(skip)
+        self._skipped += await verification.failing(row_ids, self._job.request)
 
     def _advance(self, chunk: Chunk, used: int, *, stale: bool) -> None:
         if used == len(chunk.rows) and not stale:

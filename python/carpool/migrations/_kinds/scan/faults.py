@@ -97,9 +97,7 @@ def fatal_at(table: Table, key: Key, error: BaseException) -> FatalError:
     return FatalError.of(error, public_key(key), place_of(table, key))
 
 
-def skip_of(
-    scan: Scan, range_index: int, ref: Ref, reason: str, *, unverified: bool = False
-) -> Skip:
+def skip_of(scan: Scan, range_index: int, ref: Ref, reason: str) -> Skip:
     key = scan.key(ref)
     place = place_of(scan.table, key)
-    return Skip(scan.row_id(ref), range_index, public_key(key), reason, unverified, place)
+    return Skip(scan.row_id(ref), range_index, public_key(key), reason, place=place)

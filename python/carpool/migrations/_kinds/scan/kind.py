@@ -2,15 +2,17 @@
 
 import itertools
 from abc import abstractmethod
+from operator import attrgetter
 from typing import ClassVar
 
 from carpool.migrations._kinds.protocol import Batch, Request, TableKind
-from carpool.migrations._kinds.scan.batch import ChunkBatch, Job, Verification
+from carpool.migrations._kinds.scan.batch import ChunkBatch, Job
 from carpool.migrations._kinds.scan.faults import Findings, SkipOn, place_of, public_key
 from carpool.migrations._kinds.scan.readers import ListReader, RangeReader, Reader
+from carpool.migrations._kinds.scan.verification import Verification
 from carpool.migrations._model.errors import shown
 from carpool.migrations._model.plan import Action, Plan
-from carpool.migrations.stores._protocol import Position, Selection, Store, Window
+from carpool.migrations.stores._protocol import Position, Scan, Selection, Store, Window
 
 
 class ScanKind(TableKind):
@@ -20,6 +22,7 @@ class ScanKind(TableKind):
         self, selection: Selection, *, idempotent: bool = False, skip_on: SkipOn | None = None
     ) -> None:
         self._selection, self._idempotent, self._skip_on = selection, idempotent, skip_on
+        self._may_leave_range = idempotent and bool(selection.ranges)
         self._findings: Findings | None = None
 
     @abstractmethod
@@ -29,8 +32,14 @@ class ScanKind(TableKind):
     async def open(self, store: Store) -> None:
         self._store = store
         self._scans = await store.scans(self._selection)
-        verified = self._selection.verify is not None
-        self._misses = [scan.misses() for scan in self._scans] if verified else []
+        self._verifications = list(map(self._verification, self._scans))
+
+    def _verification(self, scan: Scan) -> Verification | None:
+        if (verify := self._selection.verify) is None:
+            return None
+        complaint = f"does not meet verify={shown(verify)}"
+        every = scan.misses(heeding_where=False)
+        return Verification(scan.misses(), every, complaint, self._may_leave_range)
 
     def plan(self) -> Plan:
         selection = self._selection
@@ -69,15 +78,16 @@ class ScanKind(TableKind):
             self._findings = Findings(request.number, self._skip_on, skip_any=request.skip_any)
         # Whether the rows may have been handled before, and are only suspected of missing `verify`.
         again = revisit[0].unverified if revisit else request.verifying
-        scan = (self._misses if again and self._misses else self._scans)[index]
+        scan, verification = self._scans[index], self._verifications[index]
+        if again and verification:
+            scan = verification.every if revisit and revisit[0].departed else verification.selected
         reader: Reader = RangeReader(self._store, scan, request.after, request.upto)
         if revisit:
-            alike = itertools.takewhile(lambda skip: skip.unverified == again, revisit)
+            alike = next(itertools.groupby(revisit, attrgetter("unverified", "departed")))[1]
             reader = ListReader(self._store, scan, [skip.row_id for skip in alike])
-        verification = None
-        if self._misses and (again or revisit):
-            complaint = f"does not meet verify={shown(self._selection.verify)}"
-            verification = Verification(self._misses[index], complaint)
+        elif not again:
+            may_depart = self._selection.where is not None or self._may_leave_range
+            verification = verification if may_depart and not request.dry_run else None
         job = Job(
             store=self._store,
             request=request,

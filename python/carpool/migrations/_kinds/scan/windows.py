@@ -12,7 +12,7 @@ from carpool.migrations._kinds.scan.faults import BulkError, fatal_at, is_rows_f
 from carpool.migrations._kinds.scan.preview import rows_by_key
 from carpool.migrations._model.status import Change
 from carpool.migrations._model.values import Row
-from carpool.migrations.stores._protocol import Key, Position, Window
+from carpool.migrations.stores._protocol import Key, Position, Ref, Window
 
 # No value passes through carpool, so there are no bytes to count.
 WINDOW_METRICS = "rows_read", "rows_written", "time"
@@ -23,7 +23,9 @@ class WindowBatch(Batch):
         self._store, self._scan = job.store, job.reader.scan
         self._request, self._findings = job.request, job.findings
         self._meter = Meter(job.request.limits, job.request.stop_share)
+        self._verification = job.verification
         self._preview: list[Change] = []
+        self._unverified: list[Skip] = []
 
     @abstractmethod
     async def _write(self, after: Position | None, upto: Position) -> int:
@@ -64,7 +66,7 @@ class WindowBatch(Batch):
             scanned=scanned,
             repeats=repeats,
             changed=changed,
-            skipped=[bad] if bad else [],
+            skipped=[bad] if bad else self._unverified,
             preview=self._preview,
         )
 
@@ -72,10 +74,10 @@ class WindowBatch(Batch):
         scan = self._scan
         # Asked first, since a transaction may answer nothing after an error.
         key = await scan.key_after(after, window.end) if window.scanned == 1 else None
-        keys: list[Key] = []
-        if self._request.preview:
-            chunk = await scan.read(after, window.end, max(window.scanned, 1), math.inf)
-            keys = list(map(scan.key, chunk.refs))
+        refs: Sequence[Ref] = ()
+        if self._request.preview or self._verification:
+            refs = (await scan.read(after, window.end, max(window.scanned, 1), math.inf)).refs
+        keys = list(map(scan.key, refs)) if self._request.preview else []
         before = await rows_by_key(scan.table, keys)
         try:
             written = await self._write(after, window.end)
@@ -85,6 +87,9 @@ class WindowBatch(Batch):
                 raise
             raise self._after_refusal(error, window, key) from error
         self._preview += await self._changes(keys, [row or {} for row in before])
+        if self._verification:
+            row_ids = list(map(scan.row_id, refs))
+            self._unverified += await self._verification.failing(row_ids, self._request)
         return written
 
     def _after_refusal(self, error: Exception, window: Window, key: Key | None) -> Exception:

@@ -94,8 +94,8 @@ class MongoScan(ABC):
     def row_id(self, ref: Ref) -> str:
         return str(self._codec.position(ref[:1]))
 
-    def misses(self) -> Self:
-        where = all_of(self._where, {"$nor": [self._selection.verify]})
+    def misses(self, *, heeding_where: bool = True) -> Self:
+        where = all_of(self._where if heeding_where else None, {"$nor": [self._selection.verify]})
         return self._selecting(dataclasses.replace(self._selection, where=where))
 
     def differs(self, old: Ref, new: Ref, patched: Collection[str]) -> bool:

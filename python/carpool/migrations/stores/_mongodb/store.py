@@ -35,6 +35,15 @@ class MongoStore(MongoState):
     async def has_table(self, name: str) -> bool:
         return await self.describe(name) is not None
 
+    async def table_id(self, name: str) -> str | None:
+        listed = await self.describe(name)
+        uuid = listed and listed["info"].get("uuid")
+        # Its type depends on the URL's uuidRepresentation.
+        return bytes(getattr(uuid, "bytes", uuid)).hex() if uuid else None
+
+    async def state_id(self) -> str | None:
+        return await self.table_id("carpool_migrations")
+
     async def scans(self, selection: Selection) -> list[MongoScan]:
         self._tables.clear()
         return await open_scans(await self.table(selection.table), selection)
