@@ -64,6 +64,11 @@ class Lease:
         """Write to the migration's record, unless it is now another run's."""
         await store.change("migrations", values, name=self.name, token=self.token)
 
+    @property
+    def is_fresh(self) -> bool:
+        """Whether it was renewed so lately that a quick batch need not spend a statement on it."""
+        return time.monotonic() < self._renewed_at + self._interval / 10
+
     async def renew(self, store: StateStore) -> None:
         await self.note(store, lease_expires=self._expiry(await store.now()))
         self._renewed_at = time.monotonic()

@@ -53,7 +53,7 @@ class Ledger:
         if not await store.change("checkpoints", saved.record(), **matching):
             raise Superseded
         await add_attempts(store, name, saved, attempts)
-        if store.single_writer:
+        if store.single_writer and not self.lease.is_fresh:
             await self.lease.renew(store)
         return saved
 
