@@ -120,6 +120,19 @@ def test_stopping_leaves_a_run_that_resumes(carpool, app, how):
     assert app.column() == [1] * 300
 
 
+@pytest.mark.parametrize("call", ["wait", "lambda *row: asyncio.to_thread(wait, *row)"])
+def test_a_stopped_run_exits_though_a_call_never_returns(carpool, app, call):
+    carpool.write(f"""
+        import asyncio, threading
+
+        def wait(ctx, row):
+            threading.Event().wait()
+
+        migrations.define("hung", "items", external=True)({call})
+        """)
+    assert "reached max_time" in carpool("run", "backfill.py", "--max-time", "1s", exits=3).err
+
+
 @pytest.mark.posix
 def test_a_second_ctrl_c_rolls_the_batch_back(carpool, app):
     carpool.write("""

@@ -5,9 +5,11 @@ import functools
 import inspect
 import io
 import itertools
+import os
 import re
 import signal
 import sys
+import threading
 from collections.abc import Callable, Iterable, Sequence
 from importlib.metadata import version
 from typing import Annotated, Any, NoReturn
@@ -18,6 +20,7 @@ from carpool.cli import _commands, _convex
 from carpool.cli._terminal import Exit, Terminal
 from carpool.migrations import Migrations, SetupError
 
+_EXIT_SECONDS = 3
 # What typer returns for a KeyboardInterrupt.
 _TYPER_INTERRUPTED = 130
 # Every version of typer exports this error, but not its base, from which all usage errors derive.
@@ -66,6 +69,11 @@ def main() -> NoReturn:
         # It has been reported, and Python would report it again as it exits.
         with contextlib.suppress(OSError):
             sys.stdout.close()
+    if outcome != Exit.DONE:
+        # Python waits for its threads as it exits, and a call that was given up may never return.
+        deadline = threading.Timer(_EXIT_SECONDS, os._exit, [outcome])
+        deadline.daemon = True
+        deadline.start()
     sys.exit(outcome)
 
 

@@ -8,6 +8,7 @@ import signal
 import threading
 import time
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from operator import itemgetter
 from typing import Any
 
@@ -36,9 +37,13 @@ def run_command(
         raise SetupError("there is no migration to run")
     if options.get("cursor") is not None and len(chosen) != 1:
         raise SetupError("--cursor belongs to one migration, so name exactly one")
-    with stdout_to_stderr(as_json):
+    with stdout_to_stderr(as_json), asyncio.Runner() as runner:
         series = _Series(Terminal(found), chosen, options)
-        outcome = asyncio.run(series.run())
+        try:
+            outcome = runner.run(series.run())
+        finally:
+            # Closing waits for the loop's executor, where a cancelled `to_thread` may still block.
+            runner.get_loop().set_default_executor(ThreadPoolExecutor())
     if as_json and series.statuses:
         print(_report.as_json(list(series.statuses.values())))
     return outcome

@@ -234,3 +234,13 @@ def test_a_stop_reaches_the_first_connect(short_grace, scheme):
         with pytest.raises(MigrationIncompleteError, match=r"app:\*\*\*@.* had answered") as caught:
             migrations.run_sync(max_time=0)
     assert [status.name for status in caught.value.statuses] == ["m"]
+
+
+def test_a_blocking_run_does_not_wait_for_a_thread_that_it_gave_up(sqlite):
+    sqlite.items(1)
+    migrations, released = Migrations(sqlite.url, limits=Limits(time="50ms")), threading.Event()
+    migrations.define("m", "items")(lambda ctx, row: asyncio.to_thread(released.wait))
+    try:
+        failure(migrations, match="time limit")
+    finally:
+        released.set()

@@ -29,7 +29,11 @@ def block_on(coroutine: Coroutine[Any, Any, _R]) -> _R:
         return _on_another_thread(coroutine)
     # With a loop_factory, the thread's current event loop is left as it was.
     with asyncio.Runner(loop_factory=asyncio.new_event_loop) as runner:
-        return runner.run(coroutine)
+        try:
+            return runner.run(coroutine)
+        finally:
+            # Closing waits for the loop's executor, where a cancelled `to_thread` may still block.
+            runner.get_loop().set_default_executor(ThreadPoolExecutor())
 
 
 def _on_another_thread(coroutine: Coroutine[Any, Any, _R]) -> _R:
