@@ -197,3 +197,16 @@ def test_an_async_engine(postgres):
     url = sqlalchemy.make_url(postgres.url).set(drivername="postgresql+psycopg")
     counting(create_async_engine(url)).run_sync()
     assert postgres.column() == [1, 1]
+
+
+def add(amount, ctx, row):
+    return {"n": row["n"] + amount}
+
+
+def test_a_partial_reaches_the_shards(postgres):
+    postgres.items(2)
+    migrations = Migrations(postgres.url)
+    migrations.define("m", "items")(functools.partial(add, 5))
+    with ThreadPoolExecutor(2) as threads:
+        migrations.run_sync(shards=2, executor=threads)
+    assert postgres.column() == [5, 5]

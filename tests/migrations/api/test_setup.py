@@ -241,3 +241,10 @@ def test_state_of_format_1_still_resumes(tmp_path):
     assert list(migrations.history_sync("partial")["rows"]) == [4, 4, 2, 4]
     migrations.run_sync()
     assert (db.column(), cursors) == ([2] * 30, [{"page": 2}])
+
+
+@pytest.mark.parametrize("method", ["run_sync", "status_sync"])
+def test_a_url_in_place_of_a_name_shows_no_password(sqlite, method):
+    sqlite.items(1)
+    with pytest.raises(LookupError, match=r"no migration 'postgresql://app:\*\*\*@"):
+        getattr(Migrations(sqlite.url), method)("postgresql://app:SECRET@127.0.0.1/shop")

@@ -8,6 +8,7 @@ import zlib
 import pytest
 
 from carpool.migrations import MigrationIncompleteError, Migrations, Progress, Range, SetupError
+from carpool.migrations.stores._postgres.store import PostgresStore
 from tests.migrations import dumps
 from tests.migrations.helpers import counting, failure, increment, stop_after
 
@@ -263,6 +264,22 @@ def test_a_run_goes_on_when_an_unrelated_column_is_dropped(sql_db):
     drop = after_the_first_batch(sql_db, "ALTER TABLE items DROP COLUMN spare")
     assert counting(sql_db.url).run_sync(**drop)[0].processed == 6
     assert sql_db.column() == [1] * 6
+
+
+def test_a_table_that_is_altered_while_it_is_being_described(postgres, monkeypatch):
+    postgres.items(4)
+    describe, calls = PostgresStore._describe, itertools.count()
+
+    def overtaken(store, name):
+        described = describe(store, name)
+        if not (call := next(calls)) % 2:
+            postgres.sql(f"ALTER TABLE items ADD spare_{call} int")
+        return described
+
+    monkeypatch.setattr(PostgresStore, "_describe", overtaken)
+    added = after_the_first_batch(postgres, "ALTER TABLE items ADD spare int")
+    assert counting(postgres.url).run_sync(**added)[0].state == "done"
+    assert (postgres.column(), next(calls)) == ([1] * 4, 4)
 
 
 @pytest.mark.parametrize("replacement", [None, "-rank"])

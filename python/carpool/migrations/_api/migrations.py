@@ -367,7 +367,7 @@ class Migrations(Definitions):
                 started = await session.retrying(lambda: load_names(store))
                 for name in named:
                     if name not in started and name not in self._definitions:
-                        raise unknown("migration", name, [*started, *self._definitions])
+                        raise unknown("migration", self.mask(name), [*started, *self._definitions])
                 yield session, started
 
     def _with_unstarted(self, names: list[str], started: list[str]) -> list[str]:
@@ -385,7 +385,7 @@ class Migrations(Definitions):
         if isinstance(which, Definition):
             return which
         if _name_of(which) not in self._definitions:
-            raise unknown("migration", which, self._definitions)
+            raise unknown("migration", self.mask(which), self._definitions)
         return self._definitions[which]
 
 

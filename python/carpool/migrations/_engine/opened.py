@@ -1,7 +1,9 @@
 """A kind of migration that is open on a store, and stays true to its plan as the schema changes."""
 
+import contextlib
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Self, TypeVar
 
 from carpool.migrations._engine.recipe import Recipe
@@ -31,7 +33,7 @@ class Opened:
     @classmethod
     async def open(cls, session: Session, recipe: Recipe, kind: Kind) -> Self:
         session = replace(session, kind=kind)
-        run = session.read if kind.transactional else session.retrying
+        run = partial(look_up, session) if kind.transactional else session.retrying
         await run(lambda: kind.open(session.store))
         opened = cls(session, recipe, kind, kind.plan())
         return replace(opened, plan=await opened.current_plan())
@@ -67,7 +69,7 @@ class Opened:
     async def reopen(self) -> None:
         """Look the table up again, after `SchemaChanged`."""
         try:
-            await self.session.read(lambda: self.kind.open(self.session.store))
+            await look_up(self.session, lambda: self.kind.open(self.session.store))
         except SetupError as error:
             raise FatalError(f"the schema changed during the run: {error}") from error
         require_same_scan(self.plan, await self.current_plan())
@@ -99,6 +101,14 @@ class Opened:
             if self.session.verdict(error) not in (Verdict.TIMEOUT, Verdict.CONFLICT):
                 raise
             return None
+
+
+async def look_up(session: Session, operation: Operation[_T]) -> _T:
+    """Describe a table, and start over if it is altered meanwhile."""
+    for _ in range(MOST_SCHEMA_CHANGES):
+        with contextlib.suppress(SchemaChanged):
+            return await session.read(operation)
+    raise FatalError("the table's schema keeps changing.")
 
 
 def require_same_scan(began: Plan, now: Plan) -> None:

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from carpool.migrations._engine.opened import Opened
+from carpool.migrations._engine.opened import Opened, look_up
 from carpool.migrations._engine.options import RunOptions
 from carpool.migrations._engine.recipe import Recipe
 from carpool.migrations._engine.session import Session
@@ -142,11 +142,11 @@ async def is_still_done(session: Session, recipe: Recipe, stored: Stored) -> boo
     if name is None:
         return True
     try:
-        table = await session.read(lambda: session.store.table(name))
+        table = await look_up(session, lambda: session.store.table(name))
     except UnreachableError:
         raise
     except UnknownNameError:
-        await refuse_another_table(session, stored, name)
+        await _refuse_hidden_table(session, stored, name)
         return True
     except SetupError:
         return True
@@ -163,6 +163,17 @@ def _warn_of_edits(recipe: Recipe, stored: Stored) -> bool:
         message = "%s is done, but it ran with %s. To run it as it is now, %s."
         _log.warning(message, stored.name, " and ".join(edits), _RESET)
     return bool(edits)
+
+
+async def _refuse_hidden_table(session: Session, stored: Stored, name: str) -> None:
+    """A table that is still there, though its name finds nothing, is another tenant's."""
+    recorded = stored.table or ""
+    alike = name in (recorded, recorded.partition(".")[2])
+    if alike and await session.read(lambda: session.store.has_table(recorded)):
+        raise SetupError(
+            f"{stored.name} ran on the table {recorded!r}, which this connection does not find as "
+            f"{name!r}. Check its search_path, and give each tenant a state_schema of its own."
+        )
 
 
 async def refuse_another_table(session: Session, stored: Stored, table: str | None) -> None:

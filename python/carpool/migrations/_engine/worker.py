@@ -1,6 +1,7 @@
 """A shard's side: what is sent to a worker, what it runs there, and what it sends back."""
 
 import contextlib
+import functools
 import importlib
 import os
 import pickle
@@ -11,6 +12,7 @@ import traceback
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from multiprocessing.connection import Connection
+from types import ModuleType
 from typing import Any
 
 import cloudpickle  # type: ignore[import-untyped]
@@ -46,7 +48,7 @@ class Job:
     def pack(self) -> bytes:
         """Pickle it with the code of the function's module, which a worker may not have."""
         original, table = self.recipe.definition, self.recipe.table()
-        module = sys.modules.get(getattr(original.function, "__module__", ""))
+        module = _home_of(original.function)
         name = getattr(original.function, "__qualname__", "")
 
         def dumps(definition: object) -> bytes:
@@ -72,6 +74,14 @@ class Job:
                 f"{original.name} cannot be sent to the shards' workers: {error}. Create such "
                 "objects inside the function, or define it in a module that workers can import."
             ) from error
+
+
+def _home_of(function: object) -> ModuleType | None:
+    """The module with its code, unless that is one of Python's own, which every worker has."""
+    while isinstance(function, functools.partial):
+        function = function.func
+    name = getattr(function, "__module__", None) or ""
+    return None if name.partition(".")[0] in sys.stdlib_module_names else sys.modules.get(name)
 
 
 class _Call:
