@@ -15,6 +15,10 @@ import sys
 import carpool
 
 
+def is_public(name):
+    return name != "self" and not name.startswith("_")
+
+
 def signature(function):
     """Each parameter's name, its place if it has one, and whether it may be left out."""
     try:
@@ -22,7 +26,7 @@ def signature(function):
     except (TypeError, ValueError):  # native, or not callable
         return
     for place, each in enumerate(parameters):
-        if each.kind in (each.VAR_POSITIONAL, each.VAR_KEYWORD) or each.name == "self":
+        if each.kind in (each.VAR_POSITIONAL, each.VAR_KEYWORD) or not is_public(each.name):
             continue
         if each.kind is not each.KEYWORD_ONLY:
             yield f"({each.name} at {place})"
@@ -41,7 +45,7 @@ def facts(value):
         yield from (f"is a {name}" for name in bases if not name.startswith("_"))
         return
     for name in {*dir(value), *getattr(value, "__dataclass_fields__", ())}:
-        if not name.startswith("_"):
+        if is_public(name):
             yield f".{name}"
             yield from (f".{name}{fact}" for fact in signature(getattr(value, name, None)))
 

@@ -60,11 +60,11 @@ class Round:
         crew = self.crew
         with self._writer.writing():
             while not crew.ending and not crew.complaints:
-                # Now and then the next fault strikes the recovery from the last.
-                if self.random.random() < 0.75:
+                # Half of the faults strike the recovery from the one before.
+                if self.random.random() < 0.5:
                     crew.expect_batch()
                 crew.keep_one_running()
-                time.sleep(self.random.uniform(0, 0.015))
+                time.sleep(self.random.uniform(0, 0.02))
                 self._strike(first_faults)
             if crew.complaints:
                 return
@@ -107,7 +107,7 @@ def rounds(store, seed, rows, sabotage=None, kinds=KINDS):
         scenario = Scenario.pick(random.Random(own_seed), kind, rows, can_shard=bool(store.server))
         with store.database() as db, tempfile.TemporaryDirectory() as folder:
             tally = Round(store, db, scenario, own_seed, folder, sabotage).play(first_faults)
-        tally.findings = [f"seed {own_seed}, {scenario}: {text}" for text in tally.findings[:10]]
+        tally.findings = [f"seed {own_seed}, {scenario}: {text}" for text in tally.findings[:5]]
         yield tally
 
 

@@ -28,6 +28,7 @@ class Crew:
         self._define, self._url, self._sabotage = define, url, sabotage
         self.at_work = _CONTEXT.RawValue("l")
         self._runners = {}  # by the pipe that each reports on, oldest first
+        self._idle = {}  # those whose run has ended. To use one again is cheaper than a fork
         self.active = None  # the one that last committed a batch
         self.last_batch_at = time.monotonic()
         self.ending = None  # "done" or "partial", once a runner has said so
@@ -35,11 +36,18 @@ class Crew:
         self.complaints = []
 
     def start(self):
-        ours, theirs = _CONTEXT.Pipe(duplex=False)
-        arguments = self._define, self._url, theirs, self.at_work, self._sabotage
-        self._runners[ours] = process = _CONTEXT.Process(target=runner.main, args=arguments)
+        pipe, process = self._idle.popitem() if self._idle else self._fork()
+        self._runners[pipe] = process
+        with contextlib.suppress(ConnectionError):  # a signal for its last run came late
+            pipe.send(self._define)
+
+    def _fork(self):
+        ours, theirs = _CONTEXT.Pipe()
+        arguments = self._define.scenario, self._url, theirs, self.at_work, self._sabotage
+        process = _CONTEXT.Process(target=runner.main, args=arguments)
         with theirs:
             process.start()
+        return ours, process
 
     def target(self):
         """The runner at work, or else the oldest. None if there is none, or nothing left to do."""
@@ -63,7 +71,7 @@ class Crew:
         """Whether a batch was committed, or the migration ended, within that time."""
         self._listen(0)
         since = time.monotonic()
-        while self.last_batch_at < since and not self.ending:
+        while self.last_batch_at < since and not (self.ending or self.complaints):
             self.keep_one_running()
             if (left := since + seconds - time.monotonic()) <= 0:
                 return False
@@ -80,7 +88,7 @@ class Crew:
                 raise Stalled("a runner did not end with its migration")
 
     def close(self):
-        for pipe, process in self._runners.items():
+        for pipe, process in (self._runners | self._idle).items():
             process.kill()
             process.join()
             pipe.close()
@@ -89,18 +97,24 @@ class Crew:
         """Take in what has been reported, waiting this long for anything. Whether any came."""
         sentinels = [process.sentinel for process in self._runners.values()]
         ready = multiprocessing.connection.wait([*self._runners, *sentinels], seconds)
+        if not ready:
+            return False
         for pipe, process in list(self._runners.items()):
             # Not told by the end of its pipe, which its shard processes keep open.
             gone = not process.is_alive()
-            with contextlib.suppress(EOFError):
-                while pipe.poll():
-                    self._note(process, *pipe.recv())
+            event = "batch"
+            with contextlib.suppress(EOFError, ConnectionError):
+                while event == "batch" and pipe.poll():
+                    event, error = pipe.recv()
+                    self._note(process, event, error)
             if gone:
                 del self._runners[pipe]
                 pipe.close()
-                if process.exitcode not in (0, -signal.SIGKILL, -signal.SIGTERM):
+                if process.exitcode not in (-signal.SIGKILL, -signal.SIGTERM):
                     self.complaints.append(f"a runner ended with status {process.exitcode}")
-        return bool(ready)
+            elif event != "batch":
+                self._idle[pipe] = self._runners.pop(pipe)
+        return True
 
     def _note(self, process, event, error):
         if event == "batch":

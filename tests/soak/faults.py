@@ -86,7 +86,7 @@ ON_EVERY_STORE = {
     "DDL": (ddl, 8),
 }
 ON_SERVERS = {
-    "restart": (restart, 0.4),
+    "restart": (restart, 0.25),
     "cut": (cut, 14),
     "commit lost": (functools.partial(_cut_at_commit, "lost"), 7),
     "commit unanswered": (functools.partial(_cut_at_commit, "unanswered"), 14),

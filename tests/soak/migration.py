@@ -1,24 +1,21 @@
 """A scenario as a user would write it. No kind but the step can be repeated without a trace."""
 
 import asyncio
-import ctypes
 import functools
 import secrets
 
 from carpool.migrations import Limits, Migrations, Progress, Range
 from carpool.resilience import Retry
+from tests.soak import aim
 
 NAME = "soak"
 # Small batches and slow rows: many commits, and most faults find a transaction open.
-_LIMITS = Limits(rows_read=40, rows_written=40, time="500ms")
-_ROW_SECONDS = 0.001
-
-# The row at work, for the live writer to aim at. A runner swaps in memory that they share.
-at_work = ctypes.c_long()
+_LIMITS = Limits(rows_read=24, rows_written=24, time="1s")
+_ROW_SECONDS = 0.003
 
 
 async def _change(ctx, item, *, key, writes, flaw):
-    at_work.value = number = item[key]
+    aim.row.value = number = item[key]
     album = await ctx.get("albums", item["album"])
     if writes:
         twin = await ctx.get("twins", number)
@@ -51,14 +48,14 @@ class Definer:
     def __call__(self, url):
         scenario = self.scenario
         reconnect = Retry(max_retries=10_000, delay="10ms", max_delay="200ms", max_elapsed="5m")
-        migrations = Migrations(url, initial_batch_size=5, limits=_LIMITS, reconnect=reconnect)
+        migrations = Migrations(url, initial_batch_size=4, limits=_LIMITS, reconnect=reconnect)
         selection = {"where": self._picked if scenario.where else None}
         if scenario.ranges:
             # They overlap, and leave a group out.
             selection["ranges"] = [Range("by_grp", eq={"grp": 2}), Range("by_grp", gte=1)]
         if scenario.kind == "step":
             step = functools.partial(_step, rows=scenario.rows, log=self.step_log)
-            migrations.step(NAME, limits={"items": 30})(step)
+            migrations.step(NAME, limits={"items": 12})(step)
         elif scenario.kind == "update":
             # Ranges want `idempotent`. The rows stay in place, so each is still met only once.
             migrations.update(

@@ -16,8 +16,9 @@ import traceback
 
 import carpool.migrations
 from carpool import Signal
+from carpool.migrations import UnreachableError
 from carpool.migrations._engine import lease
-from tests.soak import migration
+from tests.soak import aim
 
 LEASE_SECONDS = 0.3
 _SHARDS = 3
@@ -55,7 +56,7 @@ async def _run(define, url, pipe, options):
 
     def on_batch(status):
         if set_based:
-            migration.at_work.value = status.processed
+            aim.row.value = status.processed
         pipe.send(("batch", None))
 
     (status,) = await define(url).run(
@@ -64,18 +65,21 @@ async def _run(define, url, pipe, options):
     return status
 
 
-def main(define, url, pipe, at_work, sabotage):
-    """Sends ("batch", None) for each commit, and at the end its state and error."""
+def main(scenario, url, pipe, aimed_at, sabotage):
+    """Runs each definition that it is sent. Reports each commit, and each run's state and error."""
     gc.freeze()
     faulthandler.enable()
     logging.disable()
-    lease.LEASE_SECONDS, migration.at_work = LEASE_SECONDS, at_work
+    lease.LEASE_SECONDS, lease._RENEWALS_PER_LEASE, aim.row = LEASE_SECONDS, 4, aimed_at
     if sabotage:
         sabotage()
-    options = _shard_options(define.scenario.shards)
-    try:
-        status = asyncio.run(_run(define, url, pipe, options))
-        pipe.send((status.state, status.error))
-    except Exception:
-        pipe.send(("crashed", traceback.format_exc()))
-    os._exit(0)
+    options = _shard_options(scenario.shards)
+    while True:
+        define = pipe.recv()
+        try:
+            status = asyncio.run(_run(define, url, pipe, options))
+            pipe.send((status.state, status.error))
+        except UnreachableError:  # the first connection is not tried again
+            pipe.send(("unreachable", None))
+        except Exception:
+            pipe.send(("crashed", traceback.format_exc(-3)))

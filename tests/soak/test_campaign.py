@@ -16,7 +16,7 @@ pytestmark = [pytest.mark.posix, pytest.mark.timeout(900)]
 def test_each_row_is_changed_once_and_each_live_write_is_kept(name):
     kinds = list(dict.fromkeys(KINDS))
     with STORES[name]() as store:
-        tally = sum(itertools.islice(rounds(store, name, 120, kinds=kinds), len(kinds)), Tally())
+        tally = sum(itertools.islice(rounds(store, name, 44, kinds=kinds), len(kinds)), Tally())
     assert tally.findings == []
     assert tally.faults and tally.live_writes
 
@@ -25,6 +25,6 @@ def test_each_row_is_changed_once_and_each_live_write_is_kept(name):
 @pytest.mark.parametrize("broken", [sabotage.token_check_off, sabotage.checkpoint_after_commit])
 def test_the_checker_catches_a_broken_runner(name, broken):
     with STORES[name]() as store:
-        tallies = itertools.islice(rounds(store, 1, 150, broken, kinds=["rows"]), 100)
+        tallies = itertools.islice(rounds(store, 1, 60, broken, kinds=["rows"]), 100)
         findings = (finding for tally in tallies for finding in tally.findings)
         assert any("was changed 2 times" in finding for finding in findings)
