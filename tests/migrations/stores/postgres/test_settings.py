@@ -74,7 +74,8 @@ def test_set_where_and_verify_see_them(postgres, migrations):
 
 
 @pytest.mark.parametrize("where", [None, "at::date::text = '02.01.2020'"])
-def test_rows_are_still_exact(postgres, migrations, where):
+@pytest.mark.parametrize("size", [10, 5000])
+def test_rows_are_still_exact(postgres, migrations, where, size):
     postgres.sql(
         "CREATE TABLE events (at timestamptz PRIMARY KEY, span interval, ratio float8); "
         f"INSERT INTO events SELECT timestamptz '{MOMENT}' + i * interval '1 day', "
@@ -87,7 +88,7 @@ def test_rows_are_still_exact(postgres, migrations, where):
         query = await ctx.query("SELECT * FROM events WHERE at = %s; ", [row["at"]])
         seen.append((row, await ctx.get("events", row["at"]), *query))
 
-    migrations.run_sync()
+    migrations.run_sync(fixed_batch_size=size)
     first = {"at": MOMENT, "span": timedelta(1, 0, 2), "ratio": 0.1 + 0.2}
     assert (seen[0], len(seen)) == ((first,) * 3, 1 if where else 2)
 

@@ -150,6 +150,25 @@ def test_a_value_that_does_not_fit_a_stretch_names_its_row(postgres, bad):
     assert failure(migrations).key == 40
 
 
+def test_tables_of_every_sort_can_be_looked_up(postgres):
+    postgres.items(1)
+    postgres.sql(
+        "CREATE DOMAIN counts AS int[] NOT NULL; CREATE TYPE pair AS (a int, b text); "
+        "CREATE TABLE typed (id int, c counts, p pair); INSERT INTO typed VALUES (1, '{1}'); "
+        "CREATE VIEW shown AS TABLE typed; CREATE MATERIALIZED VIEW kept AS TABLE typed"
+    )
+    migrations = Migrations(postgres.url)
+
+    @migrations.define("m", "items")
+    async def look_up(ctx, row):
+        found = [await ctx.find(name, id=1) for name in ("typed", "shown", "kept")]
+        found.append(await ctx.find("pg_catalog.pg_class", relname="typed"))
+        return {"n": sum(map(len, found))}
+
+    (status,) = migrations.run_sync()
+    assert (postgres.column(), status.retries) == ([4], 0)
+
+
 def test_a_first_window_reads_little_of_a_table_without_statistics(postgres):
     postgres.sql("CREATE TABLE items (id int PRIMARY KEY, n int)")
     postgres.sql("INSERT INTO items SELECT generate_series(1, 20000), 0")

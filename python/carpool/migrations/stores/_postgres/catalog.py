@@ -35,7 +35,7 @@ SELECT to_regclass({name})::oid, row_security_active({oid}::oid),
     UNION ALL SELECT xmin::text FROM pg_catalog.pg_trigger WHERE tgrelid = ANY ({tree})
     UNION ALL SELECT xmin::text FROM pg_catalog.pg_rewrite WHERE ev_class = {oid} ORDER BY 1)::text,
   EXISTS (SELECT FROM pg_catalog.pg_class WHERE oid = ANY ({tree})
-          AND nullif(relfilenode, 0) IS DISTINCT FROM pg_relation_filenode(oid))"""
+          AND relfilenode <> 0 AND relfilenode IS DISTINCT FROM pg_relation_filenode(oid))"""
 
 _TRAITS = """
 SELECT has_any_column_privilege(c.oid, 'SELECT'),
