@@ -2,11 +2,12 @@
 
 import asyncio
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from carpool import Signal
-from carpool.resilience import CircuitBreaker, Fallback, FastPath, Retry, Timeout
+from carpool.resilience import CircuitBreaker, CircuitOpenError, Fallback, FastPath, Retry, Timeout
 from tests.resilience.helpers import Escape, Rig, Slow, finish
 
 MAKERS = [
@@ -80,3 +81,22 @@ def test_a_strategy_sees_every_success_unless_it_opts_in(rig):
         for step in "ok", OSError:
             rig.settle(rig.pipeline(strategy, Timeout(9)), rig.script(step))
     assert [strategy.runs for strategy in strategies] == [2, 1, 2]
+
+
+@pytest.mark.parametrize("change", ["isolate", "fail", "reset"])
+async def test_a_decorated_function_follows_a_breaker_that_is_changed_elsewhere(arig, change):
+    breaker = CircuitBreaker(min_calls=4, failure_ratio=0.25)
+    call = arig.pipeline(breaker, Timeout(9))(arig.script("ok").awaiting)
+    other = arig.pipeline(breaker)
+    for _ in range(3):
+        await call()
+    if change == "reset":
+        breaker.reset()
+        for _ in range(3):
+            await call()
+    if change == "isolate":
+        breaker.isolate()
+    else:
+        await other.settle(int, "x")
+    with pytest.raises(CircuitOpenError):
+        await call()

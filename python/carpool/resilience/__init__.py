@@ -25,15 +25,7 @@ from carpool.resilience._strategies.rate_limit import RateLimit
 from carpool.resilience._strategies.retry import Retry
 from carpool.resilience._strategies.retry_budget import RetryBudget
 from carpool.resilience._strategies.timeout import Timeout
-from carpool.resilience._strategy import (
-    Call,
-    Event,
-    FastPath,
-    Gate,
-    Strategy,
-    StrategyContext,
-    Watcher,
-)
+from carpool.resilience._strategy import Call, Event, FastPath, Gate, Strategy, StrategyContext
 
 __all__ = [
     "AdaptiveConcurrency",
@@ -65,7 +57,6 @@ __all__ = [
     "Success",
     "Timeout",
     "TimeoutRejectedError",
-    "Watcher",
     "observe_events",
 ]
 

@@ -2,36 +2,20 @@
 
 import functools
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
-from dataclasses import dataclass
 from types import MethodType
 from typing import Any, NoReturn
 
 from carpool._core.clock import Clock
 from carpool._core.signal import AMBIENT, Ambient
-from carpool.resilience._attempt import (
-    TimeLimit,
-    call_function,
-    enter,
-    invoke,
-    invoke_in_branch,
-    leave,
-    review,
-)
+from carpool.resilience._attempt import invoke, invoke_in_branch
 from carpool.resilience._errors import Misuse, NeedsLoopError, Stopped, original
 from carpool.resilience._events import Listener
 from carpool.resilience._execution import Invocation, Mode
+from carpool.resilience._fast_path import Protected, TimedPath, WatchedPath, Watcher, protect
 from carpool.resilience._frame import CANCELLATIONS, Frame
-from carpool.resilience._strategy import Event, FastPath, Strategy, Watcher
+from carpool.resilience._strategy import Event, FastPath, Strategy
 
-Protected = Callable[..., Coroutine[Any, Any, Any]]
 _Link = Callable[[Frame], Awaitable[Any]]
-
-
-@dataclass(frozen=True, kw_only=True)
-class TimedPath(FastPath):
-    """The fast path of a strategy whose `run` only calls under `limit`, in a branch."""
-
-    limit: TimeLimit
 
 
 class Chain:
@@ -56,7 +40,7 @@ class Chain:
         if paths and isinstance(timed := paths[-1], TimedPath):
             self._limit = timed.limit
             paths.pop()
-        if paths and (watched := paths[-1]) is not None and watched.watcher is not None:
+        if paths and isinstance(watched := paths[-1], WatchedPath):
             self._watcher = watched.watcher
             paths.pop()
         self._is_fast = all(path == FastPath() for path in paths)
@@ -75,34 +59,12 @@ class Chain:
         With no `fn`, its arguments are the function, a tuple and a dictionary.
         """
         mode = self.blocking if blocking else self.awaiting
-        is_fast, limit, now, watcher = self._is_fast, self._limit, self.clock.now, self._watcher
-        admit, succeeded = (watcher.admit, watcher.succeeded) if watcher else (None, None)
+        if self._is_fast:
+            return protect(fn, mode, self._limit, self._watcher, self.run_whole)
 
-        # Each further coroutine between the caller and `fn` would add a tenth to the cost, so this
-        # spells `run_in` out. cloudpickle copies it by value: it must name only what pickles.
         async def execute(*args: Any, **kwargs: Any) -> Any:
-            root, call = Frame(), args if fn is None else (fn, args, kwargs)
-            root.open(mode, call)
-            if not is_fast or (ticket := admit is None or admit()) is None:
-                return await self.run_whole(root)
-            root.number, root.calls = 0, 1
-            entered = enter(root, limit)
-            try:
-                try:
-                    result = await call_function(root, call)
-                except BaseException as error:
-                    review(root, limit, error)
-                    raise
-                finally:
-                    leave(root, limit, entered)
-            except BaseException as error:
-                root = root.new_root()
-                root.noted().failure = error, ticket
-            else:
-                root.call = None
-                if succeeded is not None:
-                    succeeded(ticket, now(), root)
-                return result
+            root = Frame()
+            root.open(mode, args if fn is None else (fn, args, kwargs))
             return await self.run_whole(root)
 
         return execute

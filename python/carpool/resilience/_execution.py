@@ -35,7 +35,7 @@ class Notes:
     interruption: Exception | None = None
     # The errors of this execution's own strategies. Weak, or endless retries would keep them all.
     origins: weakref.WeakKeyDictionary[Exception, Origin] | None = None
-    # What the fast path's attempt raised, with its watcher's ticket, until the strategies see it.
+    # What the fast path's attempt raised, with its watcher's tally, until the strategies see it.
     failure: tuple[BaseException, object] | None = None
 
     def record(self, error: Exception, origin: Origin) -> None:

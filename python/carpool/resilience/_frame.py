@@ -93,9 +93,10 @@ class Frame(AmbientContext, StrategyContext):
         self.on_commit = self.deadline = self.expiry = self.task = self.enclosing = None
         self.parent = ambient = _get_ambient()
         if ambient is not None:
-            self._enter(ambient)
+            self.nest_in(ambient)
 
-    def _enter(self, ambient: Ambient | None) -> None:
+    def nest_in(self, ambient: Ambient | None) -> None:
+        """Make this root obey what its caller runs inside."""
         while isinstance(ambient, Frame) and not ambient.is_live():
             ambient = ambient.parent
         self.parent = ambient
@@ -117,15 +118,16 @@ class Frame(AmbientContext, StrategyContext):
         branch.on_commit = branch.deadline = branch.expiry = branch.task = None
         return branch
 
-    def new_root(self) -> Frame:
-        """Put a root above this one, in which an attempt was made, for more to branch from."""
+    def new_root(self, error: BaseException, tally: object) -> Frame:
+        """Put a root above this one, in which an attempt raised, for more to branch from."""
         root = self.branch()
         root.root, root.parent, root.enclosing = None, self.parent, self.enclosing
         root.call, root.calls, root.notes = self.call, self.calls, self.notes
         if root.enclosing is not None:
-            Frame._make_signal(root)  # takes over from this one's as a listener; see `_enter`
+            Frame._make_signal(root)  # takes over from this one's as a listener; see `nest_in`
         self.parent = self.root = root
         self.call = None
+        root.noted().failure = error, tally
         return root
 
     def end(self) -> None:

@@ -161,36 +161,15 @@ class Strategy(Protocol):
         """
 
 
-@dataclass(frozen=True, slots=True)
-class Watcher:
-    """What a strategy that counts calls does in place of `run`, on the fast path.
-
-    Attributes:
-        admit: Returns a ticket, which holds nothing; or None, to send this call through `run`.
-        succeeded: Gets the ticket, the time and the context, once the attempt has returned.
-        failed: Gets the ticket, a `call` that raises the attempt's error, and the context. It goes
-            on as `run` would, once that has let a call in.
-    """
-
-    admit: Callable[[], object | None]
-    succeeded: Callable[[Any, float, StrategyContext], None]
-    failed: Callable[[Any, Call, StrategyContext], Awaitable[Any]]
-
-
 @dataclass(frozen=True, kw_only=True)
 class FastPath:
     """A strategy's promise that a first attempt which succeeds has no need of its `run`.
 
     A strategy opts in by returning one from `fast_path()`, defined in the same class as `run`, so
-    a subclass that overrides `run` is opted out. If all of a pipeline's strategies opt in, and
-    only the last watches, the first attempt is made without them. Should it raise, they all run,
-    and their first `call` raises that error. An innermost `Timeout` may follow.
-
-    Attributes:
-        watcher: Hears of that attempt, for a strategy that counts calls.
+    a subclass that overrides `run` is opted out. If all of a pipeline's strategies opt in, the
+    first attempt is made without them. Should it raise, they all run, and their first `call` raises
+    that error. They may be followed by a `CircuitBreaker`, and then by a `Timeout`.
     """
-
-    watcher: Watcher | None = None
 
 
 def check_strategy(strategy: Strategy, name: str = "a strategy") -> Strategy:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import itertools
 import math
 import threading
 from collections.abc import Callable
@@ -14,30 +13,28 @@ from carpool._core.durations import Duration, to_seconds
 from carpool._core.options import ErrorFilter, positive_number, whole_number
 from carpool.resilience._errors import CircuitOpenError
 from carpool.resilience._events import announce
+from carpool.resilience._fast_path import Tally, WatchedPath, Watcher
 from carpool.resilience._judge import Judge, ResultFilter
 from carpool.resilience._state import Stateful
-from carpool.resilience._strategy import SLACK, Call, Event, FastPath, StrategyContext, Watcher
+from carpool.resilience._strategy import SLACK, Call, Event, FastPath, StrategyContext
 from carpool.resilience._window import Window
 
 State: TypeAlias = Literal["closed", "open", "half_open", "isolated"]
 
 
-class _Closed:
+class _Closed(Tally):
     """One period of being closed, and its calls."""
 
     def __init__(self, seconds: float, min_calls: int, failure_ratio: float) -> None:
+        super().__init__()
         self._window = Window(seconds)
         self._min_calls = min_calls
         self._failure_ratio = failure_ratio
-        # Before `calm_until` a success cannot open the circuit, so it just takes a number from
-        # `tally`, which is atomic and needs no lock. `count` adds them up.
-        self.calm_until = -math.inf
-        self.tally = itertools.count(1)
         self._tallied = 0
 
     def count(self, now: float, failed: bool) -> bool:
-        """Count one call. True if the circuit should open."""
-        window, number = self._window, next(self.tally)
+        """Count one call, and the successes tallied before it. True if the circuit should open."""
+        window, number = self._window, next(self.numbers)
         window.add(number - self._tallied - 1, 0)
         self._tallied = number
         window.slide(now)
@@ -74,6 +71,11 @@ class _Circuit:
         self.period = period
         # Held for counts and changes of state, never during a call.
         self.lock = threading.RLock()
+
+    def begin(self, period: _Closed | _Open | None) -> None:
+        if isinstance(self.period, _Closed):
+            self.period.calm_until = -math.inf  # or the fast path would go on letting calls in
+        self.period = period
 
 
 class CircuitBreaker(Stateful[_Circuit]):
@@ -121,7 +123,10 @@ class CircuitBreaker(Stateful[_Circuit]):
 
     def _new_state(self) -> _Circuit:
         # Isolation is an order, not something learned, so it holds in a forked child.
-        is_isolated = hasattr(self, "_state") and self._state.period is None
+        is_isolated = False
+        if hasattr(self, "_state"):
+            is_isolated = self._state.period is None
+            self._state.begin(None)
         return _Circuit(None if is_isolated else self._close())
 
     @property
@@ -146,17 +151,14 @@ class CircuitBreaker(Stateful[_Circuit]):
     def fast_path(self) -> FastPath | None:
         if self._judge.reads_results:
             return None
-        return FastPath(watcher=Watcher(self._closed_period, self._succeeded, self._watch))
+        return WatchedPath(watcher=Watcher(self._closed_period, self._succeeded, self._watch))
 
     def _closed_period(self) -> _Closed | None:
         period = self._state.period
         return period if type(period) is _Closed else None
 
-    def _succeeded(self, period: _Closed, now: float, context: StrategyContext) -> None:
-        if now < period.calm_until:
-            next(period.tally)
-        else:
-            self._record(period, False, context)
+    def _succeeded(self, period: _Closed, context: StrategyContext) -> None:
+        self._record(period, False, context)
 
     def _admit(self, context: StrategyContext) -> _Closed | _Probe:
         """Let a call in, perhaps as the probe, or reject it."""
@@ -189,8 +191,8 @@ class CircuitBreaker(Stateful[_Circuit]):
             failed = self._judge.rejects(result, context)
             return result
         finally:
-            if failed is False and type(ticket) is _Closed:
-                self._succeeded(ticket, context.now(), context)
+            if failed is False and type(ticket) is _Closed and context.now() < ticket.calm_until:
+                next(ticket.numbers)
             else:
                 self._record(ticket, failed, context)
 
@@ -212,12 +214,12 @@ class CircuitBreaker(Stateful[_Circuit]):
                 ticket.period.probe = None
                 if failed is None or ticket.period is not circuit.period:
                     return
-            circuit.period = _Open(context.clock.now, self._break_for) if failed else self._close()
+            circuit.begin(_Open(context.clock.now, self._break_for) if failed else self._close())
         context.emit(Event("state_change", self, state="open" if failed else "closed"))
 
     def _force(self, period: _Closed | None, state: State) -> None:
         with self._state.lock:
             changed = self.state != state
-            self._state.period = period
+            self._state.begin(period)
         if changed:
             announce(Event("state_change", self, state=state))

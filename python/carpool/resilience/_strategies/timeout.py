@@ -4,7 +4,7 @@ from typing import Any, cast
 
 from carpool._core.durations import Duration, to_seconds
 from carpool.resilience._attempt import TimeLimit, run_in
-from carpool.resilience._chain import TimedPath
+from carpool.resilience._fast_path import TimedPath
 from carpool.resilience._frame import Frame
 from carpool.resilience._strategy import Call, FastPath, StrategyContext
 
