@@ -102,3 +102,23 @@ async def test_nor_does_its_deadline(arig):
         True,
         Success("ok"),
     )
+
+
+def test_equal_arguments_of_different_types_have_their_own_results():
+    shown = Pipeline(Cache(9))(lambda value: repr(value))
+    assert [shown(each) for each in (1, 1.0, True)] == ["1", "1.0", "True"]
+    assert [shown(value=each) for each in (1, 1.0, True)] == ["1", "1.0", "True"]
+
+
+async def test_a_call_that_calls_itself_with_the_same_key_does_not_wait_for_itself():
+    pipeline = Pipeline(Timeout(60), Cache(9, key=lambda url, token: url))
+
+    @pipeline
+    def blocking(url, token):
+        return token if token == "fresh" else blocking(url, "fresh")
+
+    @pipeline
+    async def awaiting(url, token):
+        return token if token == "fresh" else await asyncio.create_task(awaiting(url, "fresh"))
+
+    assert (blocking("/a", "old"), await awaiting("/a", "old")) == ("fresh", "fresh")

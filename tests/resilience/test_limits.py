@@ -15,6 +15,7 @@ from carpool.resilience import (
     Timeout,
     TimeoutRejectedError,
 )
+from carpool.testing import FakeClock
 from tests.resilience.helpers import Rig, Slow, finish
 
 
@@ -185,3 +186,18 @@ def test_a_blocking_caller_that_wakes_late_leaves_no_heap_of_permits():
     for _ in range(4):
         rig.execute(pipeline, script)
     assert script.times == [0, 1.005, 1.015, 1.025]
+
+
+def test_one_caller_reaches_a_rate_above_that_of_the_timers():
+    class Coarse(FakeClock):
+        def wait_sync(self, event, seconds):
+            return super().wait_sync(event, max(seconds, 0.001))
+
+    clock = Coarse()
+    pipeline = Pipeline(RateLimit(5000, burst=1, max_wait=1), clock=clock)
+    for _ in range(1000):
+        pipeline.execute_sync(clock.advance_sync, 0.00001)
+    assert clock.now() == pytest.approx(0.2, abs=0.002)
+    clock.advance_sync(1)
+    starts = [pipeline.execute_sync(clock.now) for _ in range(2)]
+    assert starts[1] - starts[0] == pytest.approx(0.001)

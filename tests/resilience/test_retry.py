@@ -1,6 +1,7 @@
 import asyncio
 import math
 import random
+import types
 from datetime import timedelta
 
 import pytest
@@ -194,3 +195,9 @@ async def test_retries_without_a_delay_let_other_tasks_run(arig):
     asyncio.get_running_loop().call_soon(ready.set)
     retry = Retry(max_retries=math.inf, delay=0, on_result=lambda is_set: not is_set)
     assert await arig.pipeline(retry).execute(ready.is_set)
+
+
+def test_a_results_own_retry_after_is_no_hint(rig):
+    script = rig.script(types.SimpleNamespace(retry_after=30_000), None)
+    assert rig.execute(rig.pipeline(Retry(on_result=bool, jitter=False)), script) is None
+    assert script.times == [0, 0.1]

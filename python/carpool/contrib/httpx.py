@@ -174,5 +174,5 @@ def _is_safe_to_repeat(request: httpx.Request) -> bool:
 
 def _with_hint(response: httpx.Response) -> httpx.Response:
     """`Retry` looks for this attribute."""
-    response.retry_after = response.headers.get("Retry-After")  # type: ignore[attr-defined]
+    response.carpool_retry_after = response.headers.get("Retry-After")  # type: ignore[attr-defined]
     return response

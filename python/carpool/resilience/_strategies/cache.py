@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from types import TracebackType
 from typing import Any
@@ -15,6 +17,9 @@ from carpool.resilience._errors import MisuseError
 from carpool.resilience._outcome import Failure, Success
 from carpool.resilience._state import Stateful, releasing
 from carpool.resilience._strategy import SLACK, Call, Event, Gate, StrategyContext
+
+# The `id` of each flight whose call this code runs inside. To wait for one would be a deadlock.
+_INSIDE: ContextVar[tuple[object, ...]] = ContextVar("carpool.cache", default=())
 
 
 @dataclass(slots=True)
@@ -28,6 +33,7 @@ class _Flight:
     """A call that others with the same key wait for."""
 
     key: Hashable
+    id: object = field(default_factory=object)  # unlike the flight, it keeps no result alive
     waiters: set[Gate] = field(default_factory=set)
     outcome: Success[Any] | Failure | None = None  # None also if its caller gave up
     traceback: TracebackType | None = None
@@ -75,7 +81,7 @@ class Cache(Stateful[_Shelf]):
     Args:
         ttl: How long a result is used. Zero only shares calls that overlap.
         key: Gets the call's arguments, and returns what identifies them, which must be hashable.
-            By default, the arguments themselves.
+            By default, the arguments themselves and their types, so that 1 and True differ.
         max_size: The most results to keep. The one unused for longest goes first.
         stale_on_error: How long past its `ttl` a result may stand in for a call that fails.
     """
@@ -121,7 +127,8 @@ class Cache(Stateful[_Shelf]):
     def _key_of(self, context: StrategyContext) -> Hashable:
         args, kwargs = context.args, context.kwargs
         if self._key is None:
-            key = context.fn, (args, tuple(sorted(kwargs.items())))
+            named = tuple((name, kwargs[name], type(kwargs[name])) for name in sorted(kwargs))
+            key = context.fn, (args, tuple(map(type, args)), named)
         else:
             key = context.fn, self._key(*args, **kwargs)  # type: ignore[assignment]
         try:
@@ -147,6 +154,8 @@ class Cache(Stateful[_Shelf]):
                 flight.waiters.add(gate)
             if flight is own:
                 return await self._lead(own, shelf, call, context)
+            if flight.id in _INSIDE.get():
+                return await call(context)
             try:
                 await context.wait(gate)
             finally:
@@ -164,12 +173,17 @@ class Cache(Stateful[_Shelf]):
         self, flight: _Flight, shelf: _Shelf, call: Call, context: StrategyContext
     ) -> Any:
         context.emit(Event("cache_miss", self))
+        entered = _INSIDE.set((*_INSIDE.get(), flight.id))
         try:
             value = await call(context)
         except Exception as error:
             if context.origin(error) != "caller":
                 flight.outcome, flight.traceback = Failure(error), error.__traceback__
             raise
+        finally:
+            # An abandoned coroutine is closed in whichever context the collector runs in.
+            with contextlib.suppress(ValueError):
+                _INSIDE.reset(entered)
         flight.outcome = Success(value)
         if self._ttl or self._grace:
             shelf.store(flight.key, _Entry(value, context.now() + self._ttl))

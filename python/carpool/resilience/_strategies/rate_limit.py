@@ -16,7 +16,7 @@ from carpool.resilience._state import Stateful, releasing
 from carpool.resilience._strategy import SLACK, Call, Gate, StrategyContext
 
 # Timers are always a little late. Permits gained in this many seconds do not overflow while calls
-# wait, or no rate above the timers' own could be reached.
+# wait, and are kept as long again, or no rate above the timers' own could be reached.
 _JITTER = 0.005
 
 # A waiter that has not come for its permits in this many seconds loses its turn.
@@ -40,6 +40,8 @@ class _Bucket:
         self.queue: OrderedDict[_Waiter, None] = OrderedDict()
         self._queued_cost = self._end = 0.0
         self._filled_at = math.inf
+        # What the last waiter found, and until when the calls behind it may use that up.
+        self._found, self._found_until = 0.0, -math.inf
         # Re-entrant, because the collector may close an abandoned waiter at any point.
         self._lock = threading.RLock()
 
@@ -81,6 +83,7 @@ class _Bucket:
                     return max(self._time_for(ahead + waiter.cost), _PATIENCE)
             if (wait := self._time_for(waiter.cost)) > SLACK:
                 return wait
+            self._found, self._found_until = self.permits, now + _JITTER
             self.permits -= waiter.cost
             self.leave(waiter)
             return 0.0
@@ -109,8 +112,14 @@ class _Bucket:
 
     def _refill(self, now: float) -> None:
         permits = self.permits + max(now - self._filled_at, 0) / self._seconds_each
-        overflow = (permits - self._burst) * self._seconds_each
-        self.permits = self._burst if overflow > (_JITTER if self.queue else 0) else permits
+        if permits <= self._burst:
+            self.permits = permits
+        elif self.queue:
+            has_stalled = (permits - self._burst) * self._seconds_each > _JITTER
+            self.permits = self._burst if has_stalled else permits
+        else:
+            found = self._found if now < self._found_until else 0.0
+            self.permits = min(permits, max(found, self._burst))
         self._filled_at = now
 
 

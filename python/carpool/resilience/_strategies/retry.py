@@ -47,7 +47,7 @@ class Retry:
             too late is not made, unless the last result has been discarded by then.
         delay_for: Gets the `Outcome`, and returns the least wait: a duration, or the text of a
             `Retry-After` header. Without it, or if it gives None or something unreadable, the
-            `retry_after` attribute of the error or result is used, if there is one.
+            error's `retry_after` attribute is used, or the result's `carpool_retry_after`.
         max_retry_after: Retrying ends if that least wait is longer than this.
         on: The errors to retry: exception types, or a predicate. By default, every `Exception`
             but `CircuitOpenError`.
@@ -148,10 +148,12 @@ class Retry:
     def _asked_delay(self, outcome: Outcome[Any]) -> float:
         asked = None if self._delay_for is None else _read_hint(self._delay_for(outcome))
         if asked is None:
-            subject = outcome.error if isinstance(outcome, Failure) else outcome.value
-            # Any library's object may have an attribute of this name, which may do anything.
+            # Any library's error may have an attribute of this name, which may do anything.
             with contextlib.suppress(Exception):
-                asked = _read_hint(getattr(subject, "retry_after", None))
+                if isinstance(outcome, Failure):
+                    asked = _read_hint(getattr(outcome.error, "retry_after", None))
+                else:
+                    asked = _read_hint(getattr(outcome.value, "carpool_retry_after", None))
         return asked or 0.0
 
 
