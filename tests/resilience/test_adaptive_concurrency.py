@@ -5,7 +5,10 @@ from tests.resilience.helpers import Slow
 from tests.resilience.simulation import Phase, simulate
 
 
-@pytest.mark.parametrize(("capacity", "spread", "seed"), [(40, 0, 0), (40, 0.2, 1), (16, 0.2, 2)])
+@pytest.mark.parametrize(
+    ("capacity", "spread", "seed"),
+    [(40, 0, 0), (40, 0.2, 1), (16, 0.2, 2), (16, 0.5, 0)],
+)
 def test_it_follows_a_capacity_that_drops_to_a_quarter_and_returns(capacity, spread, seed):
     phases = [Phase(20, each, rate=capacity * 15) for each in (capacity, capacity // 4, capacity)]
     for phase in simulate(AdaptiveConcurrency(), phases, spread=spread, seed=seed):
@@ -72,3 +75,10 @@ async def test_calls_beyond_the_limit_queue_or_are_rejected(arig):
     tasks = [await arig.start(pipeline, script) for _ in range(4)]
     await arig.clock.advance(2)
     assert (script.times, type(tasks[3].exception())) == ([0, 0, 1], ConcurrencyRejectedError)
+
+
+def test_very_uneven_latencies_cost_some_goodput_but_leave_no_queue():
+    phases = [Phase(20, each, rate=600) for each in (40, 10, 40)]
+    for phase in simulate(AdaptiveConcurrency(), phases, spread=0.8):
+        assert phase.goodput >= 0.85
+        assert phase.slowdown < 2

@@ -8,6 +8,7 @@ from carpool import AbortedError, Signal
 from carpool.resilience import (
     ConcurrencyLimit,
     ConcurrencyRejectedError,
+    Pipeline,
     RateLimit,
     RateLimitRejectedError,
     Retry,

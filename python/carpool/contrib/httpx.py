@@ -53,7 +53,7 @@ class Transport(httpx.BaseTransport):
     its method is idempotent or it has an `Idempotency-Key` header, and its body is in memory.
 
     Args:
-        pipeline: Its strategies see one argument, the `httpx.Request`.
+        pipeline: Its strategies see one argument, the `httpx.Request`. A `Cache` in it never hits.
         transport: What sends the requests; by default a new `httpx.HTTPTransport`. Give `verify`,
             `limits` and `proxy` to this, since a client with a transport does not apply its own.
     """

@@ -17,7 +17,11 @@ from carpool.resilience._strategy import SLACK, Call, Event, StrategyContext
 _TOLERANCE = 1.4
 # A round ends once its mean latency is known to within this share, or it has this many calls.
 _PRECISION, _MOST_CALLS = 0.06, 400
+# This is near enough while the limit is too low for the service, when waiting costs goodput.
+_ROUGH = 0.14
 _FEWEST_CALLS = 8
+# A round that is surely this many times slower than the baseline ends at once.
+_SLOW = 1.7
 # Overload errors up to this share are noise. After more, growth is slow for some rounds.
 _NOISE, _WARY_ROUNDS = 0.05, 10
 # A limit that is in use is halved for one round in this many, to measure the baseline again.
@@ -28,7 +32,7 @@ _SMALL = 10
 
 @dataclass(slots=True)
 class _Round:
-    """The calls that started under one value of the limit, as far as they have ended."""
+    """The calls that have ended under one value of the limit."""
 
     peak: int = 0  # the most that ran at once
     overloads: int = 0
@@ -45,18 +49,10 @@ class _Round:
     def overload_share(self) -> float:
         return self.overloads / (self.overloads + self.timed)
 
-    def is_complete(self, baseline: float) -> bool:
-        calls = self.timed + self.overloads
-        if calls < _FEWEST_CALLS:
-            return False
-        if self.overloads > 2 and self.overload_share > 2 * _NOISE:
-            return True
-        latency = self.latency
-        error = math.sqrt(max(self.squares / self.timed - latency**2, 0) / self.timed)
-        # The quick calls end first, so a part of a round can show slowness, but not health.
-        if latency - 2 * error > 2 * baseline:
-            return True
-        return calls >= self.peak and (calls >= _MOST_CALLS or error <= _PRECISION * latency)
+    @property
+    def spread(self) -> float:
+        """The variance of the latencies, over the square of their mean."""
+        return max(self.squares / self.timed / self.latency**2 - 1, 0)
 
 
 class _Controller:
@@ -65,11 +61,34 @@ class _Controller:
     def __init__(self, initial: int, lowest: int, highest: int) -> None:
         self.limit = initial
         self.baseline = math.inf
+        self._baseline_calls = 0  # how many calls it stands for
+        self._spread = 1.0  # of recent rounds; until there are any, it is taken to be wide
         self._lowest, self._highest = lowest, highest
         self._wary_rounds = self._futile_cuts = 0
         self._rounds_to_dip = 2  # the first rounds may have been overloaded already
         self._before_dip: int | None = None
         self._cut_at: float | None = None  # the latency of the last round, if that was too slow
+
+    def is_complete(self, current: _Round) -> bool:
+        calls = current.timed + current.overloads
+        if calls < _FEWEST_CALLS:
+            return False
+        if current.overloads > 2 and current.overload_share > 2 * _NOISE:
+            return True
+        slowdown, error = current.latency / self.baseline, self._error(current)
+        # The quick calls end first, so a part of a round can show slowness, but not health.
+        if slowdown * (1 - 2 * error) > _SLOW:
+            return True
+        is_low = self._before_dip is not None or slowdown * (1 + error) < 1.2
+        # A small limit moves in big steps, and its calls come slowly.
+        precision = _ROUGH if is_low else min(max(_PRECISION, 1.5 / self.limit), _ROUGH)
+        is_known = calls >= _MOST_CALLS or error <= precision
+        # Uneven calls take several turnovers to settle after a change of the limit.
+        return is_known and calls >= current.peak * (1 + 3 * min(self._spread, 1))
+
+    def _error(self, current: _Round) -> float:
+        """The standard error of its latency, as a share. A few calls may miss the slow ones."""
+        return math.sqrt(max(current.spread, self._spread) / current.timed)
 
     def finish(self, ended: _Round) -> None:
         cut_at, self._cut_at = self._cut_at, None
@@ -77,55 +96,73 @@ class _Controller:
         if ended.overload_share > _NOISE:
             self._wary_rounds = _WARY_ROUNDS
             self._set(max(min(ended.overloaded_at, self.limit) - 1, self.limit * 0.7))
-        elif before_dip is not None:
-            self._end_dip(ended.latency, before_dip)
+            return
+        weight = ended.timed / (ended.timed + min(self._baseline_calls, 100))
+        if before_dip is not None:
+            self._end_dip(ended, before_dip)
         elif ended.peak * 2 < self.limit:
-            self._idle(ended.latency)
+            self._idle(ended)
         else:
-            self._steer(ended.latency, cut_at)
+            self._steer(ended, cut_at)
+        self._spread += (ended.spread - self._spread) * weight
 
-    def _idle(self, latency: float) -> None:
+    def _idle(self, ended: _Round) -> None:
         """The limit holds no call back, so it has no reason to grow."""
-        if latency > self.baseline * _TOLERANCE and self.limit > _SMALL:
+        if ended.latency > self.baseline * _TOLERANCE and self.limit > _SMALL:
             self._set(max(self.limit / 2, _SMALL))
-        elif latency < self.baseline or self.limit <= _SMALL:
-            self.baseline = latency
+        elif ended.latency < self.baseline or self.limit <= _SMALL:
+            self._learn(ended)
 
-    def _steer(self, latency: float, cut_at: float | None) -> None:
-        # If cuts do not bring latency down, the service has become slower, not fuller.
+    def _steer(self, ended: _Round, cut_at: float | None) -> None:
+        latency, error = ended.latency, self._error(ended)
+        # If cuts do not bring latency down, the service may have become slower, not fuller.
         was_futile = cut_at is not None and latency > 0.9 * cut_at
         self._futile_cuts = self._futile_cuts + 1 if was_futile else 0
-        if self._futile_cuts >= 2 or self.limit == self._lowest or self.baseline == math.inf:
-            self.baseline = latency
-            self._rounds_to_dip = min(self._rounds_to_dip, 5)
-        elif latency < self.baseline:
-            if latency < 0.8 * self.baseline:
-                self._rounds_to_dip = min(self._rounds_to_dip, 2)
-            self.baseline = (self.baseline + latency) / 2
-        factor = _TOLERANCE * self.baseline / latency
+        if self._futile_cuts >= 2 and self.limit > self._lowest:
+            self._futile_cuts = 0
+            self._learn(ended)
+            self._dip()
+            return
+        has_no_queue = self.limit == self._lowest or latency * (1 - error) < self.baseline
+        if has_no_queue and not self._learn(ended):
+            self._rounds_to_dip = min(self._rounds_to_dip, 2)
+        factor = _TOLERANCE * self.baseline / latency * (1 + error)  # in doubt, keep it busy
         self._rounds_to_dip -= 1
         self._wary_rounds -= 1
         if factor < 0.85:
             self._cut_at = latency
             self._set(self.limit * max(factor, 0.25))
-        elif self._rounds_to_dip <= 0 and factor < 1.25:
-            self._before_dip = self.limit
-            self._set(self.limit / 2)
+        elif self._rounds_to_dip <= 0 and factor < 1.15:
+            self._dip()
         elif factor > 1.25:
             most = 1.03 if self._wary_rounds >= 0 else _TOLERANCE
             self._set(max(self.limit * min(factor, most), self.limit + 1))
         else:
             self._set(self.limit * factor + 0.5)
 
-    def _end_dip(self, latency: float, limit: int) -> None:
-        if latency < 0.8 * self.baseline:
-            # The old baseline had a queue in it, and this one may have too.
-            self._before_dip = self.limit
-            self._set(self.limit / 2)
-        else:
+    def _dip(self) -> None:
+        self._before_dip = self.limit
+        self._set(self.limit / 2)
+
+    def _end_dip(self, ended: _Round, limit: int) -> None:
+        if self._learn(ended) or self.limit == self._lowest:
             self._set(limit)
-        self.baseline = latency
+        else:
+            self._dip()  # a new baseline may have a queue in it, until half the load confirms it
         self._rounds_to_dip = _ROUNDS_BETWEEN_DIPS
+
+    def _learn(self, ended: _Round) -> bool:
+        """Take a round as one with no queue. If it agrees with the baseline (True), that is
+        refined; otherwise it is replaced.
+        """
+        latency, known = ended.latency, self._baseline_calls
+        agrees = abs(math.log(self.baseline / latency)) < 0.2 + 2 * self._error(ended)
+        if agrees:
+            self.baseline += (latency - self.baseline) * ended.timed / (ended.timed + known)
+        else:
+            self.baseline, known = latency, 0
+        self._baseline_calls = min(known + ended.timed, 8 * ended.timed)
+        return agrees
 
     def _set(self, limit: float) -> None:
         self.limit = min(max(int(limit), self._lowest), self._highest)
@@ -141,19 +178,23 @@ class _Limiter:
     def record(self, began_in: _Round, running: int, latency: float | None) -> int | None:
         """Count a call that took `latency`, or met overload (None). Returns any new limit."""
         with self._lock:
-            if began_in is not self.round:
+            current = self.round
+            # Where latencies are so uneven that a call outlasts newer ones, leaving it out would
+            # leave out the slow calls. So it counts, unless it met a much higher load.
+            is_comparable = current.timed and running <= 1.5 * self.places.limit
+            if began_in is not current and (latency is None or not is_comparable):
                 return None
             if latency is None:
-                began_in.overloads += 1
-                began_in.overloaded_at = min(began_in.overloaded_at, running)
+                current.overloads += 1
+                current.overloaded_at = min(current.overloaded_at, running)
             else:
-                began_in.timed += 1
-                began_in.total += latency
-                began_in.squares += latency * latency
-            if not began_in.is_complete(self.controller.baseline):
+                current.timed += 1
+                current.total += latency
+                current.squares += latency * latency
+            if not self.controller.is_complete(current):
                 return None
             self.round = _Round()
-            self.controller.finish(began_in)
+            self.controller.finish(current)
             before, self.places.limit = self.places.limit, self.controller.limit
             return None if before == self.places.limit else self.places.limit
 
@@ -163,7 +204,8 @@ class AdaptiveConcurrency(Stateful[_Limiter]):
 
     The limit grows while it is in use and calls stay quick, and falls when they slow down or meet
     overload. Now and then it is halved for a moment, to see how quick the service is without a
-    queue. Use one for calls of similar cost. It emits `"limit_change"` and `"rejection"`.
+    queue. The more the latencies differ, the more calls it takes to see a change, so give quick and
+    slow kinds of call a limit each. It emits `"limit_change"` and `"rejection"`.
 
     Args:
         initial: The limit to start from, brought within the next two.
