@@ -124,33 +124,25 @@ def _protect_async_def(
 ) -> Protected:
     """The same for the commonest case, a decorated `async def` with a deadline.
 
-    Calls of small functions are a third of the cost of the general form, so here a plain success
-    goes through none of them. The comments name the one that each part stands for.
+    Calls of small functions are a quarter of the cost of the general form, so this spells out those
+    that a plain success would go through. The comments name the one that each part stands for.
     """
     now, timers_of, expire = mode.clock.now, mode.clock.timers, limit.expire
 
     async def execute(*args: Any, **kwargs: Any) -> Any:
         root, start, tally = Frame(), now(), None
+        root.open(mode, (fn, args, kwargs))
         if watcher is not None:
             tally = watcher.last
             if start >= tally.calm_until and (tally := watcher.admit()) is None:
-                root.open(mode, (fn, args, kwargs))
                 return await run_whole(root)
-
-        # Frame.open, with the first attempt counted
-        root.mode, root.call = mode, (fn, args, kwargs)
-        root.number, root.calls, root.ended = 0, 1, False
-        root.root = root.reason = root.own_signal = root._obeyed = None  # noqa: SLF001
-        root.notes = root.on_commit = root.expiry = root.enclosing = None
-        root.deadline = deadline = start + limit.seconds
-        root.parent = ambient = attempt.get_ambient()
-        if ambient is not None:
-            root.nest_in(ambient)
+        root.number, root.calls = 0, 1
 
         # enter
         loop = get_running_loop()
         root.task = task = current_task(loop)
         root.cancelling = 0 if task is None else task.cancelling()
+        root.deadline = deadline = start + limit.seconds
         root.timers = timers = timers_of(loop)
         root.timer = timers.start_at(deadline, expire, root)
         entered = attempt.set_ambient(root)

@@ -82,9 +82,13 @@ class _Controller:
         is_low = self._before_dip is not None or slowdown * (1 + error) < 1.2
         # A small limit moves in big steps, and its calls come slowly.
         precision = _ROUGH if is_low else min(max(_PRECISION, 1.5 / self.limit), _ROUGH)
-        is_known = calls >= _MOST_CALLS or error <= precision
-        # Uneven calls take several turnovers to settle after a change of the limit.
-        return is_known and calls >= current.peak * (1 + 3 * min(self._spread, 1))
+        # Uneven calls take several turnovers to settle after a change of the limit. And a round
+        # far quicker than the baseline may only be one whose slow calls have yet to end.
+        turnovers = 1 + 3 * min(self._spread, 1)
+        if slowdown < 0.75 and self._before_dip is None:
+            turnovers *= 2
+        is_known = error <= precision and calls >= current.peak * turnovers
+        return is_known or calls >= max(_MOST_CALLS, current.peak * 2)
 
     def _error(self, current: _Round) -> float:
         """The standard error of its latency, as a share. A few calls may miss the slow ones."""
