@@ -8,7 +8,7 @@ from carpool.migrations import Migrations, SetupError
 from carpool.migrations.stores._protocol import Mode, Selection
 from carpool.migrations.stores._registry import Address
 from carpool.migrations.stores._sqlite import table
-from tests.migrations.helpers import failure, increment
+from tests.migrations.helpers import counting, failure, increment, stop_after
 
 
 @pytest.mark.parametrize("kind", ["define", "update"])
@@ -38,6 +38,21 @@ def test_many_patches_store_what_single_statements_would(sqlite, key):
     migrations.define("m", "items")(lambda ctx, row: rows[int(row["id"])] | {"id": row["id"]})
     migrations.run_sync(fixed_batch_size=300)
     assert repr(sqlite.rows("items")) == repr(sqlite.rows("expected"))
+
+
+@pytest.mark.parametrize(("old", "new"), [("int", "varchar(9)"), ("text", "int")])
+def test_a_key_that_is_rebuilt_with_another_type_stops_the_run(sqlite, old, new):
+    sqlite.sql(f"CREATE TABLE items (id {old} PRIMARY KEY, n int)")
+    sqlite.insert("items", [{"id": key, "n": 0} for key in range(1, 13)])
+    migrations = counting(sqlite.url)
+    migrations.run_sync(fixed_batch_size=2, **stop_after(1))
+    sqlite.sql(f"CREATE TABLE rebuilt (id {new} PRIMARY KEY, n int)")
+    sqlite.sql("INSERT INTO rebuilt SELECT * FROM items")
+    sqlite.sql("DROP TABLE items")
+    sqlite.sql("ALTER TABLE rebuilt RENAME TO items")
+    failure(migrations, match="'id' of table 'items' has changed its type")
+    assert sum(sqlite.column()) == 2
+    assert migrations.run_sync("m", reset=True)[0].processed == 12
 
 
 def test_a_full_disk_stops_the_run_and_blames_no_row(sqlite):

@@ -24,6 +24,15 @@ class _Listed(NamedTuple):
     is_partial: bool
 
 
+def _affinity(type_: str) -> str:
+    """What a column of this declared type turns values into: "text", "number" or nothing."""
+    if "INT" in type_:
+        return "number"
+    if any(word in type_ for word in ("CHAR", "CLOB", "TEXT")):
+        return "text"
+    return "" if type_ in ("", "ANY") or "BLOB" in type_ else "number"
+
+
 def table_names(connection: SqliteConnection) -> list[str]:
     sql = "SELECT name FROM sqlite_master WHERE type IN ('table', 'view')"
     return [name for (name,) in connection.run(sql)]
@@ -45,10 +54,16 @@ class Description:
         words = [token[0].upper() for token in DIALECT.tokens.finditer(create)]
         self.resolves_conflicts = ("ON", "CONFLICT") in itertools.pairwise(words)
 
-        info = self._pragma("name, [notnull], pk, hidden", "table_xinfo", name)
+        info = self._pragma("name, [notnull], pk, hidden, type", "table_xinfo", name)
         self.visible = [
-            Column(column, f"{self.sql}.{DIALECT.quote(column)}", bool(not_null), hidden > 1)
-            for column, not_null, _, hidden in info
+            Column(
+                column,
+                f"{self.sql}.{DIALECT.quote(column)}",
+                not_null=bool(not_null),
+                generated=hidden > 1,
+                kind=_affinity(type_.upper()),
+            )
+            for column, not_null, _, hidden, type_ in info
             if hidden != 1
         ]
         self.columns = {column.name: column for column in self.visible}
@@ -61,7 +76,7 @@ class Description:
         # Left to choose, SQLite may serve each window from an index that suits `where`.
         self.by_key = f"{self.sql} NOT INDEXED"
         if "view" not in types:
-            self._choose_key([column for column, _, in_key, _ in info if in_key])
+            self._choose_key([column for column, _, in_key, *_ in info if in_key])
         self.indexes = {index: self._index(index) for index in self._listed}
         self.unique: set[frozenset[str]] = {frozenset(self.key)} | {
             frozenset(each.column.name for each in index.order)

@@ -1,12 +1,13 @@
 """A SQLite table: its values, and the statements that touch many of its rows."""
 
 import itertools
+import re
 import sqlite3
 import uuid
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from carpool.migrations._model.errors import resolve
+from carpool.migrations._model.errors import SetupError, resolve
 from carpool.migrations._model.plan import Sorting
 from carpool.migrations.stores._protocol import Key
 from carpool.migrations.stores._sql.dialect import Params
@@ -22,6 +23,7 @@ from carpool.migrations.stores._sqlite.values import encode, encode_all
 _EVENTS = "UPDATE", "DELETE"
 _WORTH_COUNTING = 100_000
 _BLOCK_ROWS = 128
+_NUMBER = re.compile(r"-?[0-9]{1,15}(\.[0-9]{1,15})?")
 
 
 class SqliteTable(SqlTable):
@@ -58,6 +60,19 @@ class SqliteTable(SqlTable):
 
     def _encoded(self, lists: Any) -> list[Sequence[Any]]:
         return [encode_all(values, self.connection.json) for values in lists]
+
+    def from_json(self, column: Column, value: Any) -> Any:
+        # A value that the column cannot hold was read before the table was rebuilt with another
+        # type, under which the same rows are in another order.
+        if (column.kind == "text" and type(value) in (int, float)) or (
+            column.kind == "number" and type(value) is str and _NUMBER.fullmatch(value)
+        ):
+            raise SetupError(
+                f"column {column.name!r} of table {self.name!r} has changed its type since the "
+                "migration started, so its checkpoint does not apply. Reset it to start over "
+                "(reset=True, or --reset)."
+            )
+        return super().from_json(column, value)
 
     def literal(self, params: Params, column: Column, exact: Any) -> str:
         return DIALECT.bind(params, exact)
