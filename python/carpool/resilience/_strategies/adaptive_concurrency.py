@@ -160,7 +160,7 @@ class _Controller:
         refined; otherwise it is replaced.
         """
         latency, known = ended.latency, self._baseline_calls
-        agrees = abs(math.log(self.baseline / latency)) < 0.2 + 2 * self._error(ended)
+        agrees = abs(math.log(self.baseline / latency)) < 0.1 + 2 * self._error(ended)
         if agrees:
             self.baseline += (latency - self.baseline) * ended.timed / (ended.timed + known)
         else:
