@@ -104,20 +104,30 @@ def test_importing_carpool_loads_no_other_package():
 
 
 PUBLIC = {
-    "carpool": """AbortedError BatchResultError BatchSizeExhaustedError BatchSizer Batcher
+    "carpool": """AbortedError BatchInfo BatchResultError BatchSizeExhaustedError BatchSizer Batcher
         BatcherClosedError BatcherStats CarpoolError CircuitOpenError ConcurrencyRejectedError
-        ExecutionContext LimitExceededError MigrationFailedError MigrationIncompleteError
-        MissingResultError QueueFullError RateLimitRejectedError RejectedError Signal Simulation
-        ThreadBatcher TimeoutRejectedError batched current_context identity simulate""",
-    "carpool.resilience": """Call CircuitBreaker CircuitOpenError ConcurrencyLimit
-        ConcurrencyRejectedError Event Failure Fallback Hedging Outcome Pipeline PipelineBuilder
-        RateLimit RateLimitRejectedError RejectedError Retry Strategy StrategyContext Success
-        Timeout TimeoutRejectedError""",
-    "carpool.migrations": """Change DELETE JSON_NULL LimitExceededError Limits MigrationContext
-        MigrationFailedError MigrationIncompleteError Migrations Progress Range Status UNSET""",
-    "carpool.testing": "FakeClock",
+        Duration ExecutionContext LimitExceededError Load MigrationFailedError
+        MigrationIncompleteError MissingResultError QueueFullError QueueTimeoutError
+        RateLimitRejectedError RejectedError Signal Simulation ThreadBatcher TimeoutRejectedError
+        batched current_context identity observe_batches simulate to_seconds""",
+    "carpool.resilience": """AdaptiveConcurrency Cache Call CircuitBreaker CircuitOpenError
+        ConcurrencyLimit ConcurrencyRejectedError Event Failure Fallback FastPath Gate Hedging
+        NeedsLoopError NotRepeatableError Outcome PerKey Pipeline PipelineBuilder RateLimit
+        RateLimitRejectedError RejectedError Retry RetryBudget Strategy StrategyContext Success
+        Timeout TimeoutRejectedError observe_events""",
+    "carpool.migrations": """Change ConvexDeployment DELETE DatabaseUrl Definition JSON_NULL
+        LimitExceededError Limits MigrationContext MigrationFailedError MigrationIncompleteError
+        Migrations MissingExtraError MissingFileError Progress Range RefusedError SetupError
+        SkippedRow Status UNSET UnknownNameError UnreachableError defining_only observe_progress""",
+    "carpool.testing": "Chaos FakeClock inline",
+    "carpool.cli": "execute",
     "carpool.compat.aiodataloader": "DataLoader",
     "carpool.compat.strawberry": "AbstractCache DataLoader DefaultCache",
+    "carpool.contrib.alembic": "forget_backfill include_name require_backfill run_backfill",
+    "carpool.contrib.django": "Migrations RequireBackfill RunBackfill ThreadBatcher",
+    "carpool.contrib.httpx": "AsyncTransport Transport transient",
+    "carpool.contrib.otel": "instrument uninstrument",
+    "carpool.contrib.redis": "RateLimit",
 }
 
 

@@ -121,7 +121,8 @@ class Crew:
             self.active, self.last_batch_at = process, time.monotonic()
             return
         self.endings[event] += 1
-        if event in ("done", "partial"):
+        # After the mend, a runner that is stopped early still finds the state to be partial.
+        if event == "done" or (event == "partial" and not self._define.mended):
             self.ending = event
         elif event == "crashed" or (event == "failed" and not _FAIR_FAILURE.search(error or "")):
             self.complaints.append(error)
