@@ -126,11 +126,12 @@ class Cache(Stateful[_Shelf]):
 
     def _key_of(self, context: StrategyContext) -> Hashable:
         args, kwargs = context.args, context.kwargs
+        key: tuple[Any, ...]
         if self._key is None:
             named = tuple((name, kwargs[name], type(kwargs[name])) for name in sorted(kwargs))
-            key = context.fn, (args, tuple(map(type, args)), named)
+            key = context.fn, args, tuple(map(type, args)), named
         else:
-            key = context.fn, self._key(*args, **kwargs)  # type: ignore[assignment]
+            key = context.fn, self._key(*args, **kwargs)
         try:
             hash(key)
         except TypeError as error:
