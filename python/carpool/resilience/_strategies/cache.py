@@ -9,7 +9,7 @@ from collections.abc import Callable, Hashable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from types import TracebackType
-from typing import Any
+from typing import Any, cast
 
 from carpool._core.durations import Duration, to_seconds
 from carpool._core.options import plain_function, whole_number
@@ -126,7 +126,7 @@ class Cache(Stateful[_Shelf]):
 
     def _key_of(self, context: StrategyContext) -> Hashable:
         args, kwargs = context.args, context.kwargs
-        key: tuple[Any, ...]
+        key: Any
         if self._key is None:
             named = tuple((name, kwargs[name], type(kwargs[name])) for name in sorted(kwargs))
             key = context.fn, args, tuple(map(type, args)), named
@@ -139,7 +139,7 @@ class Cache(Stateful[_Shelf]):
                 f"Cache cannot look this call up ({error}). "
                 "Give it key=, a function from the call's arguments to something hashable."
             ) from None
-        return key
+        return cast("Hashable", key)
 
     async def _fetch(
         self, own: _Flight, shelf: _Shelf, call: Call, context: StrategyContext
