@@ -77,6 +77,19 @@ def test_a_pause_reaches_every_shard(server_db):
     assert server_db.column() == [1] * 40
 
 
+def test_a_resume_reaches_a_runner_whose_lease_had_lapsed(sqlite):
+    sqlite.items(4)
+    migrations = counting(sqlite.url)
+
+    def pause_and_resume_late(status):
+        migrations.pause_sync("m")
+        sqlite.sql("UPDATE carpool_migrations SET lease_expires = 0")
+        migrations.resume_sync("m")
+
+    migrations.run_sync(fixed_batch_size=2, on_batch=pause_and_resume_late, max_time="30s")
+    assert sqlite.column() == [1] * 4
+
+
 def test_progress_is_seen_from_elsewhere(db):
     db.items(30)
     seen = []

@@ -50,9 +50,12 @@ async def cancel(session: Session, name: str) -> None:
 
 async def set_paused(session: Session, name: str, paused: bool) -> None:
     stored = await session.load(name)
-    if stored.record is None or not stored.leased:
+    # Also if the lease has lapsed: a runner that was only held up renews it, and must be told.
+    if stored.record is None or not stored.record["token"]:
         return
     if stored.record["format_version"] == 1:
+        if not stored.leased:
+            return
         raise SetupError(
             f"{name} is being run by an older release of carpool, which cannot pause. "
             "Cancel it, and run it again with this release."
