@@ -1,6 +1,7 @@
 """A server that refuses, fails or falls silent."""
 
 import asyncio
+import contextlib
 import os
 import signal
 import socket
@@ -11,8 +12,10 @@ from carpool.migrations import Migrations, SetupError
 from carpool.migrations.stores._postgres import connection
 from carpool.migrations.stores._protocol import Mode, Selection, Verdict
 from carpool.migrations.stores._registry import Address
+from carpool.migrations.stores._sql import scan
 from tests.migrations.helpers import failure, increment
 from tests.servers import wait_until
+from tests.soak.proxy import Proxy
 
 
 def counting(url, **options):
@@ -42,6 +45,23 @@ def test_a_full_disk_stops_the_run_and_blames_no_row(postgres):
     migrations = counting(postgres.url, skip_on=Exception)
     error = failure(migrations, match="No space left on device", fixed_batch_size=3)
     assert (error.key, error.status.skipped, postgres.column()) == (None, 0, [1] * 3 + [0] * 6)
+
+
+def test_a_connection_lost_while_where_is_checked_is_no_fault_of_where(postgres, monkeypatch):
+    postgres.items(3)
+    with contextlib.closing(Proxy(postgres.server.port)) as proxy:
+        cuts, fragment = [proxy.cut], scan.fragment
+
+        def cut_once(*arguments):
+            if cuts:
+                cuts.pop()()
+            return fragment(*arguments)
+
+        monkeypatch.setattr(scan, "fragment", cut_once)
+        migrations = Migrations(postgres.server.url(postgres.database, port=proxy.port))
+        migrations.define("m", "items", where="id > 1")(increment)
+        migrations.run_sync()
+    assert not cuts and postgres.column() == [0, 1, 1]
 
 
 def test_a_server_that_is_too_old_is_refused(postgres, monkeypatch):

@@ -51,15 +51,20 @@ def _check(table: SqlTable, selection: Selection, walk: Walk) -> None:
     strictly, tokens = connection.dialect.strictly, connection.dialect.tokens
     given = {"where": selection.where, "verify": selection.verify}
     filters = [f"({strictly(fragment(v, name))})" for name, v in given.items() if v is not None]
+
+    def run(statement: str) -> None:
+        # Through `perform`, so that a lost connection is not taken for a fault of the SQL.
+        connection.perform(lambda: connection.run(statement, params).fetchall())
+
     try:
         none = Rows(walk.source, [*walk.conditions(params), *filters, "1 = 0"], params)
-        connection.run(sql := none.select("1"), params).fetchall()
+        run(sql := none.select("1"))
         if selection.set is not None:
             assigned = assigned_columns(assignments := fragment(selection.set, "set"), tokens)
             for name in *table.key, *(column.name for column in table.identity):
                 if name.casefold() in assigned:
                     raise SetupError(f"set changes {name!r}, and the primary key must not change")
-            connection.run(sql := table.try_update(none, strictly(assignments)), params).fetchall()
+            run(sql := table.try_update(none, strictly(assignments)))
     except (connection.driver_error, TypeError, OverflowError) as error:
         if connection.verdict(error) is not Verdict.FATAL:
             raise
