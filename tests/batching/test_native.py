@@ -148,6 +148,30 @@ async def test_cycles_through_every_reference_are_collected():
     assert reference() is None
 
 
+@pytest.mark.parametrize("count", [10, 5_000])
+async def test_a_load_inherits_nothing_from_a_freed_one(count):
+    """Their memory is reused, up to a limit that the larger count is over."""
+    loop, errors = asyncio.get_running_loop(), []
+    loop.set_exception_handler(lambda _, details: errors.append(str(details["exception"])))
+    batcher = make(list, max_size=count)
+    for wave in "first", "second":
+        for load in [batcher.load(number) for number in range(count)]:
+            load.cancel()
+        loads = [batcher.load(number) for number in range(count)]
+        for load in loads:
+            assert not (load.done() or weakref.getweakrefcount(load) or gc.is_finalized(load))
+            # A cycle, which only the collector can free, and must log first.
+            error = LookupError(wave)
+            error.load = load
+            load.set_exception(error)
+        references = list(map(weakref.ref, loads))
+        del load, loads, error
+        await turns()
+        gc.collect()
+        assert not any(reference() for reference in references)
+    assert errors == ["first"] * count + ["second"] * count
+
+
 async def test_an_idle_batcher_keeps_no_items_results_or_partitions():
     class Thing:
         pass

@@ -28,5 +28,6 @@ mod _native {
     #[pymodule_init]
     fn init(py: pyo3::Python<'_>) {
         crate::cpython::slots::install::<Load>(py);
+        crate::cpython::free_list::install::<Load>(py);
     }
 }

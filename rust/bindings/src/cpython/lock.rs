@@ -28,7 +28,7 @@ unsafe impl<T: Send> Sync for Lock<T> {}
 
 impl<T> Lock<T> {
     #[inline(always)]
-    pub fn new(value: T) -> Self {
+    pub const fn new(value: T) -> Self {
         Self(Inner::new(value))
     }
 

@@ -3,6 +3,7 @@
 
 pub mod asyncio;
 pub mod context;
+pub mod free_list;
 pub mod lock;
 pub mod slots;
 pub mod trash;

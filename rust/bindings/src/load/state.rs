@@ -12,6 +12,7 @@ use pyo3::types::{PyList, PyTuple};
 use pyo3::{PyTraverseError, PyVisit};
 use smallvec::SmallVec;
 
+use crate::cpython::free_list::{FreeList, Recycled};
 use crate::cpython::lock::{Guard, Lock};
 use crate::load::outcome::Outcome;
 use crate::load::ties::Tie;
@@ -29,6 +30,13 @@ pub struct Load {
     pub blocking: AtomicBool,
     gave_up: AtomicBool,
     pub state: Lock<State>,
+}
+
+impl Recycled for Load {
+    fn free_list() -> &'static FreeList {
+        static LIST: FreeList = FreeList::new();
+        &LIST
+    }
 }
 
 /// A load, and which of its items this is.
