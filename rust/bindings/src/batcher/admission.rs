@@ -1,6 +1,6 @@
 //! From the caller to a slot, with no Python bytecode on the way.
 
-use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::Ordering::SeqCst;
 
 use carpool_core::list::Index;
 use carpool_core::queue::Added;
@@ -219,16 +219,21 @@ enum Refusal {
 /// A load that ends before it queues.
 #[cold]
 fn refuse<'py>(lane: &Bound<'py, Lane>, count: usize, why: Refusal) -> PyResult<Bound<'py, Load>> {
-    let counters = lane.get().counters();
-    let (failure, counter) = match why {
-        Refusal::Aborted(reason) => (reason, &counters.cancelled),
-        Refusal::Invalid(failure) => (failure, &counters.failed),
+    let aborted = matches!(why, Refusal::Aborted(_));
+    let failure = match why {
+        Refusal::Aborted(failure) | Refusal::Invalid(failure) => failure,
         Refusal::Full => {
             let error = lane.call_method1(intern!(lane.py(), "_refusal"), (count,))?;
-            (lane.get().failure(error.cast()?)?, &counters.failed)
+            lane.get().failure(error.cast()?)?
         }
     };
-    counters.loads.fetch_add(count, Relaxed);
-    counter.fetch_add(count, Relaxed);
+    let mut counters = lane.get().counters();
+    counters.loads += count;
+    if aborted {
+        counters.cancelled += count;
+    } else {
+        counters.failed += count;
+    }
+    drop(counters);
     create(lane, State::ended(Outcome::Failed(failure)))
 }

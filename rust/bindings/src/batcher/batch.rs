@@ -48,6 +48,7 @@ impl Batch {
         waiters: Vec<(usize, Waiter)>,
     ) -> Self {
         let serial = lane.get().serial.fetch_add(1, Relaxed);
+        lane.get().options.get().note_batch(items.len());
         for same in waiters.chunk_by(|(_, one), (_, other)| one.load.is(&other.load)) {
             let carriers = &mut same[0].1.load.get().state.locked().whereabouts.carriers;
             if carriers.last() != Some(&serial) {
@@ -181,9 +182,9 @@ impl Batch {
         self.unload(Load::gave_up);
         let mut cargo = self.cargo.locked();
         if !std::mem::replace(&mut cargo.sent, true) && !self.resent && !cargo.items.is_empty() {
-            let counters = self.lane.get().counters();
-            counters.batches.fetch_add(1, Relaxed);
-            counters.items.fetch_add(cargo.items.len(), Relaxed);
+            let mut counters = self.lane.get().counters();
+            counters.batches += 1;
+            counters.items += cargo.items.len();
         }
         drop(cargo);
         self.items(py)

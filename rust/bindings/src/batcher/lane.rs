@@ -1,7 +1,7 @@
 //! A lane: one batcher's waiting batches on one loop, or for all of its threads.
 //! `lane_methods.rs` is its face to Python.
 //!
-//! Where locks nest, the order is: a running batch's `Waits`, a load, a lane's queue.
+//! Where locks nest, the order is: a running batch's `Waits`, a load, a lane's queue, a count.
 
 use std::sync::atomic::{AtomicU32, AtomicUsize, Ordering::Relaxed};
 
@@ -32,7 +32,7 @@ pub struct Lane {
     pub options: Py<Options>,
     pub timers: Py<Timers>,
     pub size: AtomicUsize,
-    pub pending: AtomicUsize,
+    pub pending: Lock<usize>,
     /// The serial number of the next batch to leave.
     pub serial: AtomicU32,
     pub queue: Lock<Waiting>,
@@ -41,12 +41,12 @@ pub struct Lane {
 impl Lane {
     #[inline]
     pub fn settings(&self) -> &Settings {
-        &self.options.get().0
+        &self.options.get().settings
     }
 
     #[inline]
-    pub fn counters(&self) -> &Counters {
-        &self.batcher.get().counters
+    pub fn counters(&self) -> Guard<'_, Counters> {
+        self.batcher.get().counters.locked()
     }
 
     /// This lane, as what a load waits for.
@@ -76,12 +76,12 @@ impl Lane {
     #[inline]
     pub fn reserve(&self, count: usize) -> bool {
         let most = self.settings().max_pending.unwrap_or(usize::MAX);
-        let add = |pending: usize| pending.checked_add(count).filter(|&sum| sum <= most);
-        let reserved = self.pending.fetch_update(Relaxed, Relaxed, add).is_ok();
-        if reserved {
-            self.counters().loads.fetch_add(count, Relaxed);
-        }
-        reserved
+        let mut pending = self.pending.locked();
+        let Some(sum) = pending.checked_add(count).filter(|&sum| sum <= most) else { return false };
+        *pending = sum;
+        drop(pending);
+        self.counters().loads += count;
+        true
     }
 
     pub fn make_room(&self, count: usize) {
@@ -107,8 +107,8 @@ impl Lane {
                 answered += usize::from(wanted);
                 failed += usize::from(wanted && is_error);
             }
-            self.pending.fetch_sub(answered, Relaxed);
-            self.counters().failed.fetch_add(failed, Relaxed);
+            *self.pending.locked() -= answered;
+            self.counters().failed += failed;
             result
         })
     }
@@ -124,8 +124,8 @@ impl Lane {
     }
 
     pub fn count_given_up(&self, count: usize) {
-        self.pending.fetch_sub(count, Relaxed);
-        self.counters().cancelled.fetch_add(count, Relaxed);
+        *self.pending.locked() -= count;
+        self.counters().cancelled += count;
     }
 
     #[inline]
@@ -188,7 +188,7 @@ impl Lane {
                     Ok(None) => {}
                     Ok(Some(slot)) => {
                         let ticket = queue.join(slot, waiter);
-                        self.counters().deduplicated.fetch_add(1, Relaxed);
+                        self.counters().deduplicated += 1;
                         return Ok(Added { ticket, opened: None, made_due: false });
                     }
                     Err(undecided) => {

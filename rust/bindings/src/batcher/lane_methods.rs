@@ -30,9 +30,11 @@ impl Lane {
         timers: Py<Timers>,
         _args: &Bound<'_, PyAny>,
     ) -> Self {
-        let size = AtomicUsize::new(options.get().0.max_size.max(1));
+        let size = AtomicUsize::new(options.get().settings.max_size.max(1));
         let (pending, serial, queue) = Default::default();
-        Self { batcher, event_loop, options, timers, size, pending, serial, queue }
+        let lane = Self { batcher, event_loop, options, timers, size, pending, serial, queue };
+        lane.make_room(lane.options.get().expected_items());
+        lane
     }
 
     /// `BatcherCore.load`, for threaded code, which has no loop to find its lane by.
@@ -59,7 +61,7 @@ impl Lane {
     /// The loads that are still unanswered, waiting or running.
     #[getter]
     fn pending(&self) -> usize {
-        self.pending.load(Relaxed)
+        *self.pending.locked()
     }
 
     /// Whether any item has not left yet.

@@ -137,10 +137,9 @@ impl BatcherCore {
 
     /// Loads, batches, items, deduplicated, cancelled and failed.
     fn _counts(&self) -> (usize, usize, usize, usize, usize, usize) {
-        let Counters { loads, batches, items, deduplicated, cancelled, failed } = &self.counters;
-        [loads, batches, items, deduplicated, cancelled, failed]
-            .map(|count| count.load(Relaxed))
-            .into()
+        let Counters { loads, batches, items, deduplicated, cancelled, failed } =
+            *self.counters.locked();
+        (loads, batches, items, deduplicated, cancelled, failed)
     }
 
     fn __traverse__(&self, visit: PyVisit<'_>) -> Result<(), PyTraverseError> {

@@ -1,5 +1,7 @@
 //! A batcher's options, and what they make of an item before it is queued.
 
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
@@ -40,18 +42,36 @@ pub struct Settings {
 }
 
 #[pyclass(frozen, module = "carpool._native")]
-pub struct Options(pub Settings);
+pub struct Options {
+    pub settings: Settings,
+    last_batch: AtomicUsize,
+}
+
+/// An idle lane is freed, so most batches start in a new one. Told what to expect, it need not
+/// grow its queue step by step. Drop-in loaders of one name share their options, and so this.
+impl Options {
+    /// One huge batch must not make the next lane costly.
+    const MOST_EXPECTED: usize = 4096;
+
+    pub fn note_batch(&self, items: usize) {
+        self.last_batch.store(items.min(Self::MOST_EXPECTED), Relaxed);
+    }
+
+    pub fn expected_items(&self) -> usize {
+        self.last_batch.load(Relaxed)
+    }
+}
 
 #[pymethods]
 impl Options {
     #[new]
     #[pyo3(signature = (settings, /))]
     fn new(settings: Settings) -> Self {
-        Self(settings)
+        Self { settings, last_batch: AtomicUsize::new(0) }
     }
 
     fn __traverse__(&self, visit: PyVisit<'_>) -> Result<(), PyTraverseError> {
-        let Settings { key, weight, partition, .. } = &self.0;
+        let Settings { key, weight, partition, .. } = &self.settings;
         [key, weight, partition].into_iter().try_for_each(|each| visit.call(each))
     }
 }

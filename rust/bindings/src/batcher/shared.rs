@@ -1,6 +1,6 @@
 //! What all of a batcher's lanes share. `methods.rs` is its face to Python.
 
-use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::sync::atomic::AtomicBool;
 
 use pyo3::prelude::*;
 use pyo3::types::PyWeakrefReference;
@@ -9,12 +9,12 @@ use crate::cpython::lock::Lock;
 
 #[derive(Default)]
 pub struct Counters {
-    pub loads: AtomicUsize,
-    pub batches: AtomicUsize,
-    pub items: AtomicUsize,
-    pub deduplicated: AtomicUsize,
-    pub cancelled: AtomicUsize,
-    pub failed: AtomicUsize,
+    pub loads: usize,
+    pub batches: usize,
+    pub items: usize,
+    pub deduplicated: usize,
+    pub cancelled: usize,
+    pub failed: usize,
 }
 
 /// The subclass makes the `_lane_for(loop)` that has none, and once it is closed raises from
@@ -22,7 +22,7 @@ pub struct Counters {
 #[pyclass(frozen, subclass, generic, module = "carpool._native")]
 #[derive(Default)]
 pub struct BatcherCore {
-    pub counters: Counters,
+    pub counters: Lock<Counters>,
     pub closed: AtomicBool,
     /// Each lane after the address of its loop, or its own if it has none. Held weakly: a lane
     /// lives on its loop's timers and tasks, so it goes when it is idle or its loop goes.
