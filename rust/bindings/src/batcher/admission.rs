@@ -31,7 +31,8 @@ pub fn one<'py>(
         Ok(entry) => entry,
         Err(error) => return refuse(lane, 1, Refusal::Invalid(own_error(lane, error)?)),
     };
-    let load = create(lane, State::one(Lane::source(lane)))?;
+    let (event_loop, since) = loop_and_time(lane)?;
+    let load = Load::single(lane.py(), event_loop, since, Lane::source(lane))?;
     enqueue(lane, load, 1, caller, |load| {
         let Some(added) = place(lane, load, 0, Ok(entry))? else { return Ok(()) };
         keep_tickets(lane, load, &[added.ticket])?;
@@ -77,12 +78,18 @@ pub fn many<'py>(
     enqueue(lane, load, count, caller, |load| place_all(lane, load, entries))
 }
 
-#[inline(always)]
 fn create<'py>(lane: &Bound<'py, Lane>, state: State) -> PyResult<Bound<'py, Load>> {
+    let (event_loop, since) = loop_and_time(lane)?;
+    Load::create(lane.py(), event_loop, since, state)
+}
+
+/// A new load's loop, and the time if anything needs to know it.
+#[inline(always)]
+fn loop_and_time(lane: &Bound<'_, Lane>) -> PyResult<(Option<Py<PyAny>>, Option<u64>)> {
     let (py, this) = (lane.py(), lane.get());
     let timed = this.settings().max_queue_time.is_some() || is_observed();
     let since = timed.then(|| this.timers.get().now_ns(py)).transpose()?;
-    Load::create(py, this.event_loop.as_ref().map(|each| each.clone_ref(py)), since, state)
+    Ok((this.event_loop.as_ref().map(|each| each.clone_ref(py)), since))
 }
 
 /// A caller who gets an exception, such as `KeyboardInterrupt`, has no load: so that is given up.

@@ -48,7 +48,7 @@ pub fn observe(observed: bool) {
     OBSERVED.store(observed, Relaxed);
 }
 
-#[inline]
+#[inline(always)]
 pub fn is_observed() -> bool {
     OBSERVED.load(Relaxed)
 }
@@ -101,7 +101,7 @@ impl<'py> Caller<'py> {
         })
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn aborted(&self) -> PyResult<Option<Failure>> {
         let Some(signal) = &self.signal else { return Ok(None) };
         let py = signal.py();
@@ -120,7 +120,7 @@ impl<'py> Caller<'py> {
 
     /// Notes who waits for `queued`, through `load`. This comes before the item is admitted,
     /// since another thread may start its batch at once and ask.
-    #[inline]
+    #[inline(always)]
     pub fn announce(&self, load: &Bound<'py, Load>, queued: &Bound<'py, Load>) -> PyResult<()> {
         if let Some(context) = &self.context {
             Load::tie(load, Tie::Context(context.clone().unbind()))?;
@@ -132,7 +132,7 @@ impl<'py> Caller<'py> {
     }
 
     /// Has the signal give `load` up.
-    #[inline]
+    #[inline(always)]
     pub fn obey(&self, load: &Bound<'py, Load>) -> PyResult<()> {
         let Some(signal) = &self.signal else { return Ok(()) };
         let py = load.py();

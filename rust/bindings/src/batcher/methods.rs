@@ -14,7 +14,7 @@ use crate::batcher::{admission, cache};
 use crate::cpython::asyncio::running_loop;
 use crate::load::state::Load;
 
-#[inline]
+#[inline(always)]
 fn lane_for<'py>(
     batcher: &Bound<'py, BatcherCore>,
     event_loop: Option<&Bound<'py, PyAny>>,

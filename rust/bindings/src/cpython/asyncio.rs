@@ -10,7 +10,7 @@ use crate::cpython::context;
 
 /// The running loop, or `None`.
 #[pyfunction]
-#[inline]
+#[inline(always)]
 pub fn running_loop(py: Python<'_>) -> PyResult<Option<Bound<'_, PyAny>>> {
     static GET: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
     match GET.import(py, "asyncio", "get_running_loop")?.call0() {
@@ -20,7 +20,7 @@ pub fn running_loop(py: Python<'_>) -> PyResult<Option<Bound<'_, PyAny>>> {
 }
 
 /// Whether this is one of asyncio's own callbacks, such as `gather` gives to each of its futures.
-#[inline]
+#[inline(always)]
 pub fn is_own_callback(function: &Bound<'_, PyAny>) -> PyResult<bool> {
     static GLOBALS: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
     let globals = GLOBALS.import(function.py(), "asyncio.tasks", "__dict__")?.as_ptr();

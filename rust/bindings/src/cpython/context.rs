@@ -4,7 +4,7 @@ use pyo3::ffi;
 use pyo3::prelude::*;
 
 /// A context variable's value, unless it is unset or `None`.
-#[inline]
+#[inline(always)]
 pub fn get<'py>(variable: &Bound<'py, PyAny>) -> PyResult<Option<Bound<'py, PyAny>>> {
     let py = variable.py();
     let mut value = std::ptr::null_mut();
@@ -28,7 +28,7 @@ pub fn empty(py: Python<'_>) -> PyResult<Bound<'_, PyAny>> {
 }
 
 /// `context.run(function, argument)`.
-#[inline]
+#[inline(always)]
 pub fn run(
     context: &Bound<'_, PyAny>,
     function: &Bound<'_, PyAny>,

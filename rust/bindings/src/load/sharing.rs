@@ -8,7 +8,7 @@ use crate::load::state::{Ended, Load, Source, State, Waiter};
 
 /// A load on `event_loop` that ends as `leader` does. The last follower to give up cancels the
 /// leader. None if the leader is cancelled, or waits on another loop, which may never run again.
-#[inline]
+#[inline(always)]
 pub fn follow<'py>(
     leader: &Bound<'py, Load>,
     event_loop: Option<&Py<PyAny>>,
@@ -22,8 +22,8 @@ pub fn follow<'py>(
         None if !here => return Ok(None),
         _ => {}
     }
-    let state = State::one(Source::Leader(leader.clone().unbind()));
-    let follower = Load::create(py, event_loop.map(|each| each.clone_ref(py)), None, state)?;
+    let source = Source::Leader(leader.clone().unbind());
+    let follower = Load::single(py, event_loop.map(|each| each.clone_ref(py)), None, source)?;
     lead(leader.get(), &follower, 0)?;
     Ok(Some(follower))
 }
@@ -46,7 +46,7 @@ pub fn gather<'py>(futures: &Bound<'py, PyTuple>) -> PyResult<Option<Bound<'py, 
 }
 
 /// Has the leader's outcome answer a new follower, at `position`.
-#[inline]
+#[inline(always)]
 fn lead(leader: &Load, follower: &Bound<'_, Load>, position: usize) -> PyResult<()> {
     let mut state = leader.state.locked();
     let Some(outcome) = &state.outcome else {

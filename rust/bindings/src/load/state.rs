@@ -100,11 +100,6 @@ pub struct Ended {
 }
 
 impl State {
-    #[inline]
-    pub fn one(source: Source) -> Self {
-        Self { source: Some(source), owed: 1, ..Self::default() }
-    }
-
     pub fn many(source: Source, count: usize, return_exceptions: bool) -> Self {
         let results = std::iter::repeat_with(|| None).take(count).collect();
         let many = Some(Box::new(Many { results, return_exceptions }));
@@ -145,6 +140,21 @@ impl Load {
     ) -> PyResult<Bound<'_, Self>> {
         let (blocking, gave_up) = Default::default();
         Bound::new(py, Self { event_loop, since, blocking, gave_up, state: Lock::new(state) })
+    }
+
+    /// A load that waits for one answer. Its state is large, so it is filled in where it will stay.
+    #[inline(always)]
+    pub fn single(
+        py: Python<'_>,
+        event_loop: Option<Py<PyAny>>,
+        since: Option<u64>,
+        source: Source,
+    ) -> PyResult<Bound<'_, Self>> {
+        let load = Self::create(py, event_loop, since, State::default())?;
+        let mut state = load.get().state.locked();
+        (state.source, state.owed) = (Some(source), 1);
+        drop(state);
+        Ok(load)
     }
 
     /// Whether it ended without waiting for its answers. This takes no lock.
@@ -262,7 +272,7 @@ impl Load {
     }
 
     /// The one place where a pending load gets its outcome.
-    #[inline]
+    #[inline(always)]
     fn end(
         slf: &Bound<'_, Self>,
         mut state: Guard<'_, State>,
