@@ -32,7 +32,7 @@ def freeze(round_, runner):
     try:
         time.sleep(1.1 * LEASE_SECONDS)
         crew.start()
-        crew.wait_for_batch(LEASE_SECONDS)
+        crew.wait_for_batch(2 * LEASE_SECONDS)
     finally:
         crew.send(runner, signal.SIGCONT)
     return True

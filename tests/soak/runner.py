@@ -22,6 +22,8 @@ from tests.soak import aim
 
 LEASE_SECONDS = 0.3
 _SHARDS = 3
+# So that some faults land between batches, where a frozen runner holds no lock against a rival.
+_PAUSE = "10ms"
 
 for _module in pkgutil.walk_packages(carpool.migrations.__path__, "carpool.migrations."):
     importlib.import_module(_module.name)
@@ -60,7 +62,7 @@ async def _run(define, url, pipe, options):
         pipe.send(("batch", None))
 
     (status,) = await define(url).run(
-        signal=stop, on_batch=on_batch, check=False, pause="3ms" if set_based else None, **options
+        signal=stop, on_batch=on_batch, check=False, pause=_PAUSE, **options
     )
     return status
 

@@ -9,6 +9,8 @@ from carpool.migrations._engine.session import transaction
 def token_check_off():
     lease.Lease.owns = lambda self, token: True
     ledger.fence = lambda lease, checkpoint: {}
+    # The history's key is the checkpoint's version, so it too would stop a stale runner.
+    ledger.add_attempts = lambda *_: asyncio.sleep(0)
 
 
 def checkpoint_after_commit():

@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 
-from tests.soak import sabotage
+from tests.soak import faults, sabotage
 from tests.soak.campaign import Tally, rounds
 from tests.soak.scenario import KINDS
 from tests.soak.stores import STORES
@@ -22,8 +22,13 @@ def test_each_row_is_changed_once_and_each_live_write_is_kept(name):
 
 
 @pytest.mark.parametrize("name", ["sqlite", "postgres"])
-@pytest.mark.parametrize("broken", [sabotage.token_check_off, sabotage.checkpoint_after_commit])
-def test_the_checker_catches_a_broken_runner(name, broken):
+@pytest.mark.parametrize(
+    ("broken", "fault"),
+    [(sabotage.token_check_off, "freeze"), (sabotage.checkpoint_after_commit, "kill -9")],
+)
+def test_the_checker_catches_a_broken_runner(name, broken, fault, monkeypatch):
+    # Mostly the fault that it cannot stand, so that a round or two is enough.
+    monkeypatch.setitem(faults.ON_EVERY_STORE, fault, (faults.ON_EVERY_STORE[fault][0], 300))
     with STORES[name]() as store:
         tallies = itertools.islice(rounds(store, 1, 60, broken, kinds=["rows"]), 100)
         findings = (finding for tally in tallies for finding in tally.findings)
