@@ -127,7 +127,7 @@ class Traits(NamedTuple):
     # policy, or a BEFORE trigger for each statement.
     joins_in_writes: bool
     has_foreign_rows: bool
-    is_narrow: bool  # it has no value in TOAST, so its rows are small
+    is_narrow: bool  # it has no value in TOAST, so its rows are small as stored
     is_large: bool  # no planner would read it all to find ten rows by their keys
 
 

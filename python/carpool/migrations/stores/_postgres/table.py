@@ -46,8 +46,8 @@ class PostgresTable(SqlTable):
             if isinstance(index, BTree) and index.is_unique
         }
         self.entangled = self._traits.shares_rows or self._traits.has_side_effects
-        narrow = self._traits.is_narrow
-        self.pager = Pager(first=_NARROW_PAGE_ROWS, most=_NARROW_PAGE_ROWS) if narrow else Pager()
+        # Even a narrow table's pages start small: a value may be compressed a hundredfold in place.
+        self.pager = Pager(most=_NARROW_PAGE_ROWS) if self._traits.is_narrow else Pager()
         self._writer = Writer(connection, described)
 
     def is_current(self) -> bool:
