@@ -5,8 +5,11 @@ use pyo3::prelude::*;
 use pyo3::types::PyString;
 use pyo3::{PyTraverseError, PyVisit, intern};
 
-/// An exception with the traceback it had when it became an answer.
-pub struct Failure {
+/// An exception with the traceback it had when it became an answer. It is boxed so that an
+/// [`Outcome`], which is usually a value, fits in two registers.
+pub struct Failure(Box<Details>);
+
+struct Details {
     error: Py<PyBaseException>,
     traceback: Py<PyAny>,
     /// The name to log it under if nobody reads it. `None` for one that its maker knows about.
@@ -24,15 +27,16 @@ impl Failure {
             error = wrapper.into_value(py).into_bound(py);
         }
         let traceback = error.getattr(intern!(py, "__traceback__"))?.unbind();
-        Ok(Self { error: error.unbind(), traceback, origin: None })
+        Ok(Self(Box::new(Details { error: error.unbind(), traceback, origin: None })))
     }
 
-    pub fn logged_as(self, origin: &Bound<'_, PyString>) -> Self {
-        Self { origin: Some(origin.clone().unbind()), ..self }
+    pub fn logged_as(mut self, origin: &Bound<'_, PyString>) -> Self {
+        self.0.origin = Some(origin.clone().unbind());
+        self
     }
 
     pub fn origin(&self) -> Option<&Py<PyString>> {
-        self.origin.as_ref()
+        self.0.origin.as_ref()
     }
 
     pub fn caught(py: Python<'_>, error: PyErr) -> PyResult<Self> {
@@ -40,22 +44,22 @@ impl Failure {
     }
 
     pub fn clone_ref(&self, py: Python<'_>) -> Self {
-        Self {
-            error: self.error.clone_ref(py),
-            traceback: self.traceback.clone_ref(py),
-            origin: self.origin.as_ref().map(|origin| origin.clone_ref(py)),
-        }
+        Self(Box::new(Details {
+            error: self.0.error.clone_ref(py),
+            traceback: self.0.traceback.clone_ref(py),
+            origin: self.0.origin.as_ref().map(|origin| origin.clone_ref(py)),
+        }))
     }
 
     pub fn error(&self) -> &Py<PyBaseException> {
-        &self.error
+        &self.0.error
     }
 
     /// The exception as it was. Callers share it, and each raise adds that caller's frames.
     pub fn restored<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
         // Not an assignment, which a frozen dataclass would refuse.
         let restore = py.get_type::<PyBaseException>().getattr(intern!(py, "with_traceback"))?;
-        restore.call1((&self.error, &self.traceback))
+        restore.call1((&self.0.error, &self.0.traceback))
     }
 }
 
@@ -79,7 +83,9 @@ impl Outcome {
     pub fn traverse(&self, visit: PyVisit<'_>) -> Result<(), PyTraverseError> {
         match self {
             Self::Value(value) => visit.call(value),
-            Self::Failed(failure) => visit.call(&failure.error).and(visit.call(&failure.traceback)),
+            Self::Failed(Failure(failure)) => {
+                visit.call(&failure.error).and(visit.call(&failure.traceback))
+            }
             Self::Cancelled(message) => visit.call(message),
         }
     }
