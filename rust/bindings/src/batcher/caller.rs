@@ -96,7 +96,7 @@ impl<'py> Caller<'py> {
         Ok(Self {
             signal,
             context: is_observed().then(|| context::copy_current(py)).transpose()?,
-            batch: context::get(wiring.running.bind(py))?,
+            batch: if Waits::any_alive() { context::get(wiring.running.bind(py))? } else { None },
             timeout: timeout.map(seconds).transpose()?,
         })
     }

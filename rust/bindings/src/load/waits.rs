@@ -1,17 +1,32 @@
 //! The unanswered loads that a running batch has made.
 
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
 use carpool_core::list::{Arena, Index, List};
 use pyo3::prelude::*;
 use pyo3::{PyTraverseError, PyVisit, intern};
 
 use crate::cpython::lock::Lock;
 
+static ALIVE: AtomicUsize = AtomicUsize::new(0);
+
 /// The base of the Python class for a running batch, which is told when it `_begins_to_wait()`.
 #[pyclass(frozen, subclass, module = "carpool._native")]
-#[derive(Default)]
 pub struct Waits(Lock<(Arena<Py<PyAny>>, List)>);
 
+impl Drop for Waits {
+    fn drop(&mut self) {
+        ALIVE.fetch_sub(1, Relaxed);
+    }
+}
+
 impl Waits {
+    /// While there is none, no context can hold one, which spares each load a search of its own.
+    #[inline(always)]
+    pub fn any_alive() -> bool {
+        ALIVE.load(Relaxed) > 0
+    }
+
     /// Returns the index to `remove` the load by, even if telling the subclass failed.
     pub fn add(slf: &Bound<'_, Self>, load: Py<PyAny>) -> (Index, PyResult<()>) {
         let mut guard = slf.get().0.locked();
@@ -39,7 +54,8 @@ impl Waits {
     #[new]
     #[pyo3(signature = (*_args))]
     fn new(_args: &Bound<'_, PyAny>) -> Self {
-        Self::default()
+        ALIVE.fetch_add(1, Relaxed);
+        Self(Lock::default())
     }
 
     /// Whether there is any such load.
