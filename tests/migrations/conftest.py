@@ -2,9 +2,12 @@
 
 import pytest
 
-from carpool.migrations import Migrations
 from carpool.migrations._engine import lease as _lease
+from carpool.migrations.stores._mongodb import connection as _mongodb
+from carpool.migrations.stores._mysql import session as _mysql
+from carpool.migrations.stores._postgres import settings as _postgres
 from tests.migrations import backends
+from tests.migrations.helpers import unhurried
 from tests.servers import mysql as mysql_servers
 from tests.servers import postgres as servers
 from tests.servers.mongodb import mongodb
@@ -97,7 +100,16 @@ def sql_db(request):
 
 @pytest.fixture
 def migrations(db):
-    return Migrations(db.url)
+    return unhurried(db.url)
+
+
+@pytest.fixture
+def short_lock_waits(monkeypatch):
+    """Gives up on a lock soon, though the time limit is ample."""
+    monkeypatch.setattr(_mongodb, "_LONGEST_WAIT", 0.1)
+    monkeypatch.setattr(_postgres, "_LONGEST_LOCK_WAIT", 0.15)
+    monkeypatch.setattr(_mysql, "_LONGEST_LOCK_WAIT", 1)
+    monkeypatch.setattr(_mysql, "_LOCK_WAIT_SHARE", 0.01)
 
 
 @pytest.fixture

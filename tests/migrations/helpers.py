@@ -10,7 +10,10 @@ from pathlib import Path
 import pytest
 
 from carpool import Signal
-from carpool.migrations import MigrationFailedError, Migrations
+from carpool.migrations import Limits, MigrationFailedError, Migrations
+
+# A time limit that no batch reaches, however busy the machine is.
+AMPLE = "30s"
 
 
 def increment(ctx, row):
@@ -18,9 +21,14 @@ def increment(ctx, row):
     return {"n": row["n"] + 1}
 
 
+def unhurried(url, **options):
+    """`Migrations` whose batches do not depend on speed, unless `limits` says otherwise."""
+    return Migrations(url, **{"limits": Limits(time=AMPLE)} | options)
+
+
 def counting(url, **options):
     """One migration, "m", that increments every row of "items"."""
-    migrations = Migrations(url, **options)
+    migrations = unhurried(url, **options)
     migrations.define("m", "items")(increment)
     return migrations
 

@@ -11,7 +11,7 @@ import pytest
 from carpool import CarpoolError
 from carpool.migrations import Limits, Migrations, Progress, Range
 from tests.migrations import backends
-from tests.migrations.helpers import failure, increment
+from tests.migrations.helpers import failure, increment, unhurried
 
 
 def refusal(db, match, table="items", **options):
@@ -225,7 +225,7 @@ def test_bad_options_name_the_argument(sqlite, make, argument):
 def test_state_of_format_1_still_resumes(tmp_path):
     """The file holds 30 rows, and the state of three migrations that were each stopped."""
     db = backends.Sqlite(shutil.copy(Path(__file__).with_name("format_1.sqlite"), tmp_path))
-    migrations, cursors = Migrations(db.url), []
+    migrations, cursors = unhurried(db.url), []
     migrations.define("finished", "items")(increment)
     ranges = [Range("by_rank", eq={"rank": 0}), Range("by_rank", gte=1)]
     migrations.define("partial", "items", ranges=ranges)(increment)

@@ -10,7 +10,7 @@ import pytest
 from carpool.migrations import MigrationIncompleteError, Migrations, Progress, Range, SetupError
 from carpool.migrations.stores._postgres.store import PostgresStore
 from tests.migrations import dumps
-from tests.migrations.helpers import counting, failure, increment, stop_after
+from tests.migrations.helpers import counting, failure, increment, stop_after, unhurried
 
 
 @pytest.fixture
@@ -150,7 +150,7 @@ def test_a_finished_migration_stays_done_when_its_table_is_renamed(sql_db):
 def half_run(db):
     """Ten of twenty rows are scanned, of which the first five were not selected."""
     db.items(20, rank=abs, other=lambda key: 0)
-    migrations = Migrations(db.url)
+    migrations = unhurried(db.url)
     migrations.update("m", "items", set=db.set_increment("n"), where=db.where_at_least("rank", 6))
     return migrations.run_sync(fixed_batch_size=10, **stop_after(1))[0]
 
@@ -204,7 +204,7 @@ def test_so_is_an_edit_of_its_ranges(sqlite, caplog):
 @pytest.mark.parametrize(("edit", "left"), [("where", [1, 1, 1]), ("delete", [0])])
 def test_a_cursor_carries_on_from_a_function_that_skipped_a_row(sqlite, edit, left):
     sqlite.items(3, rank=lambda key: 9)
-    skipping, edited = Migrations(sqlite.url), Migrations(sqlite.url)
+    skipping, edited = unhurried(sqlite.url), unhurried(sqlite.url)
     skipping.define("m", "items", skip_on=KeyError)(lambda ctx, row: row["absent"])
     (status,) = skipping.run_sync(fixed_batch_size=1, **stop_after(1))
     EDITS[edit](sqlite, edited)

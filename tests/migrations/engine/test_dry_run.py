@@ -2,7 +2,7 @@
 
 from carpool.migrations import Limits, Migrations, Status
 from carpool.migrations._engine import dry_run as _dry_run
-from tests.migrations.helpers import counting, failure, increment
+from tests.migrations.helpers import AMPLE, counting, failure, increment
 
 
 def test_a_dry_run_of_every_batch(db, migrations, monkeypatch):
@@ -31,7 +31,7 @@ def test_a_dry_run_of_every_batch(db, migrations, monkeypatch):
 
 def test_a_dry_run_of_every_batch_lists_rows_that_cannot_fit(db):
     db.items(9, body=lambda key: "x" * (5000 if key in (4, 9) else 1))
-    (status,) = counting(db.url, limits=Limits(bytes_read=2000)).run_sync(dry_run="all")
+    (status,) = counting(db.url, limits=Limits(bytes_read=2000, time=AMPLE)).run_sync(dry_run="all")
     assert (status.processed, status.changed) == (9, 7)
     assert [row.key for row in status.failures] == [4, 9]
     assert "bytes_read" in status.failures[0].error

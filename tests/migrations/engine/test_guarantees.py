@@ -16,7 +16,14 @@ from carpool.migrations._engine import lease as _lease
 from carpool.migrations._engine.session import connected
 from carpool.migrations.stores._sqlite import connection as _sqlite
 from carpool.resilience import Retry
-from tests.migrations.helpers import counting, failure, increment, losing_commits, runner_process
+from tests.migrations.helpers import (
+    counting,
+    failure,
+    increment,
+    losing_commits,
+    runner_process,
+    unhurried,
+)
 from tests.servers import wait_until
 from tests.servers.postgres import pgbouncer
 
@@ -162,7 +169,7 @@ def test_a_concurrent_writer_loses_no_update(db, migrations, kind):
 
 def test_a_row_changed_after_it_was_scanned(server_db):
     server_db.items(4)
-    migrations, meddle = Migrations(server_db.url), [3]
+    migrations, meddle = unhurried(server_db.url), [3]
 
     @migrations.define("m", "items")
     def overtaken(ctx, row):

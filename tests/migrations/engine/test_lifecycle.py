@@ -10,7 +10,7 @@ import pytest
 from carpool import CarpoolError, Signal
 from carpool.migrations import DELETE, Change, MigrationIncompleteError, Migrations, Range, Status
 from carpool.migrations._engine.session import connected
-from tests.migrations.helpers import failure, increment, stop_after
+from tests.migrations.helpers import failure, increment, stop_after, unhurried
 
 
 @pytest.fixture
@@ -176,7 +176,7 @@ def test_starting_from_a_cursor(db, counted):
 
 def test_resuming_after_an_edit_says_to_reset(db, counted):
     counted.run_sync(fixed_batch_size=10, **stop_after(1))
-    edited = Migrations(db.url)
+    edited = unhurried(db.url)
     edited.define("m", "items", ranges=Range("by_rank", gte=4))(increment)
     with pytest.raises(CarpoolError, match="reset"):
         edited.run_sync()

@@ -173,8 +173,8 @@ def hanging(db, hung, **options):
 
 def test_a_call_that_never_returns_is_cancelled_at_the_time_limit(db):
     db.items(3)
-    migrations, _ = hanging(db, {3}, limits=Limits(time="300ms"))
-    assert failure(migrations, match="time limit of 0.3 s").key == 3
+    migrations, _ = hanging(db, {3}, limits=Limits(time="1s"))
+    assert failure(migrations, match="time limit of 1 s").key == 3
     assert migrations.history_sync("m")["outcome"][-1] == "timeout"
     assert db.column() == [1, 1, 0]
 

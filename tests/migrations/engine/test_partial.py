@@ -9,7 +9,7 @@ import pytest
 from bson import ObjectId
 
 from carpool.migrations import MigrationIncompleteError, Migrations, Range, SetupError, SkippedRow
-from tests.migrations.helpers import failure, increment, losing_commits, stop_after
+from tests.migrations.helpers import failure, increment, losing_commits, stop_after, unhurried
 
 
 class Picky:
@@ -17,7 +17,7 @@ class Picky:
 
     def __init__(self, db, bad, **options):
         self.bad, self.calls, self._key = set(bad), [], db.key
-        self.migrations = Migrations(db.url)
+        self.migrations = unhurried(db.url)
         self.migrations.define("m", "items", skip_on=ValueError, **options)(self.handle)
 
     def handle(self, ctx, row):
@@ -132,7 +132,7 @@ def test_each_skipped_row_is_mended_once_though_commits_are_lost(server_db, monk
 
 
 def failing_everywhere(db):
-    migrations = Migrations(db.url)
+    migrations = unhurried(db.url)
     migrations.define("m", "items", skip_on=ZeroDivisionError)(lambda ctx, row: 1 / 0)
     migrations.run_sync(check=False)
     return [row.key for row in Migrations(db.url).skipped_sync("m")]
@@ -162,7 +162,7 @@ def test_skipped_keys_keep_their_types_on_mongodb(mongo):
 
 
 def verified(db, kind, *, idempotent):
-    migrations = Migrations(db.url)
+    migrations = unhurried(db.url)
     options = {"verify": db.where_at_least("n", 1), "idempotent": idempotent}
     if kind == "update":
         migrations.update("m", "items", set=db.set_increment("n"), **options)

@@ -14,7 +14,7 @@ from carpool.migrations import (
 from carpool.migrations._engine import history as _history
 from carpool.migrations._engine import loop as _loop
 from carpool.migrations._kinds import meter as _meter
-from tests.migrations.helpers import failure, increment, stop_after
+from tests.migrations.helpers import AMPLE, failure, increment, stop_after, unhurried
 from tests.servers import wait_until
 
 
@@ -32,7 +32,9 @@ def spend(monkeypatch):
 
 def test_the_size_settles_on_half_of_the_tightest_limit(db, spend):
     db.items(1000)
-    migrations = Migrations(db.url, initial_batch_size=10, limits=Limits(rows_written=400))
+    migrations = Migrations(
+        db.url, initial_batch_size=10, limits=Limits(rows_written=400, time=AMPLE)
+    )
     migrations.define("m", "items")(increment)
     (status,) = migrations.run_sync()
     assert list(migrations.history_sync("m")["size"]) == [10] + [200] * 5
@@ -41,8 +43,10 @@ def test_the_size_settles_on_half_of_the_tightest_limit(db, spend):
 
 def test_a_resumed_run_starts_at_the_stored_size(db, spend):
     db.items(500)
-    migrations = Migrations(db.url, initial_batch_size=50)
-    migrations.define("m", "items", initial_batch_size=5, limits=Limits(rows_read=300))(increment)
+    migrations = unhurried(db.url, initial_batch_size=50)
+    migrations.define("m", "items", initial_batch_size=5, limits=Limits(rows_read=300, time=AMPLE))(
+        increment
+    )
     (status,) = migrations.run_sync(**stop_after(1))
     assert (status.processed, status.batch_size) == (5, 150)
     migrations.run_sync()
@@ -52,7 +56,7 @@ def test_a_resumed_run_starts_at_the_stored_size(db, spend):
 @pytest.mark.parametrize("parallelize", [False, True])
 def test_large_rows_stop_a_batch_early_and_the_size_recovers(db, parallelize, spend):
     db.items(3000, body=lambda key: "x" * (20_000 if 500 < key <= 560 else 10))
-    migrations = Migrations(db.url, limits=Limits(bytes_read=200_000, rows_read=1000))
+    migrations = Migrations(db.url, limits=Limits(bytes_read=200_000, rows_read=1000, time=AMPLE))
     migrations.define("m", "items", parallelize=parallelize)(increment)
     (status,) = migrations.run_sync()
     history = migrations.history_sync("m")
@@ -65,7 +69,7 @@ def test_large_rows_stop_a_batch_early_and_the_size_recovers(db, parallelize, sp
 
 def test_slow_rows_stop_a_batch_early(db, migrations, spend):
     db.items(30)
-    migrations.define("m", "items")(lambda ctx, row: spend(0.3) or increment(ctx, row))
+    migrations.define("m", "items")(lambda ctx, row: spend(9) or increment(ctx, row))
     (status,) = migrations.run_sync()
     assert (migrations.history_sync("m")["rows"][0], status.retries) == (3, 0)
     assert db.column() == [1] * 30
@@ -74,7 +78,7 @@ def test_slow_rows_stop_a_batch_early(db, migrations, spend):
 @pytest.mark.parametrize("parallelize", [False, True])
 def test_large_patches_stop_a_batch_early(db, migrations, parallelize, spend):
     db.items(50, body=str)
-    limits = Limits(bytes_written=10_000)
+    limits = Limits(bytes_written=10_000, time=AMPLE)
     migrations.define("m", "items", limits=limits, parallelize=parallelize)(
         lambda ctx, row: {"body": "é" * 250}
     )
@@ -130,7 +134,7 @@ def test_crossing_each_limit_halves_a_fixed_size(db, migrations, spend, metric):
 
 def test_a_fixed_size_returns_after_a_heavy_stretch(db, migrations):
     db.items(400, body=lambda key: "x" * (3000 if key <= 8 else 1))
-    migrations.define("m", "items", limits=Limits(bytes_read=10_000))(increment)
+    migrations.define("m", "items", limits=Limits(bytes_read=10_000, time=AMPLE))(increment)
     migrations.run_sync(fixed_batch_size=32)
     sizes = migrations.history_sync("m")["size"]
     assert (sizes.min(), sizes.max(), sizes[-1]) == (2, 32, 32)
@@ -138,7 +142,8 @@ def test_a_fixed_size_returns_after_a_heavy_stretch(db, migrations):
 
 def test_a_row_that_cannot_fit_stops_it_until_the_limit_is_raised(db):
     db.items(40, body=lambda key: "x" * (3 << 20 if key == 23 else 1))
-    tight, roomy = Migrations(db.url, limits=Limits(bytes_read=2 << 20)), Migrations(db.url)
+    tight = Migrations(db.url, limits=Limits(bytes_read=2 << 20, time=AMPLE))
+    roomy = unhurried(db.url)
     for migrations in tight, roomy:
         migrations.define("m", "items")(increment)
     error = failure(tight)
@@ -153,8 +158,8 @@ def test_a_row_that_cannot_fit_stops_it_until_the_limit_is_raised(db):
 
 def test_a_row_that_is_too_slow(db, migrations, spend):
     db.items(8)
-    migrations.define("m", "items")(lambda ctx, row: spend(2 * (row[db.key] == 6)))
-    assert failure(migrations, match="takes 2 s, over the time limit of 1 s").key == 6
+    migrations.define("m", "items")(lambda ctx, row: spend(60 * (row[db.key] == 6)))
+    assert failure(migrations, match="takes 60 s, over the time limit of 30 s").key == 6
 
 
 def test_the_function_may_report_a_limit_itself(db, migrations):
@@ -186,7 +191,7 @@ ENDLESS = (
 
 def test_the_server_ends_a_statement_that_runs_too_long(sql_db):
     sql_db.items(8)
-    migrations, slow = Migrations(sql_db.url, limits=Limits(time="300ms")), [5]
+    migrations, slow = Migrations(sql_db.url, limits=Limits(time="1s")), [5]
 
     @migrations.define("m", "items")
     async def once_slow(ctx, row):
@@ -203,9 +208,9 @@ def test_the_server_ends_a_statement_that_runs_too_long(sql_db):
 
 def test_an_update_that_times_out_on_one_row(sql_db):
     sql_db.items(2)
-    migrations = Migrations(sql_db.url, limits=Limits(time="200ms"))
+    migrations = Migrations(sql_db.url, limits=Limits(time="1s"))
     migrations.update("m", "items", set=f"n = CASE WHEN id = 2 THEN ({ENDLESS}) ELSE 1 END")
-    assert failure(migrations, match=r"time limit of 0.2 s").key == 2
+    assert failure(migrations, match=r"time limit of 1 s").key == 2
     assert sql_db.column() == [1, 0]
 
 
@@ -217,9 +222,9 @@ def test_an_update_that_fails_names_the_row(sql_db):
     assert failure(migrations, match="(?i)check|constraint").key == 37
 
 
-async def test_a_locked_row_halves_the_batch_until_it_is_free(server_db):
+async def test_a_locked_row_halves_the_batch_until_it_is_free(server_db, short_lock_waits):
     server_db.items(16)
-    migrations = Migrations(server_db.url, limits=Limits(time="400ms"))
+    migrations = unhurried(server_db.url)
     migrations.define("m", "items")(increment)
     passed = asyncio.Event()
     with server_db.holding("items", 16):
@@ -233,10 +238,10 @@ async def test_a_locked_row_halves_the_batch_until_it_is_free(server_db):
     assert server_db.column() == [1] * 16
 
 
-def test_a_row_that_stays_locked_fails_after_a_few_tries(server_db, monkeypatch):
+def test_a_row_that_stays_locked_fails_after_a_few_tries(server_db, short_lock_waits, monkeypatch):
     monkeypatch.setattr(_loop, "CONFLICT_BACKOFF", (0.01, 0.02))
     server_db.items(2)
-    migrations = Migrations(server_db.url, limits=Limits(time="300ms"))
+    migrations = unhurried(server_db.url)
     migrations.define("m", "items")(increment)
     with server_db.holding("items", 2):
         assert failure(migrations, match="kept conflicting").key == 2
@@ -267,7 +272,7 @@ def test_a_deadlock_halves_the_batch(postgres):
 
 def test_the_server_ends_the_transaction_of_a_frozen_runner(postgres):
     postgres.items(4)
-    migrations, frozen = Migrations(postgres.url, limits=Limits(time="200ms")), [2]
+    migrations, frozen = Migrations(postgres.url, limits=Limits(time="1s")), [2]
 
     @migrations.define("m", "items")
     async def freeze(ctx, row):

@@ -8,7 +8,7 @@ import pytest
 
 from carpool.migrations import DELETE, Limits, Migrations
 from tests.migrations import backends
-from tests.migrations.helpers import failure, increment
+from tests.migrations.helpers import AMPLE, failure, increment
 
 both_ways = pytest.mark.parametrize("parallelize", [False, True])
 
@@ -131,7 +131,9 @@ def test_a_caught_database_error_still_dooms_the_batch(shop, migrations, paralle
 
 @both_ways
 def test_a_caught_limit_error_still_halves_the_batch(shop, migrations, parallelize):
-    @migrations.define("m", "items", limits=Limits(rows_read=100), parallelize=parallelize)
+    @migrations.define(
+        "m", "items", limits=Limits(rows_read=100, time=AMPLE), parallelize=parallelize
+    )
     async def careless(ctx, row):
         with contextlib.suppress(Exception):
             await ctx.find("items", owner=row["owner"])

@@ -9,7 +9,7 @@ import pytest
 
 from carpool.migrations import Limits, Migrations, Range
 from tests.migrations import backends
-from tests.migrations.helpers import failure, increment, stop_after
+from tests.migrations.helpers import failure, increment, stop_after, unhurried
 from tests.servers import wait_until
 
 
@@ -130,7 +130,7 @@ def test_very_large_rows_are_read_a_few_at_a_time(sql_db):
 def test_raw_sql_is_metered_by_what_it_does(sql_db, method, sql, written):
     sql_db.items(1)
     sql_db.items(5, "other")
-    migrations = Migrations(sql_db.url)
+    migrations = unhurried(sql_db.url)
 
     @migrations.define("m", "items")
     async def call(ctx, row):
@@ -157,7 +157,7 @@ def test_a_cancelled_error_of_the_functions_own_is_a_failure(sqlite, kind):
 
 def test_a_cursor_of_the_last_unfinished_shard_keeps_its_end(postgres):
     postgres.items(100)
-    migrations, broken = Migrations(postgres.url), Migrations(postgres.url)
+    migrations, broken = unhurried(postgres.url), unhurried(postgres.url)
     migrations.define("m", "items")(increment)
 
     @broken.define("m", "items")

@@ -13,7 +13,7 @@ import pytest
 from carpool import Signal
 from carpool.migrations import DELETE, LimitExceededError, Limits, Migrations
 from carpool.migrations._kinds import meter as _meter
-from tests.migrations.helpers import failure, increment
+from tests.migrations.helpers import failure, increment, unhurried
 
 
 @pytest.fixture
@@ -145,7 +145,7 @@ def test_results_survive_a_halving(db, migrations, calls):
 
 def test_results_survive_a_lost_connection(server_db, calls):
     server_db.items(10)
-    migrations = Migrations(server_db.url)
+    migrations = unhurried(server_db.url)
 
     @migrations.define("m", "items", external=True, parallelize=3)
     def call(ctx, row):

@@ -4,7 +4,7 @@ import pytest
 
 from carpool.migrations import DELETE, UNSET, Limits, Migrations, Range
 from carpool.migrations._kinds.rows import patches
-from tests.migrations.helpers import failure, increment, stop_after
+from tests.migrations.helpers import AMPLE, failure, increment, stop_after
 
 
 def test_patches_deletes_and_untouched_rows(db, migrations):
@@ -90,7 +90,9 @@ def test_where_selects_within_each_window(db, migrations, kind):
 
 def test_update_resumes_and_meters_rows_and_time(db, migrations):
     db.items(500)
-    migrations.update("m", "items", set=db.set_increment("n"), limits=Limits(rows_written=60))
+    migrations.update(
+        "m", "items", set=db.set_increment("n"), limits=Limits(rows_written=60, time=AMPLE)
+    )
     (status,) = migrations.run_sync(**stop_after(2))
     assert sum(db.column()) == status.processed < 500
     migrations.run_sync()

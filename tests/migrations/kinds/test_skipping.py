@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 
 from carpool.migrations import MigrationIncompleteError, Migrations, Range
-from tests.migrations.helpers import failure, increment
+from tests.migrations.helpers import failure, increment, unhurried
 
 both_ways = pytest.mark.parametrize("parallelize", [False, True])
 
@@ -89,7 +89,7 @@ def test_a_write_that_the_database_refuses(db, migrations, parallelize, through)
 def test_rows_to_undo_cost_calls_in_proportion(sqlite):
     sqlite.items(200)
     sqlite.items(1, "other")
-    migrations, calls = Migrations(sqlite.url), Counter()
+    migrations, calls = unhurried(sqlite.url), Counter()
 
     @migrations.define("m", "items", skip_on=ValueError)
     async def fragile(ctx, row):

@@ -3,7 +3,7 @@
 import pytest
 
 from carpool.migrations import LimitExceededError, Migrations, Progress
-from tests.migrations.helpers import failure, stop_after
+from tests.migrations.helpers import failure, stop_after, unhurried
 
 
 def paging(migrations, weights, *, limit=100, calls=None):
@@ -69,7 +69,7 @@ def test_no_transaction_is_open_during_a_step(db, migrations):
 
 
 def test_losing_our_own_connection_does_not_repeat_a_step(server_db):
-    migrations, calls = Migrations(server_db.url), []
+    migrations, calls = unhurried(server_db.url), []
 
     @migrations.step("m")
     async def step(cursor, size):

@@ -13,7 +13,7 @@ from carpool.migrations.stores._sql.keyset import Keyset
 from carpool.migrations.stores._sql.scan import SqlScan
 from carpool.migrations.stores._sql.schema import Column, Ordered
 from tests.migrations import backends
-from tests.migrations.helpers import increment, stop_after
+from tests.migrations.helpers import increment, stop_after, unhurried
 
 _names = map("t{}".format, itertools.count())
 shared_database = settings(suppress_health_check=list(HealthCheck))
@@ -118,7 +118,7 @@ def test_every_key_is_visited_once(sql_db, types, data):
     values = ", ".join(f"({', '.join(row)}, 0)" for row in rows[:16])
     sql_db.sql(f"INSERT INTO {table} VALUES {values} ON CONFLICT DO NOTHING")
 
-    migrations = Migrations(sql_db.url)
+    migrations = unhurried(sql_db.url)
     where = data.draw(st.sampled_from([None, "n >= 0"]))
     migrations.define(table, table, where=where)(increment)
     migrations.update(f"update {table}", table, set="n = n + 10")
@@ -175,7 +175,7 @@ def test_ranges_visit_what_a_query_selects(sql_db, types, data):
         ranges.append(Range(f"{table}_{number}", eq=eq, **bounds))
         selects.append(" AND ".join(conditions))
 
-    migrations = Migrations(sql_db.url)
+    migrations = unhurried(sql_db.url)
     migrations.define(table, table, ranges=ranges, columns=["n"])(increment)
     migrations.update(f"update {table}", table, ranges=ranges, set="n = n + 10", idempotent=True)
     statuses = migrations.run_sync(fixed_batch_size=data.draw(st.integers(1, 6)))
@@ -188,7 +188,7 @@ def test_sqlite_keys_of_other_shapes(sqlite):
     sqlite.sql("CREATE TABLE bare (n int)")
     sqlite.sql("CREATE TABLE shadowed (rowid text, n int)")
     sqlite.sql("CREATE TABLE uniquely (code text NOT NULL UNIQUE, n int)")
-    migrations = Migrations(sqlite.url)
+    migrations = unhurried(sqlite.url)
     for table, extra in ("bare", None), ("shadowed", "rowid"), ("uniquely", "code"):
         codes = "abc" if table == "uniquely" else "aaa"
         sqlite.insert(table, [{"n": 0} | ({extra: code} if extra else {}) for code in codes])
@@ -204,7 +204,7 @@ def test_sqlite_keys_of_other_shapes(sqlite):
 def test_a_text_key_survives_new_rowids(sqlite):
     sqlite.sql("CREATE TABLE items (id text PRIMARY KEY, n int)")
     sqlite.insert("items", [{"id": key, "n": 0} for key in "abcdef"])
-    migrations = Migrations(sqlite.url)
+    migrations = unhurried(sqlite.url)
     migrations.define("m", "items")(increment)
     migrations.run_sync(fixed_batch_size=2, **stop_after(1))
     sqlite.sql("UPDATE items SET rowid = rowid + 100")

@@ -4,12 +4,12 @@ import pytest
 
 from carpool.migrations import DELETE, Migrations, Range
 from tests.migrations import backends
-from tests.migrations.helpers import failure, increment, stop_after
+from tests.migrations.helpers import failure, increment, stop_after, unhurried
 from tests.migrations.stores.test_keys import recorded
 
 
 def enforcing(db):
-    return Migrations(db.url + "?foreign_keys=on" * isinstance(db, backends.Sqlite))
+    return unhurried(db.url + "?foreign_keys=on" * isinstance(db, backends.Sqlite))
 
 
 def after_update(db, statement):
@@ -58,7 +58,7 @@ def test_a_trigger_that_leaves_other_rows_alone_keeps_patches_in_bulk(sql_db):
     sql_db.create("audit", [{"id": 0}])
     own_row = "; UPDATE items SET stamp = 1 WHERE id = new.id" * isinstance(sql_db, backends.Sqlite)
     after_update(sql_db, "INSERT INTO audit VALUES (new.id)" + own_row)
-    migrations = Migrations(sql_db.url)
+    migrations = unhurried(sql_db.url)
     migrations.define("m", "items")(increment)
     migrations.run_sync()
     assert migrations.history_sync("m")[["queries", "outcome"]].tolist() == [(2, "committed")]
@@ -115,7 +115,7 @@ def test_an_extensions_key_type_off_the_search_path(postgres):
 def test_the_same_name_in_another_schema_is_another_table(postgres):
     postgres.items(200)
     postgres.sql("CREATE SCHEMA other; CREATE TABLE other.items (LIKE items INCLUDING ALL)")
-    first, second = Migrations(postgres.url), Migrations(postgres.url)
+    first, second = unhurried(postgres.url), unhurried(postgres.url)
     first.define("m", "items")(increment)
     second.define("m", "other.items")(increment)
     first.run_sync(**stop_after(1))

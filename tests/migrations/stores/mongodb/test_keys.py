@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 from carpool.migrations import UNSET, Limits, Migrations, Range
 from carpool.migrations.stores._mongodb import keys as _mongodb_keys
-from tests.migrations.helpers import failure, increment, stop_after
+from tests.migrations.helpers import failure, increment, stop_after, unhurried
 
 _names = map("c{}".format, itertools.count())
 CASELESS = {"locale": "en", "strength": 2}
@@ -44,7 +44,7 @@ def encoded(values):
 def test_every_type_of_id_is_visited_once(mongo, size):
     mongo.create("items", [{"_id": key, "n": 0, "same": 0} for key in reversed(IDS)])
     mongo.index("items", "tied", "same")
-    migrations, seen = Migrations(mongo.url), []
+    migrations, seen = unhurried(mongo.url), []
 
     @migrations.define("whole", "items")
     def whole(ctx, row):
@@ -131,7 +131,7 @@ def test_ranges_visit_what_a_query_selects(mongo, monkeypatch, data):
         found = collection.find(query, collation=collated).hint([("$natural", 1)])
         wanted.update(encoded(each["_id"] for each in found))
 
-    migrations = Migrations(mongo.url)
+    migrations = unhurried(mongo.url)
     migrations.define(collection.name, collection.name, ranges=ranges, columns=["n"])(increment)
     options = {"ranges": ranges, "set": {"$inc": {"n": 10}}, "idempotent": True}
     migrations.update(f"update {collection.name}", collection.name, **options)
@@ -145,7 +145,7 @@ def test_ranges_visit_what_a_query_selects(mongo, monkeypatch, data):
 def test_a_unique_index_is_walked_in_its_order(mongo):
     mongo.create("items", [{"_id": key, "code": -key} for key in range(9)] + [{"_id": 9}])
     mongo.index("items", "by_code", "-code", unique=True)
-    migrations, seen = Migrations(mongo.url), []
+    migrations, seen = unhurried(mongo.url), []
     migrations.define("m", "items", ranges=Range("by_code"))(lambda _, row: seen.append(row["_id"]))
     migrations.run_sync(fixed_batch_size=3)
     assert seen == list(range(10))
@@ -156,7 +156,7 @@ def test_an_index_that_was_made_again_with_other_options_asks_for_a_reset(mongo,
     options = {"unique": True, "collation": CASELESS}
     mongo.items(4, code=str)
     mongo.index("items", "by_code", "code", **options)
-    migrations = Migrations(mongo.url)
+    migrations = unhurried(mongo.url)
     migrations.define("m", "items", ranges=Range("by_code"))(increment)
     migrations.run_sync(fixed_batch_size=2, **stop_after(1))
     mongo.database.items.drop_index("by_code")
@@ -231,13 +231,13 @@ def test_a_run_that_takes_longer_to_sort_than_a_batch_may(mongo, monkeypatch):
     sort, sorts = _mongodb_keys.Keys._sort, []
 
     async def slowly(self, *args):
-        sorts.append(mongo.fail("aggregate", blockConnection=True, blockTimeMS=1100))
+        sorts.append(mongo.fail("aggregate", blockConnection=True, blockTimeMS=3100))
         await sort(self, *args)
 
     monkeypatch.setattr(_mongodb_keys.Keys, "_sort", slowly)
     mongo.items(5, kind=lambda key: 0)
     mongo.index("items", "by_kind", "kind")
-    migrations = Migrations(mongo.url)
+    migrations = Migrations(mongo.url, limits=Limits(time="3s"))
     migrations.define("m", "items", ranges=Range("by_kind"))(increment)
     (status,) = migrations.run_sync(fixed_batch_size=1)
     assert (mongo.column(), status.retries, len(sorts)) == ([1] * 5, 1, 1)

@@ -14,7 +14,7 @@ from carpool.migrations.stores._mongodb.store import MongoStore
 from carpool.resilience import Retry
 from tests.migrations import backends
 from tests.migrations.engine.test_guarantees import counting, writing
-from tests.migrations.helpers import failure, increment
+from tests.migrations.helpers import failure, increment, unhurried
 from tests.servers import wait_until
 from tests.servers.mongodb import mongodb
 
@@ -22,7 +22,7 @@ from tests.servers.mongodb import mongodb
 def failing_once(mongo, fail, **options):
     """A migration of 16 documents that calls `fail` in the middle of its first batch."""
     mongo.items(16)
-    migrations, calls = Migrations(mongo.url, **options), itertools.count()
+    migrations, calls = unhurried(mongo.url, **options), itertools.count()
 
     @migrations.define("m", "items")
     async def fn(ctx, row):
@@ -60,9 +60,9 @@ def test_each_error_halves_or_reconnects(mongo, code, outcome, then):
 
 def test_a_statement_is_bounded_by_the_server(mongo):
     def stall():
-        mongo.fail("update", blockConnection=True, blockTimeMS=600)
+        mongo.fail("update", blockConnection=True, blockTimeMS=2100)
 
-    migrations = failing_once(mongo, stall, limits=Limits(time="500ms"))
+    migrations = failing_once(mongo, stall, limits=Limits(time="2s"))
     migrations.run_sync(fixed_batch_size=16)
     assert attempts(migrations)[:2] == [(16, "timeout"), (8, "committed")]
     assert mongo.column() == [1] * 16
@@ -137,7 +137,7 @@ def test_a_document_that_is_written_without_a_break_does_not_starve_the_run(mong
 def test_conflicts_where_a_validator_allows_no_other_field(mongo):
     schema = {"properties": {"_id": {}, "n": {}}, "additionalProperties": False}
     mongo.create("items", [{"_id": 1, "n": 0}], validator={"$jsonSchema": schema})
-    migrations, meddle = Migrations(mongo.url), [10, 100]
+    migrations, meddle = unhurried(mongo.url), [10, 100]
 
     @migrations.define("m", "items")
     def overtaken(ctx, row):

@@ -13,7 +13,7 @@ from bson import Binary, Code, DatetimeMS, DBRef, Decimal128, Int64, MinKey, Reg
 from bson.raw_bson import DEFAULT_RAW_BSON_OPTIONS, RawBSONDocument
 
 from carpool.migrations import DELETE, JSON_NULL, UNSET, Change, Limits, Migrations
-from tests.migrations.helpers import failure, increment
+from tests.migrations.helpers import failure, increment, unhurried
 
 # Few patches go out a statement each, and many alike ones share a statement.
 few_or_many = pytest.mark.parametrize("count", [2, 20])
@@ -180,7 +180,7 @@ def test_a_document_that_cannot_be_decoded_is_named(mongo):
 
 def test_columns_may_be_paths(mongo):
     mongo.create("items", [{"_id": 1, "a": {"b": 1, "c": 2}, "d": {"e": 3, "f": 4}, "g": 5}])
-    migrations, seen = Migrations(mongo.url), []
+    migrations, seen = unhurried(mongo.url), []
     migrations.define("m", "items", columns=["a.b", "d", "d.e", "h"])(lambda _, r: seen.append(r))
     migrations.run_sync()
     assert seen == [{"_id": 1, "a": {"b": 1}, "d": {"e": 3, "f": 4}}]
@@ -224,7 +224,7 @@ def test_update_takes_a_pipeline_and_names_a_document_that_fails(mongo):
 def test_batched_finds_match_as_the_server_does(mongo, collation):
     plain = [1, 1.0, Int64(2), True, "a", "A", None, [1, "a", 1], [], b"a", VALUES["date"]]
     awkward = [Decimal128("1"), math.nan, {"$gt": 0}, Regex("a"), [[1]]]
-    migrations, wanted, found = Migrations(mongo.url), {}, {}
+    migrations, wanted, found = unhurried(mongo.url), {}, {}
     for name, values in ("plain", plain), ("awkward", plain + awkward):
         rows = [{"v": v, "in": {"v": v}, "each": [{"v": v}], "k": 0} for v in values] + [{"k": 0}]
         mongo.create(name, [row | {"_id": at} for at, row in enumerate(rows)], collation=collation)
@@ -249,7 +249,7 @@ def test_query_execute_and_insert(mongo):
     mongo.items(6)
     mongo.create("log", [])
     mongo.database.create_collection("seen", viewOn="items", pipeline=[{"$match": {"n": -1}}])
-    migrations, keys = Migrations(mongo.url), []
+    migrations, keys = unhurried(mongo.url), []
 
     @migrations.define("m", "items")
     async def raw_commands(ctx, row):

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from carpool.migrations import Limits, Migrations, Range
-from tests.migrations.helpers import failure, increment
+from tests.migrations.helpers import failure, increment, unhurried
 from tests.servers import wait_until
 
 BY_KIND = {"ranges": [Range("by_kind")], "idempotent": True}
@@ -134,8 +134,8 @@ def test_the_time_limit_ends_an_update(db, items, account, options):
 
 @pytest.mark.parametrize("lock", ["UPDATE items SET n = 10", "LOCK TABLES items WRITE"])
 @pytest.mark.parametrize("way", ["patch", "update"])
-def test_a_wait_for_a_lock_is_a_conflict_and_is_tried_again(db, items, way, lock):
-    migrations = Migrations(db.url, limits=Limits(time="900ms"))
+def test_a_wait_for_a_lock_is_a_conflict_and_is_tried_again(db, items, short_lock_waits, way, lock):
+    migrations = unhurried(db.url)
     define(db, migrations, way)
     locked, go_on = threading.Event(), threading.Event()
 

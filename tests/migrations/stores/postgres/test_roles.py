@@ -3,7 +3,7 @@
 import pytest
 
 from carpool.migrations import DELETE, Migrations, SetupError
-from tests.migrations.helpers import failure, increment
+from tests.migrations.helpers import failure, increment, unhurried
 
 EVEN_ROWS_ONLY = (
     "ALTER TABLE items ENABLE ROW LEVEL SECURITY; CREATE POLICY even ON items USING (id % 2 = 0)"
@@ -78,7 +78,7 @@ def test_policies_hide_no_row_after_a_conflict(postgres):
     postgres.items(1, "rates")
     postgres.sql("ALTER TABLE rates ENABLE ROW LEVEL SECURITY")
     postgres.sql("CREATE POLICY reading ON rates FOR SELECT USING (true)")
-    migrations, conflicts = Migrations(postgres.role("ALL ON items, rates")), [1]
+    migrations, conflicts = unhurried(postgres.role("ALL ON items, rates")), [1]
 
     @migrations.define("m", "items")
     async def look_up(ctx, row):

@@ -5,7 +5,7 @@ from datetime import UTC, date, datetime, timedelta
 import pytest
 
 from carpool.migrations import Migrations
-from tests.migrations.helpers import increment
+from tests.migrations.helpers import increment, unhurried
 
 USERS = {"DateStyle": "German, DMY", "IntervalStyle": "iso_8601", "extra_float_digits": "-3"}
 PLANNER = {"enable_seqscan": "on", "enable_bitmapscan": "on", "jit": "on"}
@@ -23,7 +23,7 @@ def migrations(postgres):
     postgres.items(5, seen=lambda key: "")
     for name, value in (USERS | PLANNER).items():
         postgres.sql(f"ALTER DATABASE {postgres.database} SET {name} = '{value}'")
-    return Migrations(postgres.url)
+    return unhurried(postgres.url)
 
 
 @pytest.mark.parametrize("kind", ["define", "update", "ctx.patch", "ctx.execute"])

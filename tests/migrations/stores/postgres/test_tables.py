@@ -6,12 +6,12 @@ import pytest
 
 from carpool.migrations import DELETE, Migrations, Range, SetupError
 from tests.migrations import backends
-from tests.migrations.helpers import failure, increment
+from tests.migrations.helpers import failure, increment, unhurried
 from tests.servers import postgres as servers
 
 
 def counting(db, table="items", **options):
-    migrations = Migrations(db.url)
+    migrations = unhurried(db.url)
     migrations.define("m", table, **options)(increment)
     return migrations
 
@@ -157,7 +157,7 @@ def test_tables_of_every_sort_can_be_looked_up(postgres):
         "CREATE TABLE typed (id int, c counts, p pair); INSERT INTO typed VALUES (1, '{1}'); "
         "CREATE VIEW shown AS TABLE typed; CREATE MATERIALIZED VIEW kept AS TABLE typed"
     )
-    migrations = Migrations(postgres.url)
+    migrations = unhurried(postgres.url)
 
     @migrations.define("m", "items")
     async def look_up(ctx, row):
