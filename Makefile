@@ -10,7 +10,7 @@ CONVEX := tests/convex/node_modules/.package-lock.json
 # Without Node, the tests of Convex are skipped.
 CONVEX_IF_NODE := $(if $(shell command -v npm),$(CONVEX))
 # The tests spend much of their time waiting for servers, so there are more workers than cores.
-PYTEST := pytest -q --numprocesses 5 --dist loadgroup
+PYTEST := pytest -q --numprocesses 4 --dist loadgroup
 export PYO3_PYTHON := $(abspath $(BIN)/python)
 
 .PHONY: build demo test test-floors lint docs soak bench wheel clean

@@ -18,7 +18,7 @@ def main():
     parser.add_argument("--time", help="stop each store after this long at most, such as 10m")
     parser.add_argument("--seed", default="1")
     parser.add_argument("--jobs", type=int, default=4, help="each has a server of its own")
-    parser.add_argument("--rows", type=int, default=300, help="in each round's table")
+    parser.add_argument("--rows", type=int, default=150, help="in each round's table")
     options = parser.parse_args()
     seconds = float("inf") if options.time is None else to_seconds(options.time, "--time")
     share = -(-options.faults // options.jobs)

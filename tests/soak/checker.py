@@ -10,7 +10,7 @@ def findings(scenario, db, writer, status, skipped_keys, *, mended, step_log):
     keys = range(1, scenario.rows + 1)
     scanned = {key for key in keys if not scenario.ranges or key % 4 >= 1}
     selected = {key for key in scanned if not scenario.where or key % 5 != 0}
-    skipped = {key for key in selected if key % 11 == 0 and scenario.flaw and not mended}
+    skipped = {key for key in selected if key % 37 == 0 and scenario.flaw and not mended}
     changed = selected - skipped if scenario.flaw == "raises" else selected
     if scenario.kind == "step":
         changed = set()

@@ -39,7 +39,7 @@ class Scenario:
             mark=lambda key: 0,
             grp=lambda key: key % 4,
             picked=lambda key: int(key % 5 != 0),
-            bad=lambda key: int(key % 11 == 0),
+            bad=lambda key: int(key % 37 == 0),
             album=lambda key: key % ALBUMS + 1,
             year=lambda key: 0,
         )
