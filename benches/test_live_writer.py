@@ -20,7 +20,7 @@ SETTINGS = {
     "no migration": None,
     "defaults": ("1s", 0),
     'time="100ms"': ("100ms", 0),
-    'time="20ms", pause="120ms"': ("20ms", "120ms"),
+    'time="100ms", pause="100ms"': ("100ms", "100ms"),
 }
 
 
