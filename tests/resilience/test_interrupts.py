@@ -30,7 +30,10 @@ def interrupted(point, fn, *args):
     """Python runs signal handlers as a function starts and after a built-in returns."""
     points = itertools.count()
 
-    def profile(_frame, event, _argument):
+    def profile(_frame, event, argument):
+        # From 3.14 this is reported between taking a lock and guarding it, where no code can help.
+        if event == "c_return" and argument.__name__ == "__enter__":
+            return
         if event in ("call", "c_return") and next(points) == point:
             raise KeyboardInterrupt
 
