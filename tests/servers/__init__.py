@@ -16,9 +16,12 @@ def missing(what, how):
 
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """A closed connection lingers on it, so for a minute the system gives it to nobody else."""
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        address = listener.getsockname()
+        with socket.create_connection(address):
+            listener.accept()[0].close()
+    return address[1]
 
 
 def wait_until(condition, what, seconds=60):
