@@ -12,7 +12,7 @@ from carpool.migrations._engine.gate import Gate
 from carpool.migrations._engine.history import Attempt
 from carpool.migrations._engine.ledger import Ledger, Superseded, TooManySkipped
 from carpool.migrations._engine.opened import MOST_SCHEMA_CHANGES, Opened
-from carpool.migrations._engine.session import POLL_SECONDS, transaction
+from carpool.migrations._engine.session import HELD_UP, POLL_SECONDS, transaction
 from carpool.migrations._engine.sizing import Sizing
 from carpool.migrations._engine.verdicts import OutOfTime, Setback, judge, last_word
 from carpool.migrations._kinds.protocol import Batch, Replay, Request, Result, Skip
@@ -198,7 +198,7 @@ class BatchLoop:
                     new = await ledger.save(failed, self._unsaved)
                 break
             except Exception as error:
-                if not isinstance(error, Superseded) and store.verdict(error) != Verdict.CONFLICT:
+                if not isinstance(error, Superseded) and store.verdict(error) not in HELD_UP:
                     raise
                 await self._session.wait(POLL_SECONDS / 10)
         self._checkpoint, self._in_doubt, self._unsaved = new, False, []

@@ -22,6 +22,8 @@ _T = TypeVar("_T")
 Operation: TypeAlias = Callable[[], Coroutine[Any, Any, _T]]
 
 POLL_SECONDS = 0.1
+# A write to the state is quick. If it times out, it waited for a lock or this process was frozen.
+HELD_UP = Verdict.CONFLICT, Verdict.TIMEOUT
 
 _STATE_TIME_LIMIT = 10
 _STATE_TRIES = 20
@@ -141,7 +143,7 @@ class Session:
             try:
                 return await self.retrying(once)
             except Exception as error:
-                if self.store.verdict(error) is not Verdict.CONFLICT:
+                if self.store.verdict(error) not in HELD_UP:
                     raise
             await asyncio.sleep(0.01 * tries)
         return await self.retrying(once)

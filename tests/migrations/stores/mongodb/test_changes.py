@@ -104,6 +104,25 @@ def test_a_server_that_sheds_load_is_waited_for(mongo, how):
     assert (mongo.column(), attempts(migrations)[-1]) == ([1] * 16, (16, "committed"))
 
 
+TRANSACTION_TOO_OLD = 290
+
+
+def test_a_timeout_in_writing_the_state_is_tried_again(mongo, migrations):
+    migrations.define("m", "items")(increment)
+    mongo.fail("insert", errorCode=TRANSACTION_TOO_OLD, times=2)
+    (status,) = migrations.run_sync()
+    assert (status.state, mongo.column()) == ("done", [1] * 12)
+
+
+def test_a_timeout_in_recording_a_failed_batch_is_tried_again(mongo):
+    def time_out():
+        mongo.fail("update", errorCode=TRANSACTION_TOO_OLD, times=2)
+
+    migrations = failing_once(mongo, time_out)
+    migrations.run_sync(fixed_batch_size=16)
+    assert (mongo.column(), attempts(migrations)[0]) == ([1] * 16, (16, "timeout"))
+
+
 def test_a_full_disk_blames_no_document(mongo):
     migrations = failing_once(mongo, lambda: mongo.fail("update", errorCode=14031))
     assert failure(migrations).key is None
