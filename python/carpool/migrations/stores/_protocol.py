@@ -106,7 +106,7 @@ class Window(NamedTuple):
 class Chunk(NamedTuple):
     """A stretch of a range, and the rows in it that `where` selects and no earlier range holds."""
 
-    rows: list[Row]
+    rows: Sequence[Row]
     refs: Sequence[Ref]
     offsets: Sequence[int]  # for each row, how many were scanned up to and including it
     repeated: Sequence[int]  # the same, for each row that an earlier range holds
@@ -117,10 +117,10 @@ class Chunk(NamedTuple):
 
 
 class Fetched(NamedTuple):
-    """Rows that were asked for by their ids. The three lists run side by side."""
+    """Rows that were asked for by their ids. The first three run side by side."""
 
     places: list[int]  # where each one's id stands among those asked for; ascending
-    rows: list[Row]
+    rows: Sequence[Row]
     refs: Sequence[Ref]
     nbytes: int
 

@@ -45,7 +45,7 @@ class RowLoop:
 
     @property
     def unstarted(self) -> int:
-        return operator.length_hint(self._rows)
+        return operator.length_hint(self._refs)
 
     def outlook(self) -> Outlook:
         """The rows that are running are taken to be the last ones to start."""
@@ -74,8 +74,8 @@ class RowLoop:
         Without `will_wait`, one worker has the rows to itself until one of them does wait.
         """
         self._hooks, self._all = hooks, rows
-        self._rows: Iterator[Any] = iter(rows)
-        self._queue: Iterator[tuple[Any, Ref]] = zip(self._rows, refs, strict=False)
+        self._refs: Iterator[Ref] = iter(refs)
+        self._queue: Iterator[tuple[Any, Ref]] = zip(rows, self._refs, strict=False)
         self._halted, self._deadline = False, hooks.deadline()
         self._over, self._escaped = asyncio.Event(), list[BaseException]()
         self._workers, self._running = list[asyncio.Task[None]](), 0
@@ -87,7 +87,7 @@ class RowLoop:
         finally:
             self.abandon()
             # The hooks lead back here, and such a cycle would keep the rows until a collection.
-            self._rows = self._queue = iter(())
+            self._refs = self._queue = iter(())
             self._all = ()
             del self._hooks
             if self._running:

@@ -2,14 +2,13 @@
 
 import datetime
 from abc import ABC
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import pymysql
 
 from carpool.migrations._model.errors import SetupError, resolve
 from carpool.migrations._model.plan import Sorting
-from carpool.migrations._model.values import Row
 from carpool.migrations.stores._mysql import catalog, errors, keys
 from carpool.migrations.stores._mysql.columns import MysqlColumn
 from carpool.migrations.stores._mysql.connection import MysqlConnection
@@ -19,7 +18,7 @@ from carpool.migrations.stores._mysql.values import Encoder, shortest_float32
 from carpool.migrations.stores._protocol import Selection
 from carpool.migrations.stores._sql.dialect import Params
 from carpool.migrations.stores._sql.keyset import Term
-from carpool.migrations.stores._sql.pages import Pager, Tuples
+from carpool.migrations.stores._sql.pages import Pager
 from carpool.migrations.stores._sql.schema import Column, Index, Ordered
 from carpool.migrations.stores._sql.table import SqlTable
 
@@ -152,18 +151,10 @@ class DescribedTable(SqlTable, ABC):
     def exact(self, column: Column) -> str:
         return keys.exact(self._own(column))
 
-    def decode(self, columns: Sequence[Column], rows: Tuples) -> list[Row]:
-        decoded = super().decode(columns, rows)
-        decoders: dict[str, Callable[[Any], Any]] = {
-            "json": self.connection.json.loads,
-            "float": shortest_float32,
-        }
-        for column in columns:
-            if decoder := decoders.get(column.kind):
-                for row in decoded:
-                    if row[column.name] is not None:
-                        row[column.name] = decoder(row[column.name])
-        return decoded
+    def decoder(self, column: Column) -> Callable[[Any], Any] | None:
+        if column.kind == "json":
+            return self.connection.json.loads
+        return shortest_float32 if column.kind == "float" else None
 
     def encode(self, column: Column, value: Any) -> Any:
         return self.encoder.comparable(self._own(column), value)

@@ -13,7 +13,8 @@ from carpool.migrations.stores._mysql.table import MysqlTable
 from carpool.migrations.stores._mysql.text import quote
 from carpool.migrations.stores._protocol import Found, Room
 from carpool.migrations.stores._sql.connection import threaded
-from carpool.migrations.stores._sql.pages import Pager, Pages, as_dicts
+from carpool.migrations.stores._sql.dicts import Dicts
+from carpool.migrations.stores._sql.pages import Pager, Pages
 from carpool.migrations.stores._sql.store import SqlStore
 from carpool.migrations.stores._urls import UrlSource
 
@@ -94,7 +95,7 @@ class MysqlStore(SqlStore):
                 pass
             return Found([], 0, 0 if reads else count)
         rows, nbytes = pager.gather(pages(), room)
-        return Found([as_dicts(names, rows)], nbytes, None if reads else count)
+        return Found([list(Dicts(names, rows))], nbytes, None if reads else count)
 
     def _check_targets(self, statement: str) -> None:
         session, connection = self.connection.session, self.connection

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from datetime import datetime
 from operator import itemgetter
 from typing import Any
@@ -110,14 +110,8 @@ class PostgresTable(SqlTable):
     def exact(self, column: Column) -> str:
         return column.sql if column.kind in ("int", "text") else f"{column.sql}::text"
 
-    def decode(self, columns: Sequence[Column], rows: Tuples) -> list[Row]:
-        decoded = super().decode(columns, rows)
-        loads = self.connection.json.loads
-        for name in (column.name for column in columns if column.kind in JSON_KINDS):
-            for row in decoded:
-                if row[name] is not None:
-                    row[name] = loads(row[name])
-        return decoded
+    def decoder(self, column: Column) -> Callable[[Any], Any] | None:
+        return self.connection.json.loads if column.kind in JSON_KINDS else None
 
     def encode(self, column: Column, value: Any) -> Any:
         if type(value) is int and column.kind == "int":

@@ -1,12 +1,11 @@
 """Reading a query a page at a time, so that large rows cannot exhaust memory."""
 
 import contextlib
-import functools
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from operator import itemgetter
 from typing import Any, TypeAlias
 
-from carpool.migrations._model.values import Row, size_of_all
+from carpool.migrations._model.values import size_of_all
 from carpool.migrations.stores._protocol import Room
 
 Tuples: TypeAlias = list[tuple[Any, ...]]
@@ -18,19 +17,6 @@ _PAGE_BYTES = 4 << 20
 def by_column(rows: Sequence[tuple[Any, ...]]) -> Iterator[list[Any]]:
     """Not `zip(*rows)`, whose iterator for each row sets the garbage collector off."""
     return (list(map(itemgetter(at), rows)) for at in range(len(rows[0]) if rows else 0))
-
-
-@functools.cache
-def _dict_maker(width: int) -> Callable[..., list[Row]]:
-    """A function of rows and their columns' names. A dict display is thrice as fast as `zip`."""
-    names = "".join(f", name{at}" for at in range(width))
-    items = ", ".join(f"name{at}: row[{at}]" for at in range(width))
-    return eval(f"lambda rows{names}: [{{{items}}} for row in rows]")  # type: ignore[no-any-return]
-
-
-def as_dicts(names: Sequence[str], rows: Sequence[tuple[Any, ...]]) -> list[Row]:
-    """Values beyond `names` are left out."""
-    return _dict_maker(len(names))(rows, *names)
 
 
 def size_of_rows(rows: Sequence[tuple[Any, ...]]) -> int:

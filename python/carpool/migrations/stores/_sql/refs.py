@@ -41,8 +41,8 @@ class Refs:
         self._selected += [each for each in dict.fromkeys(wanted) if each not in self._selected]
         return [self._selected.index(each) for each in wanted]
 
-    def rows(self, refs: list[Ref]) -> list[Row]:
-        return self._table.decode(self._shown, refs)
+    def rows(self, refs: list[Ref]) -> Sequence[Row]:
+        return self._table.decode_lazily(self._shown, refs)
 
     def key(self, ref: Ref) -> Key:
         return tuple(ref[at] for at in self._watched_at[: len(self._table.key)])

@@ -2,7 +2,7 @@
 
 import enum
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from operator import itemgetter
 from typing import Any, NamedTuple
 
@@ -12,8 +12,9 @@ from carpool.migrations._model.values import Row
 from carpool.migrations.stores._protocol import Key, Room, Selection
 from carpool.migrations.stores._sql.connection import SqlConnection
 from carpool.migrations.stores._sql.dialect import Params
+from carpool.migrations.stores._sql.dicts import Dicts
 from carpool.migrations.stores._sql.keyset import Term
-from carpool.migrations.stores._sql.pages import Pager, Pages, Tuples, as_dicts
+from carpool.migrations.stores._sql.pages import Pager, Pages, Tuples
 from carpool.migrations.stores._sql.schema import Column, Index, Ordered
 from carpool.migrations.stores._sql.text import where
 
@@ -116,9 +117,25 @@ class SqlTable(ABC):
     def exact(self, column: Column) -> str:
         return column.sql
 
+    def decoder(self, column: Column) -> Callable[[Any], Any] | None:
+        """What makes the user's value of one that `shown` selects, unless they are the same."""
+        return None
+
     def decode(self, columns: Sequence[Column], rows: Tuples) -> list[Row]:
         """Rows as dicts. Values beyond `columns` are left out."""
-        return as_dicts([column.name for column in columns], rows)
+        decoded = list(Dicts([column.name for column in columns], rows))
+        for column in columns:
+            if decoder := self.decoder(column):
+                for row in decoded:
+                    if row[column.name] is not None:
+                        row[column.name] = decoder(row[column.name])
+        return decoded
+
+    def decode_lazily(self, columns: Sequence[Column], rows: Tuples) -> Sequence[Row]:
+        """`decode`, put off for each row until it is asked for, if nothing can go wrong then."""
+        if any(map(self.decoder, columns)):
+            return self.decode(columns, rows)
+        return Dicts([column.name for column in columns], rows)
 
     def to_json(self, column: Column, exact: Any) -> Any:
         """An exact value as part of a position."""
