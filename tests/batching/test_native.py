@@ -2,6 +2,7 @@
 
 import asyncio
 import concurrent.futures
+import ctypes
 import gc
 import os
 import threading
@@ -276,18 +277,29 @@ async def test_misuse_of_the_native_classes_is_an_ordinary_error():
         lambda: _native.Load(),
         lambda: _native.Lane(_native.BatcherCore(), object(), None, timers),
         lambda: timers.start(float("nan"), print, None),
-        lambda: timers.stop(-1),
+        lambda: timers.stop(2**64),
         lambda: _native.Timers(lambda: -1).start(1, print, None),
         lambda: make(list).load(1).set_exception("not an error"),
     ]:
         with pytest.raises((AttributeError, TypeError, ValueError, OverflowError)):
             misuse()
-    assert timers.stop(2**64 - 1) is False
+    assert timers.stop(2**63 - 1) is False
 
 
 async def test_a_load_has_a_public_type():
     load = make(list).load(1)
     assert (type(load), Load.__module__, await load) == (Load, "carpool", 1)
+
+
+async def test_native_code_finds_the_attributes_of_a_load_by_name():
+    prototype = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.py_object, ctypes.c_char_p)
+    attribute = prototype(("PyObject_GetAttrString", ctypes.pythonapi))
+    load = make(list).load(1)
+    await load
+    assert attribute(load, b"result")() == 1
+    assert attribute(load, b"get_loop")() is asyncio.get_running_loop()
+    with pytest.raises(AttributeError, match="results"):
+        attribute(load, b"results")
 
 
 def test_no_depth_of_loads_overflows_the_stack():

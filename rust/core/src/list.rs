@@ -143,10 +143,11 @@ impl<T> std::ops::IndexMut<Index> for Arena<T> {
 }
 
 /// An index that notices reuse: the index in the low half, a serial number in the high half.
-pub type Id = u64;
+/// It is signed, since Python converts those faster.
+pub type Id = i64;
 
 pub(crate) fn id(index: Index, serial: u32) -> Id {
-    u64::from(serial) << 32 | u64::from(index)
+    i64::from(serial) << 32 | i64::from(index)
 }
 
 pub(crate) fn split(id: Id) -> (Index, u32) {

@@ -12,6 +12,7 @@ use pyo3::types::{PyList, PyString};
 use crate::batcher::caller::{Caller, is_observed};
 use crate::batcher::lane::Lane;
 use crate::batcher::options::Entry;
+use crate::cpython::loop_ref::LoopRef;
 use crate::load::outcome::{Failure, Outcome};
 use crate::load::state::{Load, State, Waiter};
 use crate::load::ties::Tie;
@@ -85,7 +86,7 @@ fn create<'py>(lane: &Bound<'py, Lane>, state: State) -> PyResult<Bound<'py, Loa
 
 /// A new load's loop, and the time if anything needs to know it.
 #[inline(always)]
-fn loop_and_time(lane: &Bound<'_, Lane>) -> PyResult<(Option<Py<PyAny>>, Option<u64>)> {
+fn loop_and_time(lane: &Bound<'_, Lane>) -> PyResult<(Option<LoopRef>, Option<u64>)> {
     let (py, this) = (lane.py(), lane.get());
     let timed = this.settings().max_queue_time.is_some() || is_observed();
     let since = timed.then(|| this.timers.get().now_ns(py)).transpose()?;

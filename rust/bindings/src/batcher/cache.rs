@@ -43,9 +43,7 @@ pub fn own_future<'py>(
     running: Option<&Bound<'py, PyAny>>,
 ) -> PyResult<Option<Bound<'py, Load>>> {
     let py = shared.py();
-    // A loader may be given keys before its loop runs.
-    let event_loop = running.map(Bound::as_unbound).or(shared.get().event_loop.as_ref());
-    let Some(load) = sharing::follow(shared, event_loop)? else { return Ok(None) };
+    let Some(load) = sharing::follow(shared, running)? else { return Ok(None) };
     if load.is(shared) {
         return Ok(Some(load));
     }

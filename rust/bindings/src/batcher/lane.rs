@@ -16,6 +16,7 @@ use crate::batcher::keys::Search;
 use crate::batcher::options::{Entry, Item, Options, Settings};
 use crate::batcher::shared::{BatcherCore, Counters};
 use crate::cpython::lock::{Guard, Lock};
+use crate::cpython::loop_ref::LoopRef;
 use crate::load::outcome::{Failure, Outcome};
 use crate::load::state::{Load, Source, Waiter, Whereabouts};
 use crate::load::wake;
@@ -28,7 +29,7 @@ pub type Waiting = Queue<Option<Py<PyAny>>, Item, Waiter>;
 #[pyclass(frozen, subclass, module = "carpool._native")]
 pub struct Lane {
     pub batcher: Py<BatcherCore>,
-    pub event_loop: Option<Py<PyAny>>,
+    pub event_loop: Option<LoopRef>,
     pub options: Py<Options>,
     pub timers: Py<Timers>,
     pub size: AtomicUsize,
@@ -96,6 +97,7 @@ impl Lane {
         answers: impl Iterator<Item = (Waiter, Outcome)>,
     ) -> PyResult<()> {
         wake::after(py, |ended| {
+            ended.loads.reserve(answers.size_hint().0);
             let (mut answered, mut failed, mut result) = (0, 0, Ok(()));
             for (Waiter { load, position }, outcome) in answers {
                 let is_error = matches!(outcome, Outcome::Failed(_));

@@ -13,6 +13,7 @@ use crate::batcher::lane::Lane;
 use crate::batcher::options::Options;
 use crate::batcher::shared::BatcherCore;
 use crate::batcher::{admission, nesting};
+use crate::cpython::loop_ref::LoopRef;
 use crate::load::outcome::Outcome;
 use crate::load::state::Load;
 use crate::load::waits::Waits;
@@ -26,15 +27,16 @@ impl Lane {
     fn new(
         batcher: Py<BatcherCore>,
         options: Py<Options>,
-        event_loop: Option<Py<PyAny>>,
+        event_loop: Option<&Bound<'_, PyAny>>,
         timers: Py<Timers>,
         _args: &Bound<'_, PyAny>,
-    ) -> Self {
+    ) -> PyResult<Self> {
+        let event_loop = event_loop.map(LoopRef::new).transpose()?;
         let size = AtomicUsize::new(options.get().settings.max_size.max(1));
         let (pending, serial, queue) = Default::default();
         let lane = Self { batcher, event_loop, options, timers, size, pending, serial, queue };
         lane.make_room(lane.options.get().expected_items());
-        lane
+        Ok(lane)
     }
 
     /// `BatcherCore.load`, for threaded code, which has no loop to find its lane by.
@@ -157,7 +159,7 @@ impl Lane {
 
     fn __traverse__(&self, visit: PyVisit<'_>) -> Result<(), PyTraverseError> {
         visit.call(&self.batcher)?;
-        visit.call(&self.event_loop)?;
+        self.event_loop.iter().try_for_each(|each| each.traverse(visit))?;
         visit.call(&self.timers)?;
         visit.call(&self.options)?;
         let queue = self.queue.locked();

@@ -106,7 +106,8 @@ impl BatcherCore {
     /// Sends this lane the loads of its loop, in place of any lane that had them. Returns it.
     #[pyo3(signature = (lane, /))]
     fn _adopt<'py>(&self, lane: Bound<'py, Lane>) -> PyResult<Bound<'py, Lane>> {
-        let address = lane.get().event_loop.as_ref().map_or(lane.as_ptr(), Py::as_ptr).addr();
+        let event_loop = lane.get().event_loop.as_ref();
+        let address = event_loop.map_or(lane.as_ptr(), |each| each.get(lane.py()).as_ptr()).addr();
         let reference = PyWeakrefReference::new(&lane)?.unbind();
         let mut alive = Vec::new();
         let mut lanes = self.lanes.locked();

@@ -48,13 +48,18 @@ pub fn call_soon(event_loop: &Bound<'_, PyAny>, callback: &Bound<'_, PyAny>) -> 
 }
 
 /// Passes on an error that no caller can receive: to the loop's handler, or else to the log.
-pub fn report(py: Python<'_>, event_loop: Option<&Py<PyAny>>, message: &str, error: PyErr) {
+pub fn report<'py>(
+    py: Python<'py>,
+    event_loop: Option<Borrowed<'_, 'py, PyAny>>,
+    message: &str,
+    error: PyErr,
+) {
     let report = || {
         let (details, error) = (PyDict::new(py), error.into_value(py));
         if let Some(event_loop) = event_loop {
             details.set_item("message", message)?;
             details.set_item("exception", error)?;
-            return event_loop.bind(py).call_method1("call_exception_handler", (details,));
+            return event_loop.call_method1("call_exception_handler", (details,));
         }
         details.set_item("exc_info", error)?;
         let log = py.import("logging")?.call_method1("getLogger", ("carpool",))?;

@@ -5,5 +5,6 @@ pub mod asyncio;
 pub mod context;
 pub mod free_list;
 pub mod lock;
+pub mod loop_ref;
 pub mod slots;
 pub mod trash;

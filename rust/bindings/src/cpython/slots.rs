@@ -1,8 +1,10 @@
-//! Two slots of a type that PyO3 has no way to fill.
+//! Slots of a type that PyO3 has no way to fill.
+
+use std::ffi::{CStr, c_char};
 
 use pyo3::prelude::*;
 use pyo3::pyclass::boolean_struct::True;
-use pyo3::{PyClass, ffi};
+use pyo3::{PyClass, ffi, intern};
 
 pub enum Step {
     Suspend,
@@ -29,6 +31,7 @@ pub fn install<T: Future>(py: Python<'_>) {
     unsafe {
         let kind = py.get_type::<T>().as_type_ptr();
         (*kind).tp_finalize = Some(finalize::<T>);
+        (*kind).tp_getattr = Some(attribute);
         (*(*kind).tp_as_async).am_send = Some(send::<T>);
         (*(*kind).tp_as_async).am_await = Some(ffi::PyObject_SelfIter);
     }
@@ -55,6 +58,26 @@ unsafe extern "C" fn send<T: Future>(
         };
         *result = object;
         status
+    }
+}
+
+/// A task that wakes asks for `result` by a C string. Without this slot, that is decoded, hashed and
+/// searched for in each base class every time.
+unsafe extern "C" fn attribute(
+    future: *mut ffi::PyObject,
+    name: *mut c_char,
+) -> *mut ffi::PyObject {
+    // SAFETY: CPython calls a slot attached, with a live object and a string that ends in NUL. Each
+    // call here returns a new reference, or null with an error set.
+    unsafe {
+        let py = Python::assume_attached();
+        if CStr::from_ptr(name) == c"result" {
+            return ffi::PyObject_GenericGetAttr(future, intern!(py, "result").as_ptr());
+        }
+        Bound::from_owned_ptr_or_opt(py, ffi::PyUnicode_FromString(name))
+            .map_or(std::ptr::null_mut(), |name| {
+                ffi::PyObject_GenericGetAttr(future, name.as_ptr())
+            })
     }
 }
 

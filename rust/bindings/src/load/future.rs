@@ -12,6 +12,7 @@ use pyo3::types::PyType;
 use pyo3::{PyTraverseError, PyVisit, intern};
 use smallvec::SmallVec;
 
+use crate::cpython::loop_ref::LoopRef;
 use crate::cpython::slots::{Future, Step};
 use crate::cpython::{asyncio, context, trash};
 use crate::load::outcome::{Failure, Outcome};
@@ -67,7 +68,7 @@ impl Future for Load {
         let unwinding = PyErr::take(py);
         let message = format!("a load's exception was never retrieved, in {}", origin.bind(py));
         let error = failure.restored(py).map_or_else(|error| error, PyErr::from_value);
-        asyncio::report(py, self.event_loop.as_ref(), &message, error);
+        asyncio::report(py, self.own_loop(py), &message, error);
         unwinding.into_iter().for_each(|error| error.restore(py));
     }
 }
@@ -159,8 +160,12 @@ impl Load {
         give_up(slf, Outcome::Failed(Failure::new(reason)?)).map(drop)
     }
 
-    fn get_loop(&self, py: Python<'_>) -> Option<Py<PyAny>> {
-        self.event_loop.as_ref().map(|event_loop| event_loop.clone_ref(py))
+    #[getter(get_loop)]
+    fn loop_getter(&self, py: Python<'_>) -> PyResult<Py<PyAny>> {
+        match &self.event_loop {
+            Some(event_loop) => Ok(event_loop.function(py)),
+            None => LoopRef::new(py.None().bind(py)).map(|none| none.function(py)),
+        }
     }
 
     #[pyo3(signature = (function, /, *, context = None))]
@@ -242,7 +247,7 @@ impl Load {
     }
 
     fn __traverse__(&self, visit: PyVisit<'_>) -> Result<(), PyTraverseError> {
-        visit.call(&self.event_loop)?;
+        self.event_loop.iter().try_for_each(|each| each.traverse(visit))?;
         self.state.locked().traverse(visit)
     }
 

@@ -3,18 +3,22 @@
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 
+use crate::cpython::loop_ref::LoopRef;
 use crate::load::outcome::Outcome;
 use crate::load::state::{Ended, Load, Source, State, Waiter};
 
-/// A load on `event_loop` that ends as `leader` does. The last follower to give up cancels the
-/// leader. None if the leader is cancelled, or waits on another loop, which may never run again.
+/// A load that ends as `leader` does, on the `running` loop or else the leader's. The last follower
+/// to give up cancels the leader. None if the leader is cancelled, or waits on another loop, which
+/// may never run again.
 #[inline(always)]
 pub fn follow<'py>(
     leader: &Bound<'py, Load>,
-    event_loop: Option<&Py<PyAny>>,
+    running: Option<&Bound<'py, PyAny>>,
 ) -> PyResult<Option<Bound<'py, Load>>> {
     let py = leader.py();
-    let here = leader.get().event_loop.as_ref().map(Py::as_ptr) == event_loop.map(Py::as_ptr);
+    let leaders = leader.get().own_loop(py);
+    let other_loop = running.filter(|running| !leaders.is_some_and(|each| each.is(running)));
+    let here = other_loop.is_none();
     match leader.get().state.locked().outcome {
         // No caller can cancel it any more, so all may share it.
         Some(Outcome::Value(_)) if here => return Ok(Some(leader.clone())),
@@ -22,8 +26,12 @@ pub fn follow<'py>(
         None if !here => return Ok(None),
         _ => {}
     }
+    let event_loop = match other_loop {
+        None => leader.get().event_loop.as_ref().map(|each| each.clone_ref(py)),
+        Some(other) => Some(LoopRef::new(other)?),
+    };
     let source = Source::Leader(leader.clone().unbind());
-    let follower = Load::single(py, event_loop.map(|each| each.clone_ref(py)), None, source)?;
+    let follower = Load::single(py, event_loop, None, source)?;
     lead(leader.get(), &follower, 0)?;
     Ok(Some(follower))
 }

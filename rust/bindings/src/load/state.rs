@@ -14,6 +14,7 @@ use smallvec::SmallVec;
 
 use crate::cpython::free_list::{FreeList, Recycled};
 use crate::cpython::lock::{Guard, Lock};
+use crate::cpython::loop_ref::LoopRef;
 use crate::load::outcome::Outcome;
 use crate::load::ties::Tie;
 
@@ -24,7 +25,7 @@ use crate::load::ties::Tie;
 #[pyclass(frozen, weakref, generic, immutable_type, module = "carpool")]
 pub struct Load {
     /// `None` in threaded code, where callbacks run on the thread that ends the load.
-    pub event_loop: Option<Py<PyAny>>,
+    pub event_loop: Option<LoopRef>,
     /// When it was made, in nanoseconds, if anything needs to know.
     pub since: Option<u64>,
     pub blocking: AtomicBool,
@@ -134,7 +135,7 @@ impl Load {
     #[inline(always)]
     pub fn create(
         py: Python<'_>,
-        event_loop: Option<Py<PyAny>>,
+        event_loop: Option<LoopRef>,
         since: Option<u64>,
         state: State,
     ) -> PyResult<Bound<'_, Self>> {
@@ -146,7 +147,7 @@ impl Load {
     #[inline(always)]
     pub fn single(
         py: Python<'_>,
-        event_loop: Option<Py<PyAny>>,
+        event_loop: Option<LoopRef>,
         since: Option<u64>,
         source: Source,
     ) -> PyResult<Bound<'_, Self>> {
@@ -155,6 +156,11 @@ impl Load {
         (state.source, state.owed) = (Some(source), 1);
         drop(state);
         Ok(load)
+    }
+
+    #[inline(always)]
+    pub fn own_loop<'py>(&self, py: Python<'py>) -> Option<Borrowed<'_, 'py, PyAny>> {
+        self.event_loop.as_ref().map(|each| each.get(py))
     }
 
     /// Whether it ended without waiting for its answers. This takes no lock.

@@ -26,11 +26,11 @@ pub fn give_up(load: &Bound<'_, Load>, outcome: Outcome) -> PyResult<bool> {
 
 /// A task cannot be woken from inside another, so on a loop this waits for the next turn.
 pub fn schedule(py: Python<'_>, mut loads: Vec<Py<Load>>) -> PyResult<()> {
-    let address = |load: &Py<Load>| load.get().event_loop.as_ref().map(Py::as_ptr);
+    let address = |load: &Py<Load>| load.get().own_loop(py).map(|each| each.as_ptr());
     let mut result = Ok(());
     while let Some(first) = loads.first() {
         let here = address(first);
-        let event_loop = first.get().event_loop.as_ref().map(|each| each.bind(py).clone());
+        let event_loop = first.get().own_loop(py).map(Borrowed::to_owned);
         let elsewhere = loads.extract_if(.., |load| address(load) != here).collect();
         let scheduled = match event_loop {
             None => run(py, loads),
@@ -60,7 +60,7 @@ fn run(py: Python<'_>, loads: Vec<Py<Load>>) -> PyResult<()> {
             if stops && stop.is_none() {
                 stop = Some(error);
             } else {
-                let event_loop = load.get().event_loop.as_ref();
+                let event_loop = load.get().own_loop(py);
                 asyncio::report(py, event_loop, "a load's callback failed", error);
             }
         }
