@@ -27,7 +27,7 @@ from carpool.resilience._outcome import Failure
 from carpool.resilience._strategy import Event, Strategy
 
 # Calling a method of an imported name binds it anew each time.
-set_ambient, reset_ambient = AMBIENT.set, AMBIENT.reset
+get_ambient, set_ambient, reset_ambient = AMBIENT.get, AMBIENT.set, AMBIENT.reset
 
 _GENERATORS = frozenset([GeneratorType, AsyncGeneratorType])
 

@@ -130,13 +130,27 @@ def _protect_async_def(
     now, timers_of, expire = mode.clock.now, mode.clock.timers, limit.expire
 
     async def execute(*args: Any, **kwargs: Any) -> Any:
-        root, start, tally = Frame(), now(), None
-        root.open(mode, (fn, args, kwargs))
+        start, tally = now(), None
+
+        # Frame.open, less what is set below
+        root = Frame()
+        root.mode = mode
+        root.call = fn, args, kwargs
+        root.ended = False
+        root.root = root.reason = root.own_signal = root._obeyed = None  # noqa: SLF001
+        root.notes = root.on_commit = root.expiry = root.enclosing = None
+        root.parent = ambient = attempt.get_ambient()
+        if ambient is not None:
+            root.nest_in(ambient)
+
         if watcher is not None:
             tally = watcher.last
             if start >= tally.calm_until and (tally := watcher.admit()) is None:
+                root.number = root.deadline = root.task = None
+                root.calls = 0
                 return await run_whole(root)
-        root.number, root.calls = 0, 1
+        root.number = 0
+        root.calls = 1
 
         # enter
         loop = get_running_loop()

@@ -93,9 +93,9 @@ class Frame(AmbientContext, StrategyContext):
         self.on_commit = self.deadline = self.expiry = self.task = self.enclosing = None
         self.parent = ambient = _get_ambient()
         if ambient is not None:
-            self._nest_in(ambient)
+            self.nest_in(ambient)
 
-    def _nest_in(self, ambient: Ambient | None) -> None:
+    def nest_in(self, ambient: Ambient | None) -> None:
         """Make this root obey what its caller runs inside."""
         while isinstance(ambient, Frame) and not ambient.is_live():
             ambient = ambient.parent
@@ -124,7 +124,7 @@ class Frame(AmbientContext, StrategyContext):
         root.root, root.parent, root.enclosing = None, self.parent, self.enclosing
         root.call, root.calls, root.notes = self.call, self.calls, self.notes
         if root.enclosing is not None:
-            Frame._make_signal(root)  # takes over from this one's as a listener; see `_nest_in`
+            Frame._make_signal(root)  # takes over from this one's as a listener; see `nest_in`
         self.parent = self.root = root
         self.call = None
         root.noted().failure = error, tally
