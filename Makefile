@@ -13,7 +13,7 @@ CONVEX_IF_NODE := $(if $(shell command -v npm),$(CONVEX))
 PYTEST := pytest -q --numprocesses 4 --dist loadgroup
 export PYO3_PYTHON := $(abspath $(BIN)/python)
 
-.PHONY: build demo test test-floors lint docs soak bench wheel clean
+.PHONY: build demo test-setup test floors-setup test-floors lint docs soak bench wheel clean
 
 $(BIN)/maturin:
 	$(PYTHON) -m venv $(VENV)
@@ -36,18 +36,22 @@ build: $(VENV)/built
 demo: build
 	$(BIN)/carpool demo
 
-test: build $(TEST_GROUPS) $(CONVEX_IF_NODE)
+test-setup: build $(TEST_GROUPS)
+
+test: test-setup $(CONVEX_IF_NODE)
 	cargo test -q -p carpool-core
 	$(BIN)/$(PYTEST) $(ARGS)
 
-# The same tests, on the oldest version of each dependency that pyproject.toml allows.
-test-floors: wheel $(CONVEX_IF_NODE)
+floors-setup: wheel
 	$(PYTHON) -m venv --clear .venv-floors
 	$(BIN)/python .ci/floors.py > .venv-floors/floors.txt
 	$(BIN)/pip --python .venv-floors install -q -r .venv-floors/floors.txt --group test dist/*.whl
+
+# The same tests, on the oldest version of each dependency that pyproject.toml allows.
+test-floors: floors-setup $(CONVEX_IF_NODE)
 	.venv-floors/bin/$(PYTEST) $(ARGS)
 
-lint: build $(TEST_GROUPS) $(VENV)/lint.group $(CONVEX)
+lint: test-setup $(VENV)/lint.group $(CONVEX)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
@@ -58,13 +62,13 @@ lint: build $(TEST_GROUPS) $(VENV)/lint.group $(CONVEX)
 	@# Runs tsc, on the helper as `carpool convex init` writes it.
 	$(BIN)/pytest -q tests/convex/test_helper.py -k type_check
 
-docs: build $(TEST_GROUPS) $(VENV)/docs.group
+docs: test-setup $(VENV)/docs.group
 	$(BIN)/mkdocs build --strict
 
-soak: build $(TEST_GROUPS)
+soak: test-setup
 	$(BIN)/python -m tests.soak $(ARGS)
 
-bench: build $(TEST_GROUPS) $(VENV)/bench.group $(CONVEX_IF_NODE)
+bench: test-setup $(VENV)/bench.group $(CONVEX_IF_NODE)
 	$(BIN)/pytest -q benches $(ARGS)
 
 wheel: | $(BIN)/maturin
