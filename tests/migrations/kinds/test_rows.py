@@ -272,7 +272,7 @@ def test_an_insert_is_refused_only_within_the_bounds(db, migrations):
 
 def test_the_error_of_a_write_that_was_left_running_is_not_laid_to_a_later_row(sql_db):
     sql_db.sql("CREATE TABLE items (id INTEGER PRIMARY KEY, n INTEGER CHECK (n <> 5))")
-    sql_db.insert("items", [{"id": key, "n": 0} for key in range(1, patches.FIRST_SLICE_ROWS + 2)])
+    sql_db.insert("items", [{"id": key, "n": 0} for key in range(1, patches.SLICE_ROWS + 2)])
     migrations = Migrations(sql_db.url, limits=Limits(time=None))
     migrations.define("m", "items")(lambda ctx, row: {"n": row["id"]})
-    assert failure(migrations, fixed_batch_size=2 * patches.FIRST_SLICE_ROWS).key == 5
+    assert failure(migrations, fixed_batch_size=2 * patches.SLICE_ROWS).key == 5

@@ -78,6 +78,12 @@ class RowBatch(ChunkBatch):
         await self._transaction.send()
         await self._transaction.settle()
 
+    async def _finish(self) -> None:
+        self._transaction.raise_if_failed()
+        await self._transaction.send()
+        self._lookups.forget(None)  # now, while the server is writing
+        await self._transaction.settle()
+
     def _is_stale(self) -> bool:
         return self._stale
 

@@ -13,10 +13,9 @@ from carpool.migrations._model.status import Change
 from carpool.migrations._model.values import DELETE, Row, own_copy, size_of
 from carpool.migrations.stores._protocol import Connection, Ref, Scan, Write
 
-# What one statement writes. It is a part of a batch, so that the server can work on it while Python
-# works on the next. The first is small, to start the server early. Later ones grow, but slowly
-# enough for Python to keep up.
-FIRST_SLICE_ROWS, _MOST_SLICE_ROWS = 512, 4096
+# What one statement writes. It is a small part of a batch, so that the server can work on it
+# while Python works on the next.
+SLICE_ROWS = 1024
 _SLICE_BYTES = 4 << 20
 
 
@@ -55,7 +54,7 @@ class Patches:
         # Side by side: a pair for each row would keep the garbage collector busy.
         self._refs: list[Ref] = []
         self._writes: list[Write] = []
-        self._nbytes, self._slice_rows = 0, FIRST_SLICE_ROWS
+        self._nbytes = 0
         self._metered = 0, 0
         self._row_mark, self._byte_mark = math.inf, math.inf
         self._sent: _Sent | None = None
@@ -87,7 +86,7 @@ class Patches:
 
     def fill(self) -> float:
         """How much of a statement is waiting: 1 is a full one."""
-        return max(len(self._refs) / self._slice_rows, self._nbytes / _SLICE_BYTES)
+        return max(len(self._refs) / SLICE_ROWS, self._nbytes / _SLICE_BYTES)
 
     def meter(self) -> None:
         """Count what was added since the last time."""
@@ -97,7 +96,7 @@ class Patches:
     def set_marks(self) -> None:
         """Have `add` speak up at a full statement, or half-way to a limit."""
         meter, (rows, nbytes) = self._meter, self._metered
-        self._row_mark = min(rows + meter.left("rows_written") / 2, self._slice_rows)
+        self._row_mark = min(rows + meter.left("rows_written") / 2, SLICE_ROWS)
         self._byte_mark = min(nbytes + meter.left("bytes_written") / 2, _SLICE_BYTES)
 
     def must_settle(self) -> bool:
@@ -115,7 +114,6 @@ class Patches:
         refs, writes = self._refs, self._writes
         self._refs, self._writes, self._nbytes, self._metered = [], [], 0, (0, 0)
         self.written += len(refs)
-        self._slice_rows = min(max(len(refs) * 3 // 2, self._slice_rows), _MOST_SLICE_ROWS)
         moved = self._moved(self._guard.suspects(refs, writes))
         self._meter.add(queries=1)
         if self._preview is not None:

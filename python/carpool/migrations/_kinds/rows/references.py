@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterator, Sequence, Set
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from carpool.migrations._model.dicts import values_in
 from carpool.migrations._model.values import Row
 
 # So many keys do not match a column by chance.
@@ -32,8 +33,8 @@ class Reference:
     row_bytes: float
 
     def keys_in(self, rows: Sequence[Row]) -> dict[Any, None]:
-        column, types = self.column, self.key_types
-        return dict.fromkeys([key for row in rows if type(key := row.get(column)) in types])
+        types = self.key_types
+        return dict.fromkeys([key for key in values_in(rows, self.column) if type(key) in types])
 
 
 def infer(

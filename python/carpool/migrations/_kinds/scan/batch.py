@@ -79,6 +79,9 @@ class ChunkBatch(Batch):
     async def _flush(self) -> None:
         """Finish writing the rows that were handled."""
 
+    async def _finish(self) -> None:
+        """`_flush`, when no more rows will be handled."""
+
     def _is_stale(self) -> bool:
         """Whether the last `_handle` may have changed rows that were read ahead."""
         return False
@@ -113,7 +116,7 @@ class ChunkBatch(Batch):
             fitting = 0.9 * most_bytes * chunk.scanned / max(chunk.nbytes, 1)
             ahead = max(int(min(ahead, most_rows, fitting)), 1)
             del chunk  # now, while the server may still be writing
-        await self._flush()
+        await self._finish()
         meter.add()
 
     async def _use(self, chunk: Chunk) -> tuple[int, bool]:

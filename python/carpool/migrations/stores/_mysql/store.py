@@ -5,6 +5,7 @@ from typing import Any
 
 import pymysql
 
+from carpool.migrations._model.dicts import Dicts
 from carpool.migrations._model.errors import RefusedError, SetupError
 from carpool.migrations.stores._mysql import catalog, errors
 from carpool.migrations.stores._mysql.connection import MysqlConnection
@@ -13,7 +14,6 @@ from carpool.migrations.stores._mysql.table import MysqlTable
 from carpool.migrations.stores._mysql.text import quote
 from carpool.migrations.stores._protocol import Found, Room
 from carpool.migrations.stores._sql.connection import threaded
-from carpool.migrations.stores._sql.dicts import Dicts
 from carpool.migrations.stores._sql.pages import Pager, Pages
 from carpool.migrations.stores._sql.store import SqlStore
 from carpool.migrations.stores._urls import UrlSource

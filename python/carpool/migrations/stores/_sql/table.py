@@ -6,13 +6,13 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from operator import itemgetter
 from typing import Any, NamedTuple
 
+from carpool.migrations._model.dicts import Dicts
 from carpool.migrations._model.errors import SetupError, unknown
 from carpool.migrations._model.plan import Sorting
 from carpool.migrations._model.values import Row
 from carpool.migrations.stores._protocol import Key, Room, Selection
 from carpool.migrations.stores._sql.connection import SqlConnection
 from carpool.migrations.stores._sql.dialect import Params
-from carpool.migrations.stores._sql.dicts import Dicts
 from carpool.migrations.stores._sql.keyset import Term
 from carpool.migrations.stores._sql.pages import Pager, Pages, Tuples
 from carpool.migrations.stores._sql.schema import Column, Index, Ordered

@@ -1,7 +1,8 @@
 """A driver's tuples as dicts."""
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from operator import itemgetter
 from typing import Any, overload
 
 from carpool.migrations._model.values import Row
@@ -39,3 +40,13 @@ class Dicts(Sequence[Row]):
         if isinstance(at, slice):
             return Dicts(self._names, self._rows[at])
         return dict(zip(self._names, self._rows[at], strict=False))
+
+    def column(self, name: str) -> Iterable[Any]:
+        if name not in self._names:
+            return [None] * len(self)
+        return map(itemgetter(self._names.index(name)), self._rows)
+
+
+def values_in(rows: Sequence[Row], column: str) -> Iterable[Any]:
+    """What each row holds in this column, or None if it has none."""
+    return rows.column(column) if isinstance(rows, Dicts) else [row.get(column) for row in rows]
