@@ -12,6 +12,7 @@ from pathlib import Path
 from tests.soak import checker, faults
 from tests.soak.crew import Crew, Stalled
 from tests.soak.migration import NAME, Definer
+from tests.soak.runner import LEASE_SECONDS
 from tests.soak.scenario import KINDS, Scenario
 from tests.soak.stores import STORES
 from tests.soak.writer import Writer
@@ -70,6 +71,10 @@ class Round:
                 return
             crew.wait_until_gone()
         (status,) = self.operator.status_sync(NAME)
+        if status.state == "running":
+            # The last runner was killed, or cut off, before it could give its lease back.
+            time.sleep(1.1 * LEASE_SECONDS)
+            (status,) = self.operator.status_sync(NAME)
         skipped = self.operator.skipped_sync(NAME) if self._scenario.flaw else []
         self._tally.findings += checker.findings(
             self._scenario,
