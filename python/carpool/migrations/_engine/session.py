@@ -12,7 +12,12 @@ from carpool._core.signal import Signal
 from carpool.migrations._engine import stopping
 from carpool.migrations._engine.state import load_stored
 from carpool.migrations._kinds.protocol import Kind
-from carpool.migrations._model.errors import RunCancelled, SetupError, UnreachableError
+from carpool.migrations._model.errors import (
+    RunCancelled,
+    SchemaChanged,
+    SetupError,
+    UnreachableError,
+)
 from carpool.migrations._model.stored import Stored
 from carpool.migrations.stores._protocol import Connection, Mode, Store, Verdict
 from carpool.migrations.stores._registry import Address
@@ -22,11 +27,11 @@ _T = TypeVar("_T")
 Operation: TypeAlias = Callable[[], Coroutine[Any, Any, _T]]
 
 POLL_SECONDS = 0.1
-# A write to the state is quick. If it times out, it waited for a lock or this process was frozen.
+# What is done between batches is quick. If it times out, it met a lock or this process was frozen.
 HELD_UP = Verdict.CONFLICT, Verdict.TIMEOUT
 
 _STATE_TIME_LIMIT = 10
-_STATE_TRIES = 20
+_WRITE_TRIES, _READ_TRIES = 20, 4
 _FEW_RETRIES = Retry(max_retries=4, delay="50ms", jitter=False)
 
 _log = logging.getLogger("carpool")
@@ -124,13 +129,13 @@ class Session:
         return outcome.value
 
     async def read(self, operation: Operation[_T], time_limit: float | None = None) -> _T:
-        """Run `operation` in a transaction that only reads."""
+        """Run `operation` in a transaction that only reads. With a limit, it gets one try."""
 
         async def once() -> _T:
             async with transaction(self.store, Mode.READ, time_limit, commit=False):
                 return await operation()
 
-        return await self.retrying(once)
+        return await self._persevering(once, _READ_TRIES if time_limit is None else 1)
 
     async def write(self, operation: Operation[_T]) -> _T:
         """Change the state in a transaction. `operation` may be run again after it has landed."""
@@ -139,14 +144,18 @@ class Session:
             async with transaction(self.store, Mode.LOCKING, _STATE_TIME_LIMIT):
                 return await operation()
 
-        for tries in range(1, _STATE_TRIES):
+        return await self._persevering(once, _WRITE_TRIES)
+
+    async def _persevering(self, operation: Operation[_T], most_tries: int) -> _T:
+        """`retrying`, and again when it is held up, as by a deadlock with DDL."""
+        for tries in range(1, most_tries):
             try:
-                return await self.retrying(once)
+                return await self.retrying(operation)
             except Exception as error:
-                if self.store.verdict(error) not in HELD_UP:
+                if isinstance(error, SchemaChanged) or self.store.verdict(error) not in HELD_UP:
                     raise
             await asyncio.sleep(0.01 * tries)
-        return await self.retrying(once)
+        return await self.retrying(operation)
 
     @contextlib.contextmanager
     def explained(self) -> Iterator[None]:

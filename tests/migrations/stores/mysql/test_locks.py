@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from carpool.migrations import Limits, Migrations, Range
+from carpool.migrations.stores._sql.table import SqlTable
 from tests.migrations.helpers import failure, increment, unhurried
 from tests.servers import wait_until
 
@@ -152,4 +153,23 @@ def test_a_wait_for_a_lock_is_a_conflict_and_is_tried_again(db, items, short_loc
         application.execute("ROLLBACK; UNLOCK TABLES")
     assert run.result()[0].state == "done"
     assert migrations.history_sync("m")["outcome"][1] == "conflict"
+    assert db.column() == [1] * 6
+
+
+def test_a_deadlock_with_ddl_at_the_start_is_tried_again(db, items, migrations, monkeypatch):
+    """The check of `set` asks for a second lock on the table, behind DDL that awaits its first."""
+    try_update, altering = SqlTable.try_update, []
+
+    def overtaken(*arguments):
+        if not altering:
+            altering.append(pool.submit(db.sql, "ALTER TABLE items ADD spare int"))
+            waiting = "SELECT 1 FROM information_schema.processlist WHERE state LIKE '%metadata%'"
+            wait_until(lambda: db.sql(waiting), "the DDL to wait")
+        return try_update(*arguments)
+
+    monkeypatch.setattr(SqlTable, "try_update", overtaken)
+    define(db, migrations, "update")
+    with ThreadPoolExecutor(1) as pool:
+        migrations.run_sync()
+    altering[0].result()
     assert db.column() == [1] * 6
