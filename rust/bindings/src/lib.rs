@@ -9,6 +9,7 @@ mod batcher;
 mod cpython;
 mod load;
 mod sizer;
+mod sizes;
 mod timers;
 
 use pyo3::prelude::*;
@@ -23,7 +24,7 @@ mod _native {
     #[pymodule_export]
     use crate::load::{future::error_of, sharing::gather, state::Load, waits::Waits};
     #[pymodule_export]
-    use crate::{cpython::asyncio::running_loop, sizer::Sizer, timers::Timers};
+    use crate::{cpython::asyncio::running_loop, sizer::Sizer, sizes::total_size, timers::Timers};
 
     #[pymodule_init]
     fn init(py: pyo3::Python<'_>) {

@@ -1,17 +1,17 @@
 """The special values of a patch, and how many bytes a value counts for."""
 
-import contextlib
 import copy
 import enum
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any, Final, TypeAlias
 
 import numpy as np
 
+from carpool._native import total_size
+
 Row: TypeAlias = dict[str, Any]
 
 _SCALAR_BYTES = 8
-_SHORT_TEXT = 256  # up to which copying text is quicker than a call for each value
 _SCALARS = frozenset({int, float, bool, type(None)})
 _UNCHANGING = _SCALARS | {str, bytes}
 _CHANGING = dict, list, bytearray, np.ndarray
@@ -62,17 +62,12 @@ def size_of(value: Any) -> int:
     if isinstance(value, list | tuple):
         return size_of_all(value)
     if isinstance(value, dict | Mapping):
-        return size_of_all(list(value)) + size_of_all(list(value.values()))
+        return size_of_all(value) + size_of_all(value.values())
     if isinstance(value, bytes | bytearray | memoryview):
         return len(value)
     return _SCALAR_BYTES
 
 
-def size_of_all(values: Sequence[Any]) -> int:
-    """The sum of `size_of`, with no Python call per value when they are alike."""
-    if _SCALARS.issuperset(map(type, values)):
-        return _SCALAR_BYTES * len(values)
-    if type(values[0]) is str and len(values[0]) < _SHORT_TEXT:
-        with contextlib.suppress(TypeError):
-            return size_of("".join(values))
-    return sum(map(size_of, values))
+def size_of_all(values: Iterable[Any]) -> int:
+    """The sum of `size_of`, with no Python call for most values, or for rows of them."""
+    return total_size(values, size_of)

@@ -19,10 +19,6 @@ def by_column(rows: Sequence[tuple[Any, ...]]) -> Iterator[list[Any]]:
     return (list(map(itemgetter(at), rows)) for at in range(len(rows[0]) if rows else 0))
 
 
-def size_of_rows(rows: Sequence[tuple[Any, ...]]) -> int:
-    return sum(map(size_of_all, by_column(rows)))
-
-
 class Pager:
     """How many `rows` the next page may have.
 
@@ -34,7 +30,7 @@ class Pager:
         self.rows, self._most = first, most
 
     def measure(self, page: Tuples) -> int:
-        if nbytes := size_of_rows(page):
+        if nbytes := size_of_all(page):
             fitting = _PAGE_BYTES * len(page) // nbytes
             self.rows = max(min(fitting, 4 * self.rows, self._most), 1)
         return nbytes

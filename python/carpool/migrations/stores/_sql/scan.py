@@ -25,7 +25,7 @@ from carpool.migrations.stores._protocol import (
 from carpool.migrations.stores._sql.connection import SqlConnection, threaded
 from carpool.migrations.stores._sql.dialect import Params
 from carpool.migrations.stores._sql.keyed import KeyedTable
-from carpool.migrations.stores._sql.pages import Tuples, size_of_rows
+from carpool.migrations.stores._sql.pages import Tuples
 from carpool.migrations.stores._sql.refs import Refs
 from carpool.migrations.stores._sql.table import Rows, SqlTable
 from carpool.migrations.stores._sql.text import assigned_columns, fragment
@@ -255,7 +255,7 @@ class SqlScan:
                 found |= dict(zip(itertools.repeat(row_id), self._read_ids([row_id])))
         places = [place for place, row_id in enumerate(row_ids) if row_id in found]
         refs = [found[row_ids[place]] for place in places]
-        return Fetched(places, self._refs.rows(refs), refs, size_of_rows(refs))
+        return Fetched(places, self._refs.rows(refs), refs, size_of_all(refs))
 
     @threaded
     def start_write(self, refs: Sequence[Ref], writes: Sequence[Write]) -> Awaitable[bool]:
@@ -301,4 +301,4 @@ class SqlScan:
         return self._refs.differs(old, new, patched)
 
     def nbytes(self, refs: Sequence[Ref]) -> int:
-        return size_of_rows(refs)
+        return size_of_all(refs)
