@@ -3,7 +3,7 @@
 import pytest
 
 from carpool.migrations import DELETE, UNSET, Limits, Migrations, Range
-from carpool.migrations._kinds.rows import patches
+from carpool.migrations.stores._postgres.store import PostgresStore
 from tests.migrations.helpers import AMPLE, failure, increment, stop_after
 
 
@@ -272,7 +272,8 @@ def test_an_insert_is_refused_only_within_the_bounds(db, migrations):
 
 def test_the_error_of_a_write_that_was_left_running_is_not_laid_to_a_later_row(sql_db):
     sql_db.sql("CREATE TABLE items (id INTEGER PRIMARY KEY, n INTEGER CHECK (n <> 5))")
-    sql_db.insert("items", [{"id": key, "n": 0} for key in range(1, patches.SLICE_ROWS + 2)])
+    slice_rows = PostgresStore.slice_rows
+    sql_db.insert("items", [{"id": key, "n": 0} for key in range(1, slice_rows + 2)])
     migrations = Migrations(sql_db.url, limits=Limits(time=None))
     migrations.define("m", "items")(lambda ctx, row: {"n": row["id"]})
-    assert failure(migrations, fixed_batch_size=2 * patches.SLICE_ROWS).key == 5
+    assert failure(migrations, fixed_batch_size=2 * slice_rows).key == 5

@@ -258,6 +258,9 @@ class Connection(Protocol):
 
     # True if a batch locks out all other writers, and with them shards and lease renewals.
     single_writer: bool
+    # How many rows' patches go to one `start_write`. Fewer make more calls, but let a server that
+    # works in the background start sooner.
+    slice_rows: int
 
     async def connect(self) -> None:
         """Connect for the first time, or raise a `SetupError` that says why not."""

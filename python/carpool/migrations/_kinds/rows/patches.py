@@ -13,9 +13,7 @@ from carpool.migrations._model.status import Change
 from carpool.migrations._model.values import DELETE, Row, own_copy, size_of
 from carpool.migrations.stores._protocol import Connection, Ref, Scan, Write
 
-# What one statement writes. It is a small part of a batch, so that the server can work on it
-# while Python works on the next.
-SLICE_ROWS = 1024
+# The most that one statement writes, however few its rows.
 _SLICE_BYTES = 4 << 20
 
 
@@ -86,7 +84,7 @@ class Patches:
 
     def fill(self) -> float:
         """How much of a statement is waiting: 1 is a full one."""
-        return max(len(self._refs) / SLICE_ROWS, self._nbytes / _SLICE_BYTES)
+        return max(len(self._refs) / self._store.slice_rows, self._nbytes / _SLICE_BYTES)
 
     def meter(self) -> None:
         """Count what was added since the last time."""
@@ -96,7 +94,7 @@ class Patches:
     def set_marks(self) -> None:
         """Have `add` speak up at a full statement, or half-way to a limit."""
         meter, (rows, nbytes) = self._meter, self._metered
-        self._row_mark = min(rows + meter.left("rows_written") / 2, SLICE_ROWS)
+        self._row_mark = min(rows + meter.left("rows_written") / 2, self._store.slice_rows)
         self._byte_mark = min(nbytes + meter.left("bytes_written") / 2, _SLICE_BYTES)
 
     def must_settle(self) -> bool:

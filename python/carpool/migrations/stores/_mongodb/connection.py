@@ -84,6 +84,7 @@ class MongoConnection:
     """Outside a transaction, and in a READ one, each command stands alone."""
 
     single_writer = False
+    slice_rows = 1024
 
     def __init__(self, source: UrlSource) -> None:
         self.source = source

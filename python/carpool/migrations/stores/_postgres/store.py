@@ -25,6 +25,7 @@ _CREATE_STATE_LOCK = int.from_bytes(b"carpool")
 
 class PostgresStore(SqlStore):
     connection: PostgresConnection
+    slice_rows = 1024  # the server writes one slice while Python makes the next
 
     def __init__(self, source: UrlSource, state_schema: str | None) -> None:
         self._schema = state_schema or "public"

@@ -17,6 +17,7 @@ _RECORDS_AT_ONCE = 50
 
 class SqlStateStore(ABC):
     single_writer = False
+    slice_rows = 4096
 
     def __init__(self, connection: SqlConnection, state_schema: str | None) -> None:
         self.connection, self.dialect = connection, connection.dialect
