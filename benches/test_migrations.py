@@ -94,7 +94,8 @@ def test_postgres_update(bench, postgres):
 def test_sqlite_patches(bench, tmp_path, mode, label):
     db = databases.Sqlite(tmp_path / "bench.db", mode)
     contenders = {"carpool": lambda: migrate(db.url), BY_HAND: db.patch_by_hand}
-    race(bench, db, f"{label}, a patch per row", contenders, 0.75)
+    # The loop's time follows the disk's, which varies the most.
+    race(bench, db, f"{label}, a patch per row", contenders, 0.75, rounds=9)
 
 
 def test_mongo_patches(bench, mongo):
