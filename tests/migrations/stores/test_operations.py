@@ -169,7 +169,7 @@ async def test_a_row_id_outlasts_the_sessions_time_zone(postgres):
         later, _ = await scan_of(store)
         async with transaction(store):
             fetched = await later.fetch([scan.row_id(ref) for ref in reversed(chunk.refs)])
-    assert fetched.rows == chunk.rows[::-1]
+    assert list(fetched.rows) == list(chunk.rows)[::-1]
 
 
 async def test_row_ids_tell_sqlites_null_keys_apart(sqlite):
