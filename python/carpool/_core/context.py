@@ -2,9 +2,13 @@
 
 from abc import abstractmethod
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any
 
 from carpool._core.signal import AMBIENT, Ambient, Signal
+
+# The batch that this code runs in, or None. Others may be waiting for its place or its lock.
+RUNNING: ContextVar[Any] = ContextVar("carpool.batch", default=None)
 
 
 class ExecutionContext:

@@ -7,10 +7,11 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
+from carpool._core.context import RUNNING
 from carpool._native import BatcherCore
 from carpool.batching._errors import BatcherClosedError
 from carpool.batching._lane import BaseLane
-from carpool.batching._nesting import RUNNING, reach
+from carpool.batching._nesting import reach
 from carpool.batching._settings import Settings
 
 _Item = TypeVar("_Item")

@@ -9,11 +9,12 @@ from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, nullcontext
 from typing import Any
 
+from carpool._core.context import RUNNING
 from carpool._core.signal import AMBIENT
 from carpool._native import Batch, BatcherCore, Load, Options, Timers
 from carpool.batching._errors import QueueFullError, QueueTimeoutError
 from carpool.batching._executor import Deserted, Job
-from carpool.batching._nesting import RUNNING, Holders, LendingLane, Run
+from carpool.batching._nesting import Holders, LendingLane, Run
 from carpool.batching._observers import OBSERVERS, observed
 from carpool.batching._results import for_callers, line_up
 from carpool.batching._settings import Settings

@@ -11,14 +11,13 @@ import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
-from contextvars import ContextVar
 from typing import Any
 
+from carpool._core.context import RUNNING
 from carpool._core.durations import to_seconds
 from carpool._core.signal import AMBIENT, Signal
 from carpool._native import Batch, Lane, Waits, blockers, wire
 
-RUNNING: ContextVar[Run | None] = ContextVar("carpool.batch", default=None)
 wire(Signal, AMBIENT, RUNNING, to_seconds)
 
 
