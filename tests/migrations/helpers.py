@@ -23,7 +23,7 @@ def increment(ctx, row):
 
 def unhurried(url, **options):
     """`Migrations` whose batches do not depend on speed, unless `limits` says otherwise."""
-    return Migrations(url, **{"limits": Limits(time=AMPLE)} | options)
+    return Migrations(url, **{"limits": Limits(time=AMPLE, lock_time=None)} | options)
 
 
 def counting(url, **options):

@@ -7,7 +7,7 @@ import pytest
 
 from carpool.migrations import RefusedError
 from carpool.migrations._model.state import STATE_FIELDS
-from carpool.migrations.stores._protocol import Mode, Room, Selection, Verdict
+from carpool.migrations.stores._protocol import ErrorClass, Mode, ReadBudget, Selection
 from carpool.migrations.stores._registry import Address
 
 
@@ -56,7 +56,7 @@ async def test_state_tables_that_are_missing_read_as_empty_and_are_added(db):
         await store.begin(Mode.LOCKING, None)
         with pytest.raises(Exception) as caught:
             await store.add("skipped", record | {"id": "new"}, record | {"id": "7"})
-        assert store.verdict(caught.value) is Verdict.CONFLICT
+        assert store.classify(caught.value) is ErrorClass.CONFLICT
 
 
 async def test_new_state_tables_wait_for_no_lock_on_the_old(postgres):
@@ -74,14 +74,14 @@ async def test_rows_are_got_in_the_order_of_their_keys(db):
     db.items(1500)
     keys = [7, 0, *range(1500, 0, -1), 7]
     async with writing(db) as table:
-        rows, nbytes = await table.get_many(keys, Room(math.inf, math.inf))
+        rows, nbytes = await table.get_many(keys, ReadBudget(math.inf, math.inf))
         assert (rows, nbytes >= 16 * 1500) == (
             [{db.key: k, "n": 0} if k else None for k in keys],
             True,
         )
         # Reading stops early, and leaves the connection ready for more.
-        assert (await table.get_many(keys, Room(10, math.inf)))[1] > 16 * 10
-        assert (await table.get_many([2.0], Room(10, math.inf)))[0] == [{db.key: 2, "n": 0}]
+        assert (await table.get_many(keys, ReadBudget(10, math.inf)))[1] > 16 * 10
+        assert (await table.get_many([2.0], ReadBudget(10, math.inf)))[0] == [{db.key: 2, "n": 0}]
 
 
 async def test_inserts_give_their_keys_in_order(db):
@@ -140,7 +140,7 @@ async def test_an_upsert_that_loses_a_race_is_a_conflict(postgres):
         postgres.insert("items", [{"id": 2, "n": 7}])
         with pytest.raises(Exception) as caught:
             await table.upsert_many([{"id": 2, "n": 1}], ["id"])
-        assert store.verdict(caught.value) is Verdict.CONFLICT
+        assert store.classify(caught.value) is ErrorClass.CONFLICT
 
 
 async def test_rows_are_fetched_as_they_now_are(db):

@@ -105,7 +105,7 @@ def set_(value: object) -> object:
 
 def step_limits(limits: object) -> dict[str, float]:
     if isinstance(limits, Limits):
-        return limits_in_force(limits)
+        return {k: v for k, v in limits_in_force(limits).items() if k != "lock_time"}
     if not isinstance(limits, Mapping):
         raise wrong_type("limits", "a mapping of metric names to limits", limits)
     in_force = {name: limit for name, limit in limits.items() if limit not in (None, math.inf)}

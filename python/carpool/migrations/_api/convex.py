@@ -62,7 +62,9 @@ def _address(url: object, key: object) -> Address:
 
 
 def _overrides(limits: object) -> dict[str, float | None]:
-    named = dataclasses.asdict(limits) if isinstance(limits, Limits) else limits
+    named = limits
+    if isinstance(limits, Limits):  # Convex holds no locks.
+        named = {k: v for k, v in dataclasses.asdict(limits).items() if k != "lock_time"}
     if named is None:
         return {}
     if not isinstance(named, Mapping):

@@ -1,43 +1,38 @@
 """`Migrations`: running migrations, steering them, and asking after them."""
 
 import contextlib
-import copy
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Executor
 from contextvars import ContextVar
-from typing import Any, Literal, Self
+from typing import Literal
 
 import numpy as np
 import numpy.typing as npt
 
 from carpool._core.durations import Duration, to_seconds
-from carpool._core.options import flag, function, plain_function, whole_number, wrong_type
+from carpool._core.options import flag, function, whole_number, wrong_type
 from carpool._core.signal import Signal
 from carpool.migrations._api import checks
-from carpool.migrations._api.definitions import Definitions
+from carpool.migrations._api.configuration import Configuration
 from carpool.migrations._engine import control
 from carpool.migrations._engine.blocking import blocking, stopping_gently
 from carpool.migrations._engine.history import load_history
 from carpool.migrations._engine.options import RunOptions
-from carpool.migrations._engine.recipe import Recipe, Wrapper
+from carpool.migrations._engine.recipe import Recipe
 from carpool.migrations._engine.series import run_series
 from carpool.migrations._engine.session import Session, connected
 from carpool.migrations._engine.skipped import load_skipped
 from carpool.migrations._engine.state import load_names
-from carpool.migrations._model.definition import Definition, Target
+from carpool.migrations._model.definition import Definition
 from carpool.migrations._model.errors import (
     MigrationFailedError,
     MigrationIncompleteError,
     SetupError,
     unknown,
 )
-from carpool.migrations._model.specs import Limits, checked_name
 from carpool.migrations._model.status import SkippedRow, Status
-from carpool.migrations.stores._registry import Address, DatabaseUrl, checked_url, mask_url
-from carpool.resilience import Retry
+from carpool.migrations.stores._registry import DatabaseUrl
 
-_DEFAULT_LIMITS = Limits()
-_DEFAULT_RECONNECT = Retry(max_retries=1000, delay="50ms", max_delay="2s", max_elapsed="1m")
 _MOST_SHARDS = 1024
 
 _DEFINING_ONLY = ContextVar("carpool_defining_only", default=False)
@@ -57,71 +52,12 @@ def defining_only() -> Iterator[None]:
         _DEFINING_ONLY.reset(token)
 
 
-class Migrations(Definitions):
+class Migrations(Configuration):
     """The migrations of one database, in the order that they were defined.
 
     Every async method has a twin for code that is not async, such as `run_sync`. Each takes a
     migration as its definition or its name, and a `url` in place of the one given here.
-
-    Args:
-        url: A database URL, the path of a SQLite file, or SQLAlchemy's `Engine`, `AsyncEngine`
-            or `URL`. It may be a function that returns one, which is then called for each new
-            connection, for a password that expires. By default, `CARPOOL_DATABASE_URL` is read
-            at each call.
-        initial_batch_size: The rows in a migration's first batch.
-        limits: What one transaction may use.
-        target: The share of the tightest limit that each batch aims to use. `"auto"` makes
-            fewer, fuller batches.
-        reconnect: How to retry a lost connection. By default, for about a minute.
-        state_schema: The schema for carpool's own tables. On PostgreSQL it is `public` by default.
-        resolve_table: For a framework: turns a table that is given to a definition or to `ctx`,
-            which may then be any object, into a name. It is called during each run, in shards'
-            workers too. It may raise `LookupError` for a table that is gone, which a finished
-            migration does not mind.
-        wrap: For a framework: is given each migration's function at each run, and returns the
-            function to call in its place.
     """
-
-    def __init__(
-        self,
-        url: DatabaseUrl | None = None,
-        *,
-        initial_batch_size: int = 100,
-        limits: Limits = _DEFAULT_LIMITS,
-        target: Target = 0.5,
-        reconnect: Retry = _DEFAULT_RECONNECT,
-        state_schema: str | None = None,
-        resolve_table: Callable[[Any], str] | None = None,
-        wrap: Wrapper | None = None,
-    ) -> None:
-        super().__init__(initial_batch_size, limits, target, any_table=resolve_table is not None)
-        self._url = None if url is None else checked_url(url)
-        self._reconnect = checks.instance(reconnect, Retry, "reconnect")
-        self._state_schema = checks.optional(checked_name, state_schema, "state_schema")
-        self._resolve_table = plain_function(resolve_table, "resolve_table") or checks.table_name
-        self._wrap = plain_function(wrap, "wrap")
-
-    def using(
-        self,
-        url: DatabaseUrl | None = None,
-        *,
-        state_schema: str | None = None,
-        resolve_table: Callable[[Any], str] | None = None,
-    ) -> Self:
-        """A copy with the same definitions, and these settings in place of its own."""
-        changes = {
-            "_definitions": dict(self._definitions),
-            "_url": None if url is None else checked_url(url),
-            "_state_schema": checks.optional(checked_name, state_schema, "state_schema"),
-            "_resolve_table": plain_function(resolve_table, "resolve_table"),
-        }
-        other = copy.copy(self)
-        vars(other).update({name: value for name, value in changes.items() if value is not None})
-        return other
-
-    def mask(self, text: str) -> str:
-        """`text` without the passwords of this database's URL, or of any URL that it quotes."""
-        return mask_url(self._url, text)
 
     async def run(
         self,
@@ -352,9 +288,6 @@ class Migrations(Definitions):
     skipped_sync = blocking(skipped)
     history_sync = blocking(history)
 
-    def _address(self, url: DatabaseUrl | None) -> Address:
-        return Address.of(self._url if url is None else url, self._state_schema)
-
     @contextlib.asynccontextmanager
     async def _session(
         self, url: DatabaseUrl | None, *known: Definition | str
@@ -377,9 +310,6 @@ class Migrations(Definitions):
         name = _name_of(which)
         definition = which if isinstance(which, Definition) else self._definitions.get(name)
         return name, None if definition is None else self._recipe(definition)
-
-    def _recipe(self, definition: Definition) -> Recipe:
-        return Recipe(definition, self._resolve_table, self._wrap)
 
     def _definition(self, which: Definition | str) -> Definition:
         if isinstance(which, Definition):

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 
 from carpool.migrations._engine.session import POLL_SECONDS, Operation, Session, connected
 from carpool.migrations._model.errors import SetupError
-from carpool.migrations.stores._protocol import Verdict
+from carpool.migrations.stores._protocol import ErrorClass
 from carpool.migrations.stores._registry import Address
 
 # Gives what the run has to wait for, or None if it may go on.
@@ -40,6 +40,11 @@ class Gate:
         self._session, self._control, self._holds = session, control, holds
         self._pause, self._announce = pause, announce
         self._opens_at = 0.0
+
+    @property
+    def rests(self) -> bool:
+        """Whether there is a pause after each batch."""
+        return self._pause > 0
 
     def close_for(self, seconds: float) -> None:
         self._opens_at = time.monotonic() + seconds
@@ -112,7 +117,7 @@ async def lag_hold(
                 try:
                     lags.append(await store.own_lag())
                 except Exception as error:
-                    if isinstance(error, SetupError) or store.verdict(error) is Verdict.FATAL:
+                    if isinstance(error, SetupError) or store.classify(error) is ErrorClass.FATAL:
                         raise
                     # A replica that is down is falling behind.
                     await store.close()

@@ -3,10 +3,11 @@
 import asyncio
 import contextlib
 import random
+import threading
 import time
-from collections.abc import Awaitable, Callable, Sequence, Set
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence, Set
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from carpool.migrations._engine.gate import Gate
 from carpool.migrations._engine.history import Attempt
@@ -18,7 +19,7 @@ from carpool.migrations._engine.verdicts import OutOfTime, Setback, judge, last_
 from carpool.migrations._kinds.protocol import Batch, Replay, Request, Result, Skip
 from carpool.migrations._model.checkpoint import Checkpoint, Position
 from carpool.migrations._model.errors import FatalError, RunCancelled, SchemaChanged
-from carpool.migrations.stores._protocol import Connection, Mode, Verdict
+from carpool.migrations.stores._protocol import Connection, ErrorClass, Mode
 
 CONFLICT_BACKOFF = (0.05, 0.1, 0.2, 0.4, 0.8, 1.6)
 # How many batches after a conflict lock what they read.
@@ -63,7 +64,7 @@ class BatchLoop:
         self._gate, self._ledger = gate, ledger
         settings = opened.recipe.settings
         size = size or settings.initial_batch_size
-        self._sizing = Sizing(opened.limits, size, settings.target, fixed)
+        self._sizing = Sizing(opened.limits, size, settings.target, fixed, opened.kind.width)
         self._number = self._locking_batches = 0
         self._conflicts = self._schema_changes = 0  # since the last batch that went through
         self._must_reopen = False
@@ -134,25 +135,35 @@ class BatchLoop:
             revisit=revisit,
             skip_any=scope.skip_any,
             preview=scope.preview,
+            more_to_come=self._ledger is not None and not self._gate.rests,
         )
 
     async def _run(self, batch: Batch, request: Request, started: float) -> Advance:
         store, limit = self._session.store, self._opened.time_limit
         optimistic = self._kind.reads_first and not self._locking_batches
         mode = Mode.OPTIMISTIC if optimistic else Mode.LOCKING
-        await batch.prepare()
 
-        async def apply() -> Result:
-            return await _within(limit, batch.apply())
+        async def transact() -> Advance:
+            async def apply() -> Result:
+                result: Result = await timed(batch.apply())
+                return result
 
-        async def save(result: Result) -> Advance:
-            attempt = Attempt(started, request.size, 0, dict(batch.usage()), "committed")
-            return Advance(await self._save(request, result, attempt), result)
+            async def save(result: Result) -> Advance:
+                size, usage = batch.size or request.size, dict(batch.usage())
+                attempt = Attempt(started, size, 0, usage, "committed")
+                return Advance(await self._save(request, result, attempt), result)
 
-        if self._ledger is not None:
-            return await commit_together(store, mode, limit, apply, save)
-        async with transaction(store, mode, limit, commit=False):
-            return await save(await apply())
+            if self._ledger is not None:
+                return await commit_together(store, mode, limit, apply, save)
+            async with transaction(store, mode, limit, commit=False):
+                return await save(await apply())
+
+        async with _time_limit(limit) as timed:
+            await (timed(batch.prepare()) if self._opened.ends_in_time else batch.prepare())
+            if not batch.only_writes:
+                return await transact()
+            batch.prefetch()
+            return await store.hand_over(transact())
 
     async def _save(self, request: Request, result: Result, attempt: Attempt) -> Checkpoint:
         """Write what a batch did, in its transaction."""
@@ -198,7 +209,7 @@ class BatchLoop:
                     new = await ledger.save(failed, self._unsaved)
                 break
             except Exception as error:
-                if not isinstance(error, Superseded) and store.verdict(error) not in HELD_UP:
+                if not isinstance(error, Superseded) and store.classify(error) not in HELD_UP:
                     raise
                 await self._session.wait(POLL_SECONDS / 10)
         self._checkpoint, self._in_doubt, self._unsaved = new, False, []
@@ -216,34 +227,55 @@ class BatchLoop:
             if self._schema_changes > MOST_SCHEMA_CHANGES:
                 raise FatalError("the table's schema keeps changing.")
             return
-        if verdict is Verdict.RECONNECT:
+        if verdict is ErrorClass.RECONNECT:
             raise error
         if not setback.halves:
             raise FatalError.of(error)
-        if verdict is Verdict.CONFLICT:
+        if verdict is ErrorClass.CONFLICT:
             self._locking_batches = _LOCKING_BATCHES
         count = 1 if batch is None else min(request.size, batch.available or request.size)
         if isinstance(error, TooManySkipped):
             count = error.scanned
         if count > 1:
             self._sizing.failed(count, setback.metric)
-        elif verdict is Verdict.CONFLICT and self._conflicts < len(CONFLICT_BACKOFF):
+        elif verdict is ErrorClass.CONFLICT and self._conflicts < len(CONFLICT_BACKOFF):
             self._gate.close_for(CONFLICT_BACKOFF[self._conflicts] * random.uniform(0.75, 1.25))
             self._conflicts += 1
         else:
             raise await last_word(self._opened, setback, request)
 
 
-async def _within(limit: float | None, work: Awaitable[Result]) -> Result:
-    """Cancel a batch that outlasts its limit, as one whose function awaits for ever would."""
-    if limit is None:
-        return await work
-    # A little later than the server and the meter, whose errors say more.
-    deadline = asyncio.timeout(limit + min(limit / 10, 0.25))
+@contextlib.asynccontextmanager
+async def _time_limit(limit: float | None) -> AsyncIterator[Callable[[Awaitable[Any]], Any]]:
+    """Gives a function that awaits a step, on any thread, and cancels the block if that is slow.
+
+    It is for a batch whose function awaits for ever, or whose server has fallen silent.
+    """
+    loop, deadline = asyncio.get_running_loop(), asyncio.timeout(None)
+    is_open, home = True, threading.current_thread()
+
+    def set_deadline(when: float | None) -> None:
+        if threading.current_thread() is not home:
+            loop.call_soon_threadsafe(set_deadline, when)
+        elif is_open and not deadline.expired():
+            deadline.reschedule(when)
+
+    async def timed(step: Awaitable[Any]) -> Any:
+        if limit is None:
+            return await step
+        # A little later than the server and the meter, whose errors say more.
+        set_deadline(loop.time() + limit + min(limit / 10, 0.25))
+        try:
+            return await step
+        finally:
+            set_deadline(None)
+
     try:
         async with deadline:
-            return await work
+            yield timed
     except Exception:
         if deadline.expired():
             raise OutOfTime("the batch was cancelled at its time limit") from None
         raise
+    finally:
+        is_open = False

@@ -13,7 +13,7 @@ from carpool.migrations._model.checkpoint import Position
 from carpool.migrations._model.errors import FatalError, SchemaChanged, SetupError
 from carpool.migrations._model.plan import Plan
 from carpool.migrations._model.specs import CALLS
-from carpool.migrations.stores._protocol import Verdict
+from carpool.migrations.stores._protocol import ErrorClass
 
 _T = TypeVar("_T")
 
@@ -98,7 +98,7 @@ class Opened:
         try:
             return await self.read(self.kind.estimate, _COUNTING_SECONDS)
         except Exception as error:
-            if self.session.verdict(error) not in (Verdict.TIMEOUT, Verdict.CONFLICT):
+            if self.session.classify(error) not in (ErrorClass.TIMEOUT, ErrorClass.CONFLICT):
                 raise
             return None
 

@@ -13,7 +13,7 @@ from carpool.migrations._kinds.protocol import Kind, RemoteKind
 from carpool.migrations._model.checkpoint import Checkpoint
 from carpool.migrations._model.errors import SetupError, UnreachableError
 from carpool.migrations._model.status import Status
-from carpool.migrations.stores._protocol import Verdict
+from carpool.migrations.stores._protocol import ErrorClass
 
 
 async def remote_status(session: Session, recipe: Recipe, stored: Status) -> Status:
@@ -22,7 +22,7 @@ async def remote_status(session: Session, recipe: Recipe, stored: Status) -> Sta
     try:
         return await replace(session.hurried(), kind=kind).retrying(lambda: kind.status(stored))
     except Exception as error:
-        if kind.verdict(error) is Verdict.RECONNECT:
+        if kind.classify(error) is ErrorClass.RECONNECT:
             raise UnreachableError(str(error)) from None
         raise
     finally:

@@ -35,7 +35,7 @@ from carpool.migrations._model.errors import (
 from carpool.migrations._model.state import FORMAT_VERSION
 from carpool.migrations._model.status import Status
 from carpool.migrations._model.stored import Stored
-from carpool.migrations.stores._protocol import Verdict
+from carpool.migrations.stores._protocol import ErrorClass
 
 _log = logging.getLogger("carpool")
 
@@ -81,7 +81,10 @@ class Runner:
             except SetupError:
                 raise
             except Exception as error:
-                if isinstance(error, FatalError) or self._session.verdict(error) != Verdict.FATAL:
+                if (
+                    isinstance(error, FatalError)
+                    or self._session.classify(error) != ErrorClass.FATAL
+                ):
                     await self._fail(error)
                 reason = self._session.address.mask(str(error))
                 raise SetupError(f"{self._name} cannot start: {reason}") from error
@@ -257,11 +260,11 @@ class Runner:
     def _message(self, error: Exception) -> str:
         failure, session = FatalError.of(error), self._session
         reason = failure.reason
-        if self._store.verdict(error) is Verdict.RECONNECT:
+        if self._store.classify(error) is ErrorClass.RECONNECT:
             reason = f"the database is out of reach, busy or read-only: {reason}"
-        elif session.verdict(error) is Verdict.RECONNECT:
+        elif session.classify(error) is ErrorClass.RECONNECT:
             reason = str(error)
-        if session.verdict(failure.__cause__ or error) in (Verdict.RECONNECT, Verdict.HALT):
+        if session.classify(failure.__cause__ or error) in (ErrorClass.RECONNECT, ErrorClass.HALT):
             reason = session.address.mask(reason)
         count = self._stored.processed
         return storable(

@@ -19,7 +19,7 @@ from carpool.migrations._model.errors import (
     UnreachableError,
 )
 from carpool.migrations._model.stored import Stored
-from carpool.migrations.stores._protocol import Connection, Mode, Store, Verdict
+from carpool.migrations.stores._protocol import Connection, ErrorClass, Mode, Store
 from carpool.migrations.stores._registry import Address
 from carpool.resilience import Failure, Outcome, Pipeline, Retry, Success
 
@@ -28,7 +28,7 @@ Operation: TypeAlias = Callable[[], Coroutine[Any, Any, _T]]
 
 POLL_SECONDS = 0.1
 # What is done between batches is quick. If it times out, it met a lock or this process was frozen.
-HELD_UP = Verdict.CONFLICT, Verdict.TIMEOUT
+HELD_UP = ErrorClass.CONFLICT, ErrorClass.TIMEOUT
 
 _STATE_TIME_LIMIT = 10
 _WRITE_TRIES, _READ_TRIES = 20, 4
@@ -78,8 +78,8 @@ class Session:
         """For the last steps of a run: it outlasts a stop, but gives up on a server soon."""
         return replace(self, reconnect=_FEW_RETRIES, stop=Signal())
 
-    def verdict(self, error: BaseException) -> Verdict:
-        return (self.kind and self.kind.verdict(error)) or self.store.verdict(error)
+    def classify(self, error: BaseException) -> ErrorClass:
+        return (self.kind and self.kind.classify(error)) or self.store.classify(error)
 
     def check_stop(self) -> None:
         if self.stop.aborted:
@@ -97,10 +97,10 @@ class Session:
         try:
             return await operation()
         except Exception as error:
-            if self.verdict(error) is not Verdict.RECONNECT:
+            if self.classify(error) is not ErrorClass.RECONNECT:
                 raise
             first = [error]
-        ours = self.store.verdict(first[0]) is Verdict.RECONNECT
+        ours = self.store.classify(first[0]) is ErrorClass.RECONNECT
         _log.info("The %s is busy or out of reach. Trying again.", "database" if ours else "server")
         context = contextvars.copy_context()
 
@@ -111,9 +111,9 @@ class Session:
                 # In the outer context, so that the user's function is not inside this pipeline.
                 return Success(await asyncio.create_task(operation(), context=context))
             except Exception as error:
-                if self.verdict(error) is not Verdict.RECONNECT:
+                if self.classify(error) is not ErrorClass.RECONNECT:
                     return Failure(error)
-                if self.store.verdict(error) is Verdict.RECONNECT:
+                if self.store.classify(error) is ErrorClass.RECONNECT:
                     await self.store.close()
                 raise
 
@@ -152,7 +152,7 @@ class Session:
             try:
                 return await self.retrying(operation)
             except Exception as error:
-                if isinstance(error, SchemaChanged) or self.store.verdict(error) not in HELD_UP:
+                if isinstance(error, SchemaChanged) or self.store.classify(error) not in HELD_UP:
                     raise
             await asyncio.sleep(0.01 * tries)
         return await self.retrying(operation)
@@ -165,6 +165,8 @@ class Session:
         except (SetupError, RunCancelled):
             raise
         except Exception as error:
-            kind = SetupError if self.store.verdict(error) is Verdict.FATAL else UnreachableError
+            kind = (
+                SetupError if self.store.classify(error) is ErrorClass.FATAL else UnreachableError
+            )
             reason = self.address.mask(str(error)).partition("\n")[0]
             raise kind(f"cannot use carpool's tables in {self.address}: {reason}") from error

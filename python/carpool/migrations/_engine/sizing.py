@@ -12,9 +12,14 @@ class Sizing:
     """A `BatchSizer` or, with `fixed`, one size that only failures depart from."""
 
     def __init__(
-        self, limits: Mapping[str, float], initial: int, target: Target, fixed: int | None
+        self,
+        limits: Mapping[str, float],
+        initial: int,
+        target: Target,
+        fixed: int | None,
+        width: int,
     ) -> None:
-        self._target, self._fixed = target, fixed
+        self._target, self._fixed, self._width = target, fixed, width
         self._start(limits, fixed or initial)
         # Above whatever the sizer aims at, so that only a surprise stops a batch early.
         aim = 0.9 if target == "auto" else target
@@ -28,7 +33,7 @@ class Sizing:
 
     @property
     def size(self) -> int:
-        return self._sizer.size
+        return max(self._sizer.size, self._width if self.limiting == "lock_time" else 1)
 
     @property
     def limiting(self) -> str | None:

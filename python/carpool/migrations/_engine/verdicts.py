@@ -14,7 +14,7 @@ from carpool.migrations._model.errors import (
     SchemaChanged,
 )
 from carpool.migrations._model.specs import METRICS, Limits
-from carpool.migrations.stores._protocol import Verdict
+from carpool.migrations.stores._protocol import ErrorClass
 
 
 class OutOfTime(TimeoutError):
@@ -27,28 +27,32 @@ class FirstRowFails(FatalError):
 
 class Setback(NamedTuple):
     error: Exception
-    verdict: Verdict
+    verdict: ErrorClass
     metric: str | None = None  # the limit that is to blame
 
     @property
     def halves(self) -> bool:
         """Whether fewer rows may go through, or at least bring the culprit to the front."""
         narrowed = isinstance(self.error, Unreadable | TooManySkipped)
-        return narrowed or self.verdict in (Verdict.TIMEOUT, Verdict.TOO_LARGE, Verdict.CONFLICT)
+        return narrowed or self.verdict in (
+            ErrorClass.TIMEOUT,
+            ErrorClass.TOO_LARGE,
+            ErrorClass.CONFLICT,
+        )
 
     @property
     def outcome(self) -> str:
         """What the history calls it."""
         if isinstance(self.error, Replay | SchemaChanged):
             return "replayed"
-        return "error" if self.verdict is Verdict.HALT else self.verdict.value
+        return "error" if self.verdict is ErrorClass.HALT else self.verdict.value
 
 
 def judge(session: Session, error: Exception) -> Setback:
     if isinstance(error, LimitExceededError):
-        return Setback(error, Verdict.TOO_LARGE, error.metric)
-    verdict = Verdict.TIMEOUT if isinstance(error, OutOfTime) else session.verdict(error)
-    return Setback(error, verdict, "time" if verdict is Verdict.TIMEOUT else None)
+        return Setback(error, ErrorClass.TOO_LARGE, error.metric)
+    verdict = ErrorClass.TIMEOUT if isinstance(error, OutOfTime) else session.classify(error)
+    return Setback(error, verdict, "time" if verdict is ErrorClass.TIMEOUT else None)
 
 
 async def last_word(opened: Opened, setback: Setback, request: Request) -> FatalError:
@@ -82,12 +86,12 @@ def _too_much(opened: Opened, setback: Setback) -> tuple[str, str]:
     """The reason, and the advice."""
     error, verdict, metric = setback
     detail = str(error).partition("\n")[0]
-    if verdict is Verdict.CONFLICT:
+    if verdict is ErrorClass.CONFLICT:
         reason = f"this row kept conflicting with another transaction ({detail})."
         return reason, "Run again to resume once that is over."
     if not opened.kind.transactional:
         return f"a step of one item is still too much: {detail}.", ""
-    if verdict is Verdict.TIMEOUT and opened.time_limit is not None:
+    if verdict is ErrorClass.TIMEOUT and opened.time_limit is not None:
         detail = f"takes longer than the time limit of {Limits.format('time', opened.time_limit)}"
     elif not isinstance(error, OverLimit):
         detail = f"is too much: {detail}"

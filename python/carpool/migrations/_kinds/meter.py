@@ -6,7 +6,7 @@ from time import perf_counter
 
 from carpool.migrations._model.errors import OverLimit
 from carpool.migrations._model.specs import METRICS, Limits
-from carpool.migrations.stores._protocol import Found, Room
+from carpool.migrations.stores._protocol import Found, ReadBudget
 
 _AMOUNTS = {
     "bytes_read": "reads {}",
@@ -45,7 +45,7 @@ class Meter:
         for metric, more in amounts.items():
             used[metric] += more
         for metric, limit in self.limits.items():
-            if used[metric] > limit:
+            if used[metric] > limit and metric in _AMOUNTS:
                 did = _AMOUNTS[metric].format(Limits.format(metric, used[metric]))
                 most = Limits.format(metric, limit)
                 raise OverLimit(metric, f"{did}, over the {metric} limit of {most}")
@@ -57,9 +57,9 @@ class Meter:
         self.used["time"] = self.clock() - self.started
         return self.used
 
-    def room(self) -> Room:
+    def room(self) -> ReadBudget:
         limits, used = self.limits, self.used
-        return Room(
+        return ReadBudget(
             limits["rows_read"] - used["rows_read"], limits["bytes_read"] - used["bytes_read"]
         )
 

@@ -19,7 +19,7 @@ from carpool._core.signal import Signal
 from carpool.migrations._model.errors import FatalError
 from carpool.migrations._model.plan import Plan
 from carpool.migrations._model.status import Change, Status
-from carpool.migrations.stores._protocol import Position, Store, Verdict, Window
+from carpool.migrations.stores._protocol import ErrorClass, Position, Store, Window
 
 
 class Replay(Exception):
@@ -70,6 +70,9 @@ class Request:
     revisit: Sequence[Skip] = ()
     skip_any: bool = False  # skip every row that fails, whatever `skip_on` says
     preview: bool = False  # list the changes in the result
+    most_selected: int | None = None  # end the batch once it has handled this many selected rows
+    # Whether the next batch is likely to follow at once, so that work on it may begin meanwhile.
+    more_to_come: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,6 +83,7 @@ class Result:
     done: bool
     scanned: int
     repeats: int = 0  # scanned, but already counted in an earlier range
+    selected: int = 0  # scanned, and handed to the migration
     changed: int = 0
     skipped: Sequence[Skip] = ()
     preview: Sequence[Change] = ()  # of a dry run
@@ -92,9 +96,16 @@ class Batch(ABC):
 
     # The rows that were left, if it found fewer than were asked for: the number to halve.
     available: int | None = None
+    # The size that it was begun at, if that was before the request.
+    size: int | None = None
+    # True, after `prepare`, if `apply` awaits nothing but the store. See `Connection.hand_over`.
+    only_writes = False
 
     async def prepare(self) -> None:  # noqa: B027
         """Do what must hold no lock, such as calling another system."""
+
+    def prefetch(self) -> None:  # noqa: B027
+        """Called as it is handed over: start on the next batch, in the background."""
 
     @abstractmethod
     async def apply(self) -> Result:
@@ -113,6 +124,8 @@ class Kind(ABC):
     can_dry_run: bool = True
     # False if no write can come from a stale read, so that waiting for locks is always best.
     reads_first: bool = False
+    # How many rows it works on at once. A batch of fewer would hold its locks no shorter.
+    width: int = 1
 
     @abstractmethod
     async def open(self, store: Store) -> None:
@@ -128,9 +141,9 @@ class Kind(ABC):
     @abstractmethod
     def batch(self, request: Request) -> Batch: ...
 
-    def verdict(self, error: BaseException) -> Verdict | None:
+    def classify(self, error: BaseException) -> ErrorClass | None:
         """What to do about an error of its own. None leaves that to the store."""
-        return Verdict.CONFLICT if isinstance(error, Conflict) else None
+        return ErrorClass.CONFLICT if isinstance(error, Conflict) else None
 
     async def locate(self, request: Request) -> tuple[object, str]:
         """The key of a batch's first row, and how a message names it. In a READ transaction."""

@@ -86,6 +86,8 @@ class Limits:
         queries: Calls of `ctx` that travel together count as one.
         time: The server also enforces it on each statement and lock wait, and an async function is
             cancelled at it. It is kept as seconds.
+        lock_time: How long a batch may hold its locks, and so keep the application waiting, apart
+            from a few round trips. It only sizes batches, and never fails one.
     """
 
     bytes_read: int | None = 16 * _MIB
@@ -94,17 +96,18 @@ class Limits:
     rows_written: int | None = 16_000
     queries: int | None = 4_096
     time: Duration | None = "1s"
+    lock_time: Duration | None = "80ms"
 
     def __post_init__(self) -> None:
         for name in METRICS:
             if (value := getattr(self, name)) is not None:
-                check = checked_time if name == "time" else whole_number
+                check = checked_time if name in ("time", "lock_time") else whole_number
                 object.__setattr__(self, name, check(value, name))
 
     @staticmethod
     def format(metric: str, value: float) -> str:
         """An amount of a metric as messages give it, such as `16 MiB`, `0.5 s` or `32,000`."""
-        if metric == "time":
+        if metric in ("time", "lock_time"):
             return f"{value:.3g} s"
         if not metric.startswith("bytes"):
             return f"{value:,.0f}"

@@ -2,16 +2,16 @@
 
 A store is one connection, used from one event loop, and is given one call at a time. Calls made
 between `begin` and `commit` belong to that transaction. After any error there, the next call is
-`rollback`. Errors are the driver's own, for `verdict` to sort, or a `SetupError`.
+`rollback`. Errors are the driver's own, for `classify` to sort, or a `SetupError`.
 
 A `Table` or `Scan` never works from a stale description. Any call on one may raise
 `SchemaChanged`: roll back, and call `scans` again.
 """
 
 import enum
-from collections.abc import Awaitable, Collection, Iterable, Sequence
+from collections.abc import Awaitable, Collection, Coroutine, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar
 
 from carpool.migrations._model.checkpoint import Position as Position
 from carpool.migrations._model.errors import SetupError, shown
@@ -19,6 +19,8 @@ from carpool.migrations._model.plan import Sorting
 from carpool.migrations._model.specs import Range, bounds_of
 from carpool.migrations._model.state import Record, StateTable
 from carpool.migrations._model.values import Row, Special
+
+_T = TypeVar("_T")
 
 # The store's own handle on a scanned row. It is unaffected by what `fn` does to the row's dict.
 Ref: TypeAlias = Any
@@ -28,7 +30,7 @@ Write: TypeAlias = Row | Special
 Key: TypeAlias = tuple[Any, ...]
 
 
-class Verdict(enum.Enum):
+class ErrorClass(enum.Enum):
     """What to do about an error. The values are outcomes in a migration's history."""
 
     TIMEOUT = "timeout"  # halve the batch, blaming the time limit
@@ -80,7 +82,7 @@ def check_fit(range_: Range, indexed: Sequence[str]) -> None:
         )
 
 
-class Room(NamedTuple):
+class ReadBudget(NamedTuple):
     """How much more a batch may read. Either may be infinite."""
 
     rows: float
@@ -88,7 +90,7 @@ class Room(NamedTuple):
 
 
 class Found(NamedTuple):
-    """Rows that a lookup or a query read. Reading may stop once they exceed the `Room`."""
+    """Rows that a lookup or a query read. Reading may stop once they exceed the `ReadBudget`."""
 
     groups: list[list[Row]]
     nbytes: int
@@ -103,7 +105,7 @@ class Window(NamedTuple):
     repeats: int  # how many of them an earlier range holds too
 
 
-class Chunk(NamedTuple):
+class Page(NamedTuple):
     """A stretch of a range, and the rows in it that `where` selects and no earlier range holds."""
 
     rows: Sequence[Row]
@@ -131,13 +133,17 @@ class Table(Protocol):
     name: str  # the same for every session, whatever its search path
     key: tuple[str, ...]  # empty if it has none
     # A write here can show in another table, or the reverse: triggers, cascades, views.
-    entangled: bool
+    has_side_effects: bool
     computed: Collection[str]  # columns that the database derives from the row's others
 
-    async def find(self, columns: Sequence[str], wanted: Sequence[Key], room: Room) -> Found:
+    async def find(
+        self, columns: Sequence[str], wanted: Sequence[Key], budget: ReadBudget
+    ) -> Found:
         """In one query, a group of whole rows for each of `wanted`. None matches NULL."""
 
-    async def get_many(self, keys: Sequence[Any], room: Room) -> tuple[list[Row | None], int]:
+    async def get_many(
+        self, keys: Sequence[Any], budget: ReadBudget
+    ) -> tuple[list[Row | None], int]:
         """`find` by a key of one column, none of them None: each one's row, and the bytes read.
 
         It makes no tuple or list for each key, which would keep the garbage collector busy.
@@ -195,7 +201,7 @@ class Scan(Protocol):
 
     async def read(
         self, after: Position | None, upto: Position, limit: int, max_bytes: float
-    ) -> Chunk:
+    ) -> Page:
         """Scan up to `limit` rows, as they now are in this transaction.
 
         The chunk ends before the row that would take it past `max_bytes`, unless that is its
@@ -209,7 +215,7 @@ class Scan(Protocol):
         returns before any other call but `rollback`. That is true if triggers or cascades may
         have changed other rows of the table as well. Either step may raise the write's errors.
 
-        On a table that is not entangled, the next `start_write` may take the place of that await.
+        On a table with no side effects, the next `start_write` may take the place of that await.
         """
 
     async def fetch(self, row_ids: Sequence[str]) -> Fetched:
@@ -266,9 +272,16 @@ class Connection(Protocol):
         """Connect for the first time, or raise a `SetupError` that says why not."""
 
     async def close(self) -> None:
-        """Never raises. Any later call connects again, and fails with a RECONNECT verdict."""
+        """Never raises. Any later call connects again, and fails with a RECONNECT error."""
 
-    def verdict(self, error: BaseException) -> Verdict: ...
+    def classify(self, error: BaseException) -> ErrorClass: ...
+
+    async def hand_over(self, work: Coroutine[Any, Any, _T]) -> _T:
+        """Run a coroutine that awaits nothing but this store.
+
+        A store with a thread of its own runs all of it there. So a transaction takes one hand-off,
+        and ends even while a user's function blocks the event loop.
+        """
 
     async def begin(self, mode: Mode, time_limit: float | None) -> None:
         """Start a transaction in which the server bounds each statement by `time_limit`."""
@@ -328,8 +341,8 @@ class DataStore(Connection, Protocol):
         It empties the cache of tables.
         """
 
-    async def raw(self, statement: Any, params: Any, room: Room | None) -> Found:
-        """Run `ctx.query` (one group of rows), or with no room `ctx.execute` (no group).
+    async def raw(self, statement: Any, params: Any, budget: ReadBudget | None) -> Found:
+        """Run `ctx.query` (one group of rows), or with no budget `ctx.execute` (no group).
 
         For `ctx.execute`, `nbytes` is what it wrote apart from `params`, if that is known.
         A statement that would end the transaction raises `RefusedError`.
@@ -350,3 +363,6 @@ class DataStore(Connection, Protocol):
 
 class Store(StateStore, DataStore, Protocol):
     """What the registry opens."""
+
+    def another(self) -> "Store | None":
+        """A second store like this one, not yet connected, if it can read while this one writes."""

@@ -11,7 +11,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from carpool.migrations import DELETE, Limits, Migrations, Range, SetupError
-from carpool.migrations.stores._protocol import Mode, Room, Selection
+from carpool.migrations.stores._protocol import Mode, ReadBudget, Selection
 from carpool.migrations.stores._registry import Address
 from tests.migrations.helpers import increment, stop_after
 
@@ -250,7 +250,7 @@ async def rows_read(url, selection, skipped, size):
         sql = (
             "SHOW SESSION STATUS WHERE Variable_name IN ('Handler_read_next', 'Handler_read_prev')"
         )
-        (status,) = (await store.raw(sql, None, Room(math.inf, math.inf))).groups
+        (status,) = (await store.raw(sql, None, ReadBudget(math.inf, math.inf))).groups
         counts.append(sum(int(row["Value"]) for row in status))
 
     try:

@@ -10,7 +10,7 @@ import pytest
 
 from carpool.migrations import Migrations, SetupError
 from carpool.migrations.stores._postgres import connection
-from carpool.migrations.stores._protocol import Mode, Selection, Verdict
+from carpool.migrations.stores._protocol import ErrorClass, Mode, Selection
 from carpool.migrations.stores._registry import Address
 from carpool.migrations.stores._sql import scan
 from tests.migrations.helpers import failure, increment
@@ -110,5 +110,5 @@ async def test_a_connection_that_is_lost_during_a_write_asks_to_reconnect(postgr
         postgres.kill_connections()
     with pytest.raises(Exception, match="terminating connection") as caught:
         await writing
-    assert store.verdict(caught.value) is Verdict.RECONNECT
+    assert store.classify(caught.value) is ErrorClass.RECONNECT
     await store.close()

@@ -25,7 +25,7 @@ from carpool.migrations._model.errors import (
     UnknownNameError,
 )
 from carpool.migrations._model.status import Status
-from carpool.migrations.stores._protocol import Store, Verdict
+from carpool.migrations.stores._protocol import ErrorClass, Store
 
 # Convex allows about 15 s of database time and 1 s of JavaScript, and reports neither.
 _ROUND_TRIP_SECONDS = 10.0
@@ -152,11 +152,11 @@ class ConvexKind(RemoteKind):
     def _lower(self, metric: str, limit: float) -> None:
         self._limits[metric] = min(self._limits[metric], limit)
 
-    def verdict(self, error: BaseException) -> Verdict | None:
+    def classify(self, error: BaseException) -> ErrorClass | None:
         if isinstance(error, Unavailable):
-            return Verdict.RECONNECT
+            return ErrorClass.RECONNECT
         # Left to the store, a refused key would pass for its own connection's failure.
-        return Verdict.FATAL if isinstance(error, SetupError) else super().verdict(error)
+        return ErrorClass.FATAL if isinstance(error, SetupError) else super().classify(error)
 
     def too_much(self, error: Exception) -> FatalError:
         detail = str(error).partition("\n")[0].rstrip(".")

@@ -19,7 +19,7 @@ from carpool.migrations._kinds.scan.faults import BulkError, RowError
 from carpool.migrations._kinds.scan.readers import ListReader
 from carpool.migrations._model.errors import RunCancelled
 from carpool.migrations._model.specs import CALLS, METRICS
-from carpool.migrations.stores._protocol import Chunk, Ref, Selection, Store
+from carpool.migrations.stores._protocol import Page, Ref, Selection, Store
 
 # What a batch reads, whatever the limits allow. It is all in memory during the calls.
 _MOST_ROWS = 16_000
@@ -96,7 +96,7 @@ class _ExternalBatch(Batch):
             share = self.available / chunk.scanned
             self._reading = {metric: used * share for metric, used in self._reading.items()}
 
-    async def _read(self) -> Chunk:
+    async def _read(self) -> Page:
         request, limits = self._job.request, self._job.request.limits
         most = math.ceil(min(request.size, limits.get("rows_read", math.inf) / 2, _MOST_ROWS))
         max_bytes = min(limits.get("bytes_read", math.inf) / 2, _MOST_BYTES)
@@ -108,7 +108,7 @@ class _ExternalBatch(Batch):
         self._reading = turns.meter.used
         return chunk
 
-    async def _call(self, chunk: Chunk, row_ids: Sequence[str]) -> None:
+    async def _call(self, chunk: Page, row_ids: Sequence[str]) -> None:
         job, answers = self._job, self._memory.answers
         # Answers that are in hand are stored first. They would only go stale during new calls.
         end = max((at + 1 for at, each in enumerate(row_ids) if each in answers), default=None)

@@ -7,7 +7,7 @@ from typing import Any, Generic, TypeVar
 from carpool.batching import Batcher, identity
 from carpool.migrations._kinds.rows.turns import Turns
 from carpool.migrations._model.values import Row, own_copy
-from carpool.migrations.stores._protocol import Found, Key, Room, Table
+from carpool.migrations.stores._protocol import Found, Key, ReadBudget, Table
 
 _K = TypeVar("_K", bound=Hashable)
 _V = TypeVar("_V")
@@ -96,7 +96,7 @@ class KeyLoader(Loader[Any, Row | None]):
     async def read_ahead(self, keys: Iterable[Any], row_bytes: float) -> None:
         """Read as many of these as take half of what is left, so that a guess fills no batch."""
         turns, left = self._turns, self._turns.meter.left
-        room = Room(left("rows_read") / 2, min(left("bytes_read"), _KEPT_BYTES) / 2)
+        room = ReadBudget(left("rows_read") / 2, min(left("bytes_read"), _KEPT_BYTES) / 2)
         most = int(max(min(room.rows, room.nbytes / max(row_bytes, 1)), 0))
         wanted = list(itertools.islice(itertools.filterfalse(self.kept.__contains__, keys), most))
         if not wanted:
@@ -109,7 +109,7 @@ class KeyLoader(Loader[Any, Row | None]):
             wanted, rows = list(itertools.compress(wanted, rows)), list(filter(None, rows))
         self._keep(wanted, rows, nbytes)
 
-    async def _get(self, keys: Sequence[Any], room: Room) -> tuple[list[Row | None], int]:
+    async def _get(self, keys: Sequence[Any], room: ReadBudget) -> tuple[list[Row | None], int]:
         rows, nbytes = await self.table.get_many(keys, room)
         found = list(filter(None, rows))
         self._turns.meter.add(queries=1, rows_read=len(found), bytes_read=nbytes)

@@ -49,7 +49,7 @@ class Lookups:
     def forget(self, table: Table | None) -> None:
         """Drop what was found in a table that has been written to, or with None in any."""
         for loader in self._loaders():
-            if table is None or table.entangled or loader.table is table:
+            if table is None or table.has_side_effects or loader.table is table:
                 loader.forget()
 
     async def table(self, name: object) -> Table:

@@ -102,7 +102,7 @@ class Patches:
         if self._sent is None:
             return False
         checked = self._sent.moved or self._guard.derived()
-        return bool(checked) or self._scan.table.entangled or self._preview is not None
+        return bool(checked) or self._scan.table.has_side_effects or self._preview is not None
 
     async def send(self) -> None:
         """Start to write what is waiting."""

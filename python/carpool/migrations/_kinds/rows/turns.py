@@ -74,7 +74,7 @@ class SharedTransaction(Turns):
         self.calls = 0
 
     def sees_patches(self, table: Table) -> bool:
-        return table is self._table or table.entangled or self._table.entangled
+        return table is self._table or table.has_side_effects or self._table.has_side_effects
 
     async def call(self, operation: Callable[[], Awaitable[_T]], *, flush: bool = True) -> _T:
         async def between_patches() -> _T:
@@ -133,7 +133,7 @@ class SharedTransaction(Turns):
 
     def note_write(self, table: Table | None) -> None:
         """`ctx` has written to this table, or with None to any."""
-        self._stale = self._stale or table is None or table is self._table or table.entangled
+        self._stale = self._stale or table is None or table is self._table or table.has_side_effects
 
     def take_stale(self) -> bool:
         """Whether, since the last time, there was a write that rows read ahead would not show."""

@@ -12,7 +12,7 @@ from carpool.migrations._kinds.scan.verification import Verification
 from carpool.migrations._model.errors import FatalError
 from carpool.migrations._model.status import Change
 from carpool.migrations._model.values import Row
-from carpool.migrations.stores._protocol import Chunk, Ref, Store
+from carpool.migrations.stores._protocol import Page, Ref, Store
 
 # What is read ahead, at most.
 _CHUNK_ROWS = 8192
@@ -119,7 +119,7 @@ class ChunkBatch(Batch):
         await self._finish()
         meter.add()
 
-    async def _use(self, chunk: Chunk) -> tuple[int, bool]:
+    async def _use(self, chunk: Page) -> tuple[int, bool]:
         """How many of a chunk's rows were dealt with, and whether the rest must be read again."""
         rows, refs, job = chunk.rows, chunk.refs, self._job
         places: Sequence[int] = range(len(rows))
@@ -159,7 +159,7 @@ class ChunkBatch(Batch):
         self._meter.add(queries=1)
         self._skipped += await verification.failing(row_ids, self._job.request)
 
-    def _advance(self, chunk: Chunk, used: int, *, stale: bool) -> None:
+    def _advance(self, chunk: Page, used: int, *, stale: bool) -> None:
         if used == len(chunk.rows) and not stale:
             self._job.reader.advance(chunk, None)
             return

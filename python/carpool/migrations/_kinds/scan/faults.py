@@ -16,7 +16,7 @@ from carpool.migrations._model.errors import (
     SetupError,
     shown,
 )
-from carpool.migrations.stores._protocol import Connection, Key, Ref, Scan, Table, Verdict
+from carpool.migrations.stores._protocol import Connection, ErrorClass, Key, Ref, Scan, Table
 
 SkipOn: TypeAlias = Callable[[BaseException], object]
 
@@ -70,7 +70,7 @@ class Findings:
 def is_rows_fault(store: Connection, error: BaseException) -> bool:
     """Whether an error from the store is one that no retry mends, and has no row yet."""
     sorted_out = isinstance(error, LimitExceededError | RowError | BulkError | FatalError)
-    return not sorted_out and store.verdict(error) is Verdict.FATAL
+    return not sorted_out and store.classify(error) is ErrorClass.FATAL
 
 
 @contextlib.contextmanager

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 from carpool.migrations._model.values import Row
-from carpool.migrations.stores._protocol import Key, Room, Table
+from carpool.migrations.stores._protocol import Key, ReadBudget, Table
 
 
 async def rows_by_key(
@@ -13,5 +13,5 @@ async def rows_by_key(
     """The whole row for each key, which is of `columns` if they are given."""
     if not keys:
         return []
-    found = await table.find(columns or table.key, keys, Room(math.inf, math.inf))
+    found = await table.find(columns or table.key, keys, ReadBudget(math.inf, math.inf))
     return [rows[0] if rows else None for rows in found.groups]

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from carpool.migrations._kinds.protocol import Unreadable
 from carpool.migrations._model.values import Row
-from carpool.migrations.stores._protocol import Chunk, Connection, Position, Ref, Scan, Verdict
+from carpool.migrations.stores._protocol import Connection, ErrorClass, Page, Position, Ref, Scan
 
 # Rows that are asked for by id are in memory before their size is known, so few come first.
 _FIRST_FETCH = 8
@@ -23,11 +23,11 @@ class Reader(ABC):
         self.done = False
         self.available: int | None = None  # all the rows there are, once the last has been read
 
-    async def read(self, limit: int, max_bytes: float) -> Chunk:
+    async def read(self, limit: int, max_bytes: float) -> Page:
         try:
             chunk = await self._read(limit, max_bytes)
         except Exception as error:
-            if self._store.verdict(error) is not Verdict.FATAL:
+            if self._store.classify(error) is not ErrorClass.FATAL:
                 raise
             raise Unreadable from error
         if chunk.exhausted:
@@ -35,9 +35,9 @@ class Reader(ABC):
         return chunk
 
     @abstractmethod
-    async def _read(self, limit: int, max_bytes: float) -> Chunk: ...
+    async def _read(self, limit: int, max_bytes: float) -> Page: ...
 
-    def advance(self, chunk: Chunk, rows: int | None) -> None:
+    def advance(self, chunk: Page, rows: int | None) -> None:
         """Move past the first `rows` of a chunk's rows, or with None past all that it scanned."""
         scanned = chunk.scanned if rows is None else chunk.offsets[rows - 1]
         self.scanned += scanned
@@ -54,10 +54,10 @@ class RangeReader(Reader):
         super().__init__(store, scan)
         self.position, self._upto = after, upto
 
-    async def _read(self, limit: int, max_bytes: float) -> Chunk:
+    async def _read(self, limit: int, max_bytes: float) -> Page:
         return await self.scan.read(self.position, self._upto, limit, max_bytes)
 
-    def advance(self, chunk: Chunk, rows: int | None) -> None:
+    def advance(self, chunk: Page, rows: int | None) -> None:
         super().advance(chunk, rows)
         if rows is not None:
             self.position = self.scan.position(chunk.refs[rows - 1])
@@ -75,7 +75,7 @@ class ListReader(Reader):
         super().__init__(store, scan)
         self._row_ids, self._piece = row_ids, first
 
-    async def _read(self, limit: int, max_bytes: float) -> Chunk:
+    async def _read(self, limit: int, max_bytes: float) -> Page:
         wanted = self._row_ids[self.scanned : self.scanned + limit]
         rows: list[Row] = []
         refs: list[Ref] = []
@@ -92,4 +92,4 @@ class ListReader(Reader):
             fitting = max_bytes / 2 * len(piece) / max(fetched.nbytes, 1)
             self._piece = max(int(min(4 * self._piece, len(self._row_ids), fitting)), 1)
         exhausted = self.scanned + scanned == len(self._row_ids)
-        return Chunk(rows, refs, offsets, (), scanned, None, exhausted, nbytes)
+        return Page(rows, refs, offsets, (), scanned, None, exhausted, nbytes)

@@ -14,7 +14,7 @@ from carpool.migrations._model.errors import SchemaChanged
 from carpool.migrations._model.values import Row
 from carpool.migrations.stores._mongodb import errors
 from carpool.migrations.stores._mongodb.connection import Command, MongoConnection, Pipeline
-from carpool.migrations.stores._protocol import Room, Verdict
+from carpool.migrations.stores._protocol import ErrorClass, ReadBudget
 
 _T = TypeVar("_T")
 
@@ -46,10 +46,10 @@ class Collection:
         """A pipeline's documents, up to and including the one that crosses `max_bytes`."""
         return await self.checked(self.connection.read(self.name, pipeline, max_bytes, **options))
 
-    async def read_within(self, pipeline: Pipeline, room: Room) -> list[bytes]:
-        if room.rows < math.inf:
-            pipeline = [*pipeline, {"$limit": max(int(room.rows), 0) + 1}]
-        return await self.read(pipeline, room.nbytes)
+    async def read_within(self, pipeline: Pipeline, budget: ReadBudget) -> list[bytes]:
+        if budget.rows < math.inf:
+            pipeline = [*pipeline, {"$limit": max(int(budget.rows), 0) + 1}]
+        return await self.read(pipeline, budget.nbytes)
 
     async def write(self, command: Command, only: Sequence[Any] = ()) -> int:
         return await self.checked(self.connection.write(command, only=only))
@@ -59,7 +59,7 @@ class Collection:
         try:
             result = await statement
         except OperationFailure as error:
-            if errors.verdict(error) is Verdict.FATAL:
+            if errors.classify(error) is ErrorClass.FATAL:
                 await self._check()
             raise
         transaction = self.connection.transaction

@@ -7,7 +7,7 @@ import random
 import time
 from collections.abc import Coroutine, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import pymongo
 from bson.codec_options import CodecOptions
@@ -27,9 +27,10 @@ from carpool.migrations._model.values import Row
 from carpool.migrations.stores._mongodb import client as clients
 from carpool.migrations.stores._mongodb import errors
 from carpool.migrations.stores._mongodb.values import Codec
-from carpool.migrations.stores._protocol import Mode, Verdict
+from carpool.migrations.stores._protocol import ErrorClass, Mode
 from carpool.migrations.stores._urls import UrlSource
 
+_T = TypeVar("_T")
 Command: TypeAlias = Mapping[str, Any]
 Pipeline: TypeAlias = list[Any]
 # A collection's name, and a document of just an `_id`.
@@ -74,9 +75,11 @@ class _Transaction:
         try:
             yield
         except BaseException as error:
-            verdict = errors.verdict(error)
-            self.conflicted = verdict is Verdict.CONFLICT
-            self.unanswered = verdict is Verdict.RECONNECT or not isinstance(error, Exception)
+            error_class = errors.classify(error)
+            self.conflicted = error_class is ErrorClass.CONFLICT
+            self.unanswered = error_class is ErrorClass.RECONNECT or not isinstance(
+                error, Exception
+            )
             raise
 
 
@@ -116,11 +119,14 @@ class MongoConnection:
         except PyMongoError as error:
             # A server that has answered, if only to say that it is busy, is worth waiting for.
             has_answered = isinstance(error, OperationFailure)
-            if not (has_answered and self.verdict(error) is Verdict.RECONNECT):
+            if not (has_answered and self.classify(error) is ErrorClass.RECONNECT):
                 raise self.source.last.cannot_connect(errors.complaint(error)) from None
 
-    def verdict(self, error: BaseException) -> Verdict:
-        return errors.verdict(error)
+    def classify(self, error: BaseException) -> ErrorClass:
+        return errors.classify(error)
+
+    async def hand_over(self, work: Coroutine[Any, Any, _T]) -> _T:
+        return await work
 
     async def close(self) -> None:
         if self._sorting is not None:

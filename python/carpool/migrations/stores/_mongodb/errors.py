@@ -3,7 +3,7 @@
 from pymongo.errors import ConnectionFailure, DocumentTooLarge, OperationFailure, PyMongoError
 
 from carpool.migrations._model.errors import SchemaChanged, SetupError, UnreachableError
-from carpool.migrations.stores._protocol import Verdict
+from carpool.migrations.stores._protocol import ErrorClass
 
 UNAUTHORIZED = 13
 LOCK_TIMEOUT = 24
@@ -19,15 +19,15 @@ _LOGIN_EXPIRED = 18  # on a new connection of a client that had logged in
 _OVERLOADED = 462
 _OUT_OF_SPACE = 12501, 14031
 _WAIT_LABELS = "UnknownTransactionCommitResult", "SystemOverloadedError"
-_VERDICTS = {
-    **dict.fromkeys([50, 290], Verdict.TIMEOUT),
-    **dict.fromkeys([146, 257, 292, 388, 10334], Verdict.TOO_LARGE),
+_ERROR_CLASSES = {
+    **dict.fromkeys([50, 290], ErrorClass.TIMEOUT),
+    **dict.fromkeys([146, 257, 292, 388, 10334], ErrorClass.TOO_LARGE),
     # 251 is a transaction that has expired, but also one lost in an election through no fault
     # of its own. So it halves the batch, and a single row gets more tries.
-    **dict.fromkeys([LOCK_TIMEOUT, WRITE_CONFLICT, 251, 365, 11601], Verdict.CONFLICT),
-    **dict.fromkeys([*_NO_PRIMARY, *_NO_MAJORITY, *_NETWORK, *_CURSOR_LOST], Verdict.RECONNECT),
-    **dict.fromkeys([_LOGIN_EXPIRED, _OVERLOADED], Verdict.RECONNECT),
-    **dict.fromkeys(_OUT_OF_SPACE, Verdict.HALT),
+    **dict.fromkeys([LOCK_TIMEOUT, WRITE_CONFLICT, 251, 365, 11601], ErrorClass.CONFLICT),
+    **dict.fromkeys([*_NO_PRIMARY, *_NO_MAJORITY, *_NETWORK, *_CURSOR_LOST], ErrorClass.RECONNECT),
+    **dict.fromkeys([_LOGIN_EXPIRED, _OVERLOADED], ErrorClass.RECONNECT),
+    **dict.fromkeys(_OUT_OF_SPACE, ErrorClass.HALT),
 }
 
 
@@ -43,27 +43,31 @@ class LoginRefused(Halt, UnreachableError):
     """A new client was turned away, so asking for the URL again has not helped."""
 
 
-def verdict(error: BaseException) -> Verdict:
+def classify(error: BaseException) -> ErrorClass:
     if isinstance(error, TryAgain | SchemaChanged):
-        return Verdict.CONFLICT
+        return ErrorClass.CONFLICT
     if isinstance(error, Halt):
-        return Verdict.HALT
+        return ErrorClass.HALT
     if isinstance(error, UnreachableError):
-        return Verdict.RECONNECT
+        return ErrorClass.RECONNECT
     if isinstance(error, DocumentTooLarge):
-        return Verdict.TOO_LARGE
+        return ErrorClass.TOO_LARGE
     if not isinstance(error, PyMongoError):
-        return Verdict.FATAL
+        return ErrorClass.FATAL
     if isinstance(error, ConnectionFailure) or any(map(error.has_error_label, _WAIT_LABELS)):
-        return Verdict.RECONNECT
-    if isinstance(error, OperationFailure) and error.code in _VERDICTS:
-        return _VERDICTS[error.code]
-    return Verdict.CONFLICT if error.has_error_label("TransientTransactionError") else Verdict.FATAL
+        return ErrorClass.RECONNECT
+    if isinstance(error, OperationFailure) and error.code in _ERROR_CLASSES:
+        return _ERROR_CLASSES[error.code]
+    return (
+        ErrorClass.CONFLICT
+        if error.has_error_label("TransientTransactionError")
+        else ErrorClass.FATAL
+    )
 
 
 def is_refusal(error: OperationFailure) -> bool:
     """Of an error from logging in. Hosted servers have codes of their own for a wrong password."""
-    return error.code == _LOGIN_EXPIRED or verdict(error) is Verdict.FATAL
+    return error.code == _LOGIN_EXPIRED or classify(error) is ErrorClass.FATAL
 
 
 def complaint(error: BaseException) -> str:

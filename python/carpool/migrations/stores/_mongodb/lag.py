@@ -7,7 +7,7 @@ from pymongo.errors import OperationFailure
 from carpool.migrations._model.errors import SetupError
 from carpool.migrations.stores._mongodb import errors
 from carpool.migrations.stores._mongodb.client import Client
-from carpool.migrations.stores._protocol import Verdict
+from carpool.migrations.stores._protocol import ErrorClass
 
 # A member that is down, or is still making its first copy, would not gain from a wait.
 _CATCHING_UP = "SECONDARY", "RECOVERING", "ROLLBACK"
@@ -18,7 +18,7 @@ async def replica_lag(client: Client) -> float:
         members = (await client.admin.command("replSetGetStatus"))["members"]
         config = (await client.admin.command("replSetGetConfig"))["config"]
     except OperationFailure as error:
-        if errors.verdict(error) is not Verdict.FATAL:
+        if errors.classify(error) is not ErrorClass.FATAL:
             raise
         advice = "Grant the user the role clusterMonitor on the database admin."
         raise SetupError(

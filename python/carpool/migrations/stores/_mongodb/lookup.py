@@ -13,13 +13,13 @@ from carpool.migrations._model.errors import RefusedError, shown
 from carpool.migrations._model.values import Row
 from carpool.migrations.stores._mongodb.collection import SIMPLE_COLLATION, Collection
 from carpool.migrations.stores._mongodb.values import Codec, at_path, projection
-from carpool.migrations.stores._protocol import Key, Room
+from carpool.migrations.stores._protocol import Key, ReadBudget
 
 # Without a collation, the server finds two of these equal just when Python does,
 _EQUAL_AS_IN_PYTHON = frozenset({int, Int64, float, str, ObjectId, type(None)})
 # and two of these just when their encodings are.
 _EQUAL_AS_ENCODED = frozenset({bool, bytes, Binary, UUID, datetime})
-_UNLIMITED = Room(math.inf, math.inf)
+_UNLIMITED = ReadBudget(math.inf, math.inf)
 
 
 class Document(NamedTuple):
@@ -47,39 +47,39 @@ class Lookup:
         self._stages = [] if whole else [{"$project": projection(columns)}]
 
     async def find(
-        self, wanted: Sequence[Key], room: Room = _UNLIMITED
+        self, wanted: Sequence[Key], budget: ReadBudget = _UNLIMITED
     ) -> tuple[list[list[Document]], int]:
-        """A group for each of `wanted`, and the bytes read. Reading stops once past `room`."""
+        """A group for each of `wanted`, and the bytes read. Reading stops once past `budget`."""
         if len(wanted) > 1 and self._collection.collation == SIMPLE_COLLATION:
             try:
-                return await self._together(wanted, room)
+                return await self._together(wanted, budget)
             except _Incomparable:
                 pass
         groups: list[list[Document]] = [[] for _ in wanted]
         total = 0
         for group, values in zip(groups, wanted, strict=True):
-            found, nbytes = await self._matching(equal(self._columns, values), room)
+            found, nbytes = await self._matching(equal(self._columns, values), budget)
             group += found
             total += nbytes
-            if min(room := Room(room.rows - len(found), room.nbytes - nbytes)) < 0:
+            if min(budget := ReadBudget(budget.rows - len(found), budget.nbytes - nbytes)) < 0:
                 break
         return groups, total
 
-    async def _matching(self, match: Row, room: Room) -> tuple[list[Document], int]:
+    async def _matching(self, match: Row, budget: ReadBudget) -> tuple[list[Document], int]:
         pipeline = [{"$match": match}, {"$sort": {"_id": 1}}, *self._stages]
-        raws = await self._collection.read_within(pipeline, room)
+        raws = await self._collection.read_within(pipeline, budget)
         rows = self._collection.codec.decode_all(raws)
         return list(map(Document, rows, raws)), sum(map(len, raws))
 
     async def _together(
-        self, wanted: Sequence[Key], room: Room
+        self, wanted: Sequence[Key], budget: ReadBudget
     ) -> tuple[list[list[Document]], int]:
         codec, columns = self._collection.codec, self._columns
         tokens = [tuple(_token(codec, value) for value in values) for values in wanted]
         match: Row = {columns[0]: {"$in": [values[0] for values in wanted]}} if columns else {}
         if len(columns) > 1:
             match = {"$or": [equal(columns, values) for values in wanted]}
-        found, nbytes = await self._matching(match, room)
+        found, nbytes = await self._matching(match, budget)
         groups: dict[Hashable, list[Document]] = {token: [] for token in tokens}
         for each in found:
             for token in itertools.product(*(_tokens(codec, each.row, name) for name in columns)):

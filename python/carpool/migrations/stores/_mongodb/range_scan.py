@@ -12,7 +12,7 @@ from carpool.migrations.stores._mongodb.index import Walk, all_of
 from carpool.migrations.stores._mongodb.keys import PAGE, Entry, Keys
 from carpool.migrations.stores._mongodb.scan import MongoScan
 from carpool.migrations.stores._mongodb.table import MongoTable
-from carpool.migrations.stores._protocol import Chunk, Key, Position, Ref, Selection, Window
+from carpool.migrations.stores._protocol import Key, Page, Position, Ref, Selection, Window
 
 # A range of more documents than this is estimated from a sample of the collection.
 _MOST_COUNTED = 50_000
@@ -98,10 +98,10 @@ class RangeScan(MongoScan):
 
     async def read(
         self, after: Position | None, upto: Position, limit: int, max_bytes: float
-    ) -> Chunk:
+    ) -> Page:
         codec, limit = self._codec, int(min(limit, self._worth_listing))
         if not (listed := await self._take(after, upto, limit)):
-            return Chunk([], (), (), (), 0, upto, True, 0)
+            return Page([], (), (), (), 0, upto, True, 0)
         totals = list(itertools.accumulate(entry.size for entry in listed))
         entries = listed[: max(bisect.bisect_right(totals, max_bytes), 1)]
         cut = len(entries) < len(listed)
@@ -112,7 +112,7 @@ class RangeScan(MongoScan):
         rows = self._rows(raws)
         offset_of = {codec.id_of(entry.id): offset for offset, entry in enumerate(entries, 1)}
         found = sorted((offset_of[codec.id_of(row["_id"])], at) for at, row in enumerate(rows))
-        return Chunk(
+        return Page(
             [rows[at] for _, at in found],
             [(entries[offset - 1].id, raws[at], entries[offset - 1]) for offset, at in found],
             [offset for offset, _ in found],

@@ -19,9 +19,9 @@ from carpool.migrations.stores._mongodb.table import MongoTable
 from carpool.migrations.stores._mongodb.values import projected, projection
 from carpool.migrations.stores._mongodb.writes import may_echo, without_echoes
 from carpool.migrations.stores._protocol import (
-    Chunk,
     Fetched,
     Key,
+    Page,
     Position,
     Ref,
     Selection,
@@ -64,7 +64,7 @@ class MongoScan(ABC):
     @abstractmethod
     async def read(
         self, after: Position | None, upto: Position, limit: int, max_bytes: float
-    ) -> Chunk: ...
+    ) -> Page: ...
 
     @abstractmethod
     def _in_window(self, after: Position | None, upto: Position) -> list[Row]:
@@ -230,11 +230,11 @@ class WholeScan(MongoScan):
 
     async def read(
         self, after: Position | None, upto: Position, limit: int, max_bytes: float
-    ) -> Chunk:
+    ) -> Page:
         codec, end = self._codec, upto
         if self._where:
             if not (window := await self._first(after, upto, limit)):
-                return Chunk([], (), (), (), 0, upto, True, 0)
+                return Page([], (), (), (), 0, upto, True, 0)
             end = codec.position(window[-1:])
         match = all_of(self._between(after, end), self._where)
         pipeline = [{"$match": match}, {"$sort": _BY_ID}, {"$limit": limit}, *self._narrowed]
@@ -260,7 +260,7 @@ class WholeScan(MongoScan):
             end = codec.position(ids[-1:])
         exhausted = end == upto or (scanned < limit and not cut)
         refs = list(zip(ids, raws, strict=True))
-        return Chunk(rows, refs, offsets, (), scanned, end, exhausted, sum(map(len, raws)))
+        return Page(rows, refs, offsets, (), scanned, end, exhausted, sum(map(len, raws)))
 
     async def holds(self, key: Key, upto: Position) -> bool:
         return bool(await self._ids(all_of({"_id": {"$eq": key[0]}}, self._between(None, upto))))

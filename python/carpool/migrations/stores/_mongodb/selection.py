@@ -7,13 +7,13 @@ from bson.errors import BSONError
 from pymongo.errors import PyMongoError
 
 from carpool.migrations._model.errors import RefusedError, SetupError, shown
-from carpool.migrations.stores._mongodb.errors import complaint, verdict
+from carpool.migrations.stores._mongodb.errors import classify, complaint
 from carpool.migrations.stores._mongodb.index import open_walks
 from carpool.migrations.stores._mongodb.range_scan import RangeScan
 from carpool.migrations.stores._mongodb.scan import MongoScan, WholeScan
 from carpool.migrations.stores._mongodb.table import MongoTable
 from carpool.migrations.stores._mongodb.values import is_within
-from carpool.migrations.stores._protocol import Selection, Verdict
+from carpool.migrations.stores._protocol import ErrorClass, Selection
 
 
 async def open_scans(table: MongoTable, selection: Selection) -> list[MongoScan]:
@@ -38,7 +38,7 @@ async def open_scans(table: MongoTable, selection: Selection) -> list[MongoScan]
         for scan in scans:
             await scan.last()
     except (PyMongoError, BSONError, RefusedError, OverflowError) as error:
-        if verdict(error) is not Verdict.FATAL:
+        if classify(error) is not ErrorClass.FATAL:
             raise
         raise SetupError(
             f"the database rejects where, verify, columns, set or a range on {collection.name!r}: "

@@ -11,7 +11,7 @@ from carpool.migrations.stores._mongodb.scan import MongoScan
 from carpool.migrations.stores._mongodb.selection import open_scans
 from carpool.migrations.stores._mongodb.state import MongoState
 from carpool.migrations.stores._mongodb.table import MongoTable
-from carpool.migrations.stores._protocol import Found, Room, Selection
+from carpool.migrations.stores._protocol import Found, ReadBudget, Selection
 from carpool.migrations.stores._urls import UrlSource
 
 _WRITE_COMMANDS = "insert", "update", "delete"
@@ -23,6 +23,9 @@ class MongoStore(MongoState):
     def __init__(self, source: UrlSource, state_schema: str | None = None) -> None:
         super().__init__(source)
         self._tables: dict[str, MongoTable] = {}
+
+    def another(self) -> None:
+        """The driver shares the event loop with the user's function, so nothing can overlap."""
 
     async def table(self, name: str) -> MongoTable:
         if name not in self._tables:
@@ -48,8 +51,8 @@ class MongoStore(MongoState):
         self._tables.clear()
         return await open_scans(await self.table(selection.table), selection)
 
-    async def raw(self, statement: Any, params: Any, room: Room | None) -> Found:
-        if room is None:
+    async def raw(self, statement: Any, params: Any, budget: ReadBudget | None) -> Found:
+        if budget is None:
             return await self._execute(statement, params)
         if not isinstance(statement, str) or not isinstance(params, Mapping | list):
             raise RefusedError(
@@ -60,7 +63,7 @@ class MongoStore(MongoState):
         elif any(isinstance(stage, Mapping) and {"$out", "$merge"} & {*stage} for stage in params):
             # The server says so too, but a read for an outside call is in no transaction.
             raise RefusedError("$out and $merge write, and cannot be used in a transaction")
-        raws = await (await self.table(statement)).collection.read_within(params, room)
+        raws = await (await self.table(statement)).collection.read_within(params, budget)
         return Found([self.codec.decode_all(raws)], sum(map(len, raws)))
 
     async def _execute(self, command: Any, params: Any) -> Found:

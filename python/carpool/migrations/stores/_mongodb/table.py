@@ -13,7 +13,7 @@ from carpool.migrations.stores._mongodb import writes
 from carpool.migrations.stores._mongodb.collection import SIMPLE_COLLATION, Collection
 from carpool.migrations.stores._mongodb.lookup import Lookup, equal
 from carpool.migrations.stores._mongodb.values import at_path, is_plain, is_within
-from carpool.migrations.stores._protocol import Found, Key, Room, Write
+from carpool.migrations.stores._protocol import Found, Key, ReadBudget, Write
 
 
 class MongoTable:
@@ -22,7 +22,7 @@ class MongoTable:
 
     def __init__(self, collection: Collection) -> None:
         self.collection, self.name, self._codec = collection, collection.name, collection.codec
-        self.entangled = collection.kind == "view"
+        self.has_side_effects = collection.kind == "view"
         self._unique = {frozenset(self.key)}
 
     def touched(self, names: Iterable[str], columns: Names[str]) -> set[str]:
@@ -45,12 +45,16 @@ class MongoTable:
                     return True
         return False
 
-    async def find(self, columns: Sequence[str], wanted: Sequence[Key], room: Room) -> Found:
-        groups, nbytes = await Lookup(self.collection, columns, whole=True).find(wanted, room)
+    async def find(
+        self, columns: Sequence[str], wanted: Sequence[Key], budget: ReadBudget
+    ) -> Found:
+        groups, nbytes = await Lookup(self.collection, columns, whole=True).find(wanted, budget)
         return Found([[each.row for each in group] for group in groups], nbytes)
 
-    async def get_many(self, keys: Sequence[Any], room: Room) -> tuple[list[Row | None], int]:
-        found = await self.find(self.key, list(zip(keys)), room)
+    async def get_many(
+        self, keys: Sequence[Any], budget: ReadBudget
+    ) -> tuple[list[Row | None], int]:
+        found = await self.find(self.key, list(zip(keys)), budget)
         return [rows[0] if rows else None for rows in found.groups], found.nbytes
 
     async def insert_many(self, rows: Sequence[Row]) -> list[Key]:

@@ -53,7 +53,9 @@ class Index(NamedTuple):
 class Cascades(NamedTuple):
     """How foreign keys carry writes to and from a table."""
 
-    entangles: bool  # a write to it can change others, or one in another database can change it
+    has_side_effects: (
+        bool  # a write to it can change others, or one in another database can change it
+    )
     inward: bool  # a write to another can change it
     inward_updates: bool  # and that write can be an UPDATE
     deletes_return: bool  # deleting one of its rows can change more of them
@@ -201,7 +203,7 @@ def cascades(session: Session, place: Place) -> Cascades:
                 updates_return |= any(key[:2] == own and key[2] for key in above)
     return Cascades(
         # The keys that point at a table are sought only in its own database, which is far quicker.
-        entangles=bool(keys("referenced_table_name", *own))
+        has_side_effects=bool(keys("referenced_table_name", *own))
         or any(database != place.database for database, _ in ancestors),
         inward=bool(parents),
         inward_updates=any(on_update for _, _, on_update in parents),

@@ -10,7 +10,7 @@ from pymysql.cursors import Cursor
 from carpool.migrations.stores._mysql import errors
 from carpool.migrations.stores._mysql.dialect import MysqlDialect
 from carpool.migrations.stores._mysql.session import Session
-from carpool.migrations.stores._protocol import Mode, Verdict
+from carpool.migrations.stores._protocol import ErrorClass, Mode
 from carpool.migrations.stores._sql.connection import KeyTaken, SqlConnection
 from carpool.migrations.stores._sql.pages import Pager, Pages
 from carpool.migrations.stores._urls import UrlSource
@@ -82,7 +82,7 @@ class MysqlConnection(SqlConnection):
             self.session.end("COMMIT")
         except pymysql.Error as error:
             # A commit that was interrupted may still have happened.
-            if errors.verdict_of(error) is Verdict.TIMEOUT:
+            if errors.classify(error) is ErrorClass.TIMEOUT:
                 raise pymysql.OperationalError(errors.LOST, errors.message_of(error)) from error
             raise
 
@@ -93,8 +93,8 @@ class MysqlConnection(SqlConnection):
         except pymysql.Error:
             self.disconnect()
 
-    def driver_verdict(self, error: BaseException) -> Verdict:
-        return errors.verdict_of(error)
+    def classify_driver_error(self, error: BaseException) -> ErrorClass:
+        return errors.classify(error)
 
     def unknown_column(self, error: BaseException, sql: str) -> str | None:
         if errors.number_of(error) != errors.UNKNOWN_COLUMN:

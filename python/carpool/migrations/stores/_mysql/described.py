@@ -64,7 +64,7 @@ class DescribedTable(SqlTable, ABC):
         self._cascades = catalog.cascades(session, place)
         self._may_trigger = bool(self._triggers) or not catalog.sees_triggers(session, place)
         is_view = place.engine is None
-        self.entangled = is_view or self._may_trigger or self._cascades.entangles
+        self.has_side_effects = is_view or self._may_trigger or self._cascades.has_side_effects
 
     def _own(self, column: Column) -> MysqlColumn:
         return self._columns[column.name]

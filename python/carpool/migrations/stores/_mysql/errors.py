@@ -3,7 +3,7 @@
 import pymysql
 
 from carpool.migrations._model.errors import UnreachableError
-from carpool.migrations.stores._protocol import Verdict
+from carpool.migrations.stores._protocol import ErrorClass
 
 DUPLICATE_KEY = 1062
 UNKNOWN_COLUMN = 1054
@@ -18,12 +18,12 @@ LOST = 2013
 DENIED = 1044, 1142, 1143, 1227
 
 _NUMBERS = {
-    Verdict.TIMEOUT: (
+    ErrorClass.TIMEOUT: (
         INTERRUPTED,
         1969,  # max_statement_time
         3024,  # max_execution_time
     ),
-    Verdict.CONFLICT: (
+    ErrorClass.CONFLICT: (
         LOCK_WAIT_TIMEOUT,
         1020,  # the row has changed since it was read
         1213,  # a deadlock, or Galera's certification
@@ -31,13 +31,13 @@ _NUMBERS = {
         3101,  # group replication's certification
         3572,  # NOWAIT
     ),
-    Verdict.TOO_LARGE: (
+    ErrorClass.TOO_LARGE: (
         PACKET_TOO_LARGE,
         1197,  # max_binlog_cache_size
         1206,  # no room for more locks
         3100,  # group replication's limit on a transaction's size
     ),
-    Verdict.RECONNECT: (
+    ErrorClass.RECONNECT: (
         *(CANNOT_CONNECT, 2006, LOST),
         *(1040, 1203, 1226),  # too many connections
         *(1158, 1159, 1160, 1161),  # the server could not read from or write to the network
@@ -47,13 +47,15 @@ _NUMBERS = {
         4031,  # idle for too long
         *(1290, 1836),  # read-only, as after a failover
     ),
-    Verdict.HALT: (
+    ErrorClass.HALT: (
         *(3, 1021, 1030, 1114),  # a full or failing disk
         *(1045, 1049, 1862, 3118, 4151),  # a refused login
         1792,  # transactions are read-only
     ),
 }
-_VERDICTS = {number: verdict for verdict, numbers in _NUMBERS.items() for number in numbers}
+_ERROR_CLASSES = {
+    number: error_class for error_class, numbers in _NUMBERS.items() for number in numbers
+}
 
 
 def number_of(error: BaseException) -> int | None:
@@ -66,7 +68,7 @@ def message_of(error: BaseException) -> str:
     return str(error if number_of(error) is None else error.args[-1])
 
 
-def verdict_of(error: BaseException) -> Verdict:
+def classify(error: BaseException) -> ErrorClass:
     if isinstance(error, UnreachableError):
-        return Verdict.RECONNECT
-    return _VERDICTS.get(number_of(error) or 0, Verdict.FATAL)
+        return ErrorClass.RECONNECT
+    return _ERROR_CLASSES.get(number_of(error) or 0, ErrorClass.FATAL)

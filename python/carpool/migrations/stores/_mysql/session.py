@@ -17,7 +17,7 @@ from carpool.migrations.stores._mysql.network import Link, open_link
 from carpool.migrations.stores._mysql.text import Syntax
 from carpool.migrations.stores._mysql.url import Options, connection_options
 from carpool.migrations.stores._mysql.watchdog import Alarm, Watchdog
-from carpool.migrations.stores._protocol import Verdict
+from carpool.migrations.stores._protocol import ErrorClass
 from carpool.migrations.stores._urls import UrlSource
 
 # JSON_TABLE, and locking a row that the user may only read.
@@ -86,7 +86,7 @@ class Session:
             for statement in Syntax().statements(options.init_command or ""):
                 _ask(link, statement)
         except pymysql.Error as error:
-            if errors.verdict_of(error) is not Verdict.FATAL:
+            if errors.classify(error) is not ErrorClass.FATAL:
                 raise
             reason = f"the server rejects a parameter: {errors.message_of(error)}"
             raise self._source.last.cannot_connect(reason, SetupError) from None
@@ -208,7 +208,7 @@ class Session:
         except pymysql.Error as error:
             if self._killed is not None:
                 raise self._killed from None
-            if idle >= self._may_idle and errors.verdict_of(error) is Verdict.RECONNECT:
+            if idle >= self._may_idle and errors.classify(error) is ErrorClass.RECONNECT:
                 reason = "the server ended the transaction, which was idle past the time limit"
                 raise pymysql.OperationalError(errors.INTERRUPTED, reason) from None
             raise self._explained(error) from None

@@ -12,7 +12,7 @@ from carpool.migrations.stores._mysql.connection import MysqlConnection
 from carpool.migrations.stores._mysql.lag import lag_of
 from carpool.migrations.stores._mysql.table import MysqlTable
 from carpool.migrations.stores._mysql.text import quote
-from carpool.migrations.stores._protocol import Found, Room
+from carpool.migrations.stores._protocol import Found, ReadBudget
 from carpool.migrations.stores._sql.connection import threaded
 from carpool.migrations.stores._sql.pages import Pager, Pages
 from carpool.migrations.stores._sql.store import SqlStore
@@ -27,6 +27,9 @@ class MysqlStore(SqlStore):
         self._state_schema = state_schema
         # The tables, as statements name them, that were found to have transactions.
         self._safe_to_write: set[tuple[str | None, str]] = set()
+
+    def another(self) -> "MysqlStore":
+        return MysqlStore(self.connection.source, self._state_schema)
 
     @property
     def _home(self) -> str:
@@ -69,7 +72,7 @@ class MysqlStore(SqlStore):
         place = catalog.named_place(self.connection.session, name, self._home)
         return place is not None and self._name_of(place) == name
 
-    def _raw(self, statement: Any, params: Any, room: Room | None) -> Found:
+    def _raw(self, statement: Any, params: Any, budget: ReadBudget | None) -> Found:
         if not isinstance(statement, str):
             raise TypeError(f"sql must be text, not {type(statement).__name__}")
         session = self.connection.session
@@ -90,11 +93,11 @@ class MysqlStore(SqlStore):
             if not reads:
                 session.refuse_truncation(cursor)
 
-        if room is None:
+        if budget is None:
             for _ in pages():
                 pass
             return Found([], 0, 0 if reads else count)
-        rows, nbytes = pager.gather(pages(), room)
+        rows, nbytes = pager.gather(pages(), budget)
         return Found([list(Dicts(names, rows))], nbytes, None if reads else count)
 
     def _check_targets(self, statement: str) -> None:

@@ -35,7 +35,7 @@ class MysqlTable(DescribedTable):
         super().__init__(connection, place, name)
         self._first_looked_up_in: int | None = None
         self._is_writable = False
-        # What `strays` adds to the server's counts, or takes from them.
+        # What `other_rows_changed` adds to the server's counts, or takes from them.
         self._cascaded = self._deleted = self._updates = 0
 
     # Reading.
@@ -199,7 +199,7 @@ class MysqlTable(DescribedTable):
             for some in self._through_key(rows)
         )
 
-    def strays(self) -> int:
+    def other_rows_changed(self) -> int:
         """A trigger may not write to its own table, so only a cascade can change other rows.
 
         The server does not count what cascades do, but it counts the writes that may start one.

@@ -16,7 +16,7 @@ from carpool.migrations.stores._postgres import settings, wire
 from carpool.migrations.stores._postgres.dialect import DIALECT
 from carpool.migrations.stores._postgres.url import connection_options
 from carpool.migrations.stores._postgres.values import Encoder
-from carpool.migrations.stores._protocol import Mode, Verdict
+from carpool.migrations.stores._protocol import ErrorClass, Mode
 from carpool.migrations.stores._sql.connection import SqlConnection
 from carpool.migrations.stores._sql.pages import Pager, Pages
 from carpool.migrations.stores._urls import UrlSource
@@ -27,13 +27,13 @@ OLDEST_VERSION = 13
 # A page may have this many rows only if they are known to be small.
 _SMALL_PAGE_ROWS = 512
 
-_VERDICTS = {
-    **dict.fromkeys(["57014", "25P03", "25P04"], Verdict.TIMEOUT),
-    **dict.fromkeys(["53200", "53400", "54000", "54001"], Verdict.TOO_LARGE),
-    **dict.fromkeys(["55P03", "40001", "40P01"], Verdict.CONFLICT),
-    **dict.fromkeys(["57P01", "57P02", "57P03", "57P05", "53300", "25006"], Verdict.RECONNECT),
+_ERROR_CLASSES = {
+    **dict.fromkeys(["57014", "25P03", "25P04"], ErrorClass.TIMEOUT),
+    **dict.fromkeys(["53200", "53400", "54000", "54001"], ErrorClass.TOO_LARGE),
+    **dict.fromkeys(["55P03", "40001", "40P01"], ErrorClass.CONFLICT),
+    **dict.fromkeys(["57P01", "57P02", "57P03", "57P05", "53300", "25006"], ErrorClass.RECONNECT),
     # A full disk, a failing one, and damaged data.
-    **dict.fromkeys(["53100", "58030", "58P01", "XX001", "XX002"], Verdict.HALT),
+    **dict.fromkeys(["53100", "58030", "58P01", "XX001", "XX002"], ErrorClass.HALT),
 }
 _BEGIN = {
     Mode.READ: "BEGIN ISOLATION LEVEL READ COMMITTED",
@@ -108,11 +108,11 @@ class PostgresConnection(SqlConnection):
                 raise _ConnectionLost(self._source.mask(str(error))) from None
             raise
 
-    def driver_verdict(self, error: BaseException) -> Verdict:
+    def classify_driver_error(self, error: BaseException) -> ErrorClass:
         state = (error.sqlstate or "") if isinstance(error, psycopg.Error) else ""
         if isinstance(error, _ConnectionLost) or state.startswith("08"):
-            return Verdict.RECONNECT
-        return _VERDICTS.get(state, Verdict.FATAL)
+            return ErrorClass.RECONNECT
+        return _ERROR_CLASSES.get(state, ErrorClass.FATAL)
 
     def unknown_column(self, error: BaseException, sql: str) -> str | None:
         if not isinstance(error, psycopg.errors.UndefinedColumn):

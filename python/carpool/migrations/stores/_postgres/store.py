@@ -13,7 +13,7 @@ from carpool.migrations.stores._postgres.connection import PostgresConnection
 from carpool.migrations.stores._postgres.dialect import quoted
 from carpool.migrations.stores._postgres.lag import LagWatch
 from carpool.migrations.stores._postgres.table import PostgresTable
-from carpool.migrations.stores._protocol import Found, Room
+from carpool.migrations.stores._protocol import Found, ReadBudget
 from carpool.migrations.stores._sql.connection import threaded
 from carpool.migrations.stores._sql.pages import Pager, Pages
 from carpool.migrations.stores._sql.store import SqlStore
@@ -30,7 +30,10 @@ class PostgresStore(SqlStore):
     def __init__(self, source: UrlSource, state_schema: str | None) -> None:
         self._schema = state_schema or "public"
         super().__init__(PostgresConnection(source), self._schema)
-        self._lag = LagWatch(self.connection)
+        self._source, self._lag = source, LagWatch(self.connection)
+
+    def another(self) -> "PostgresStore":
+        return PostgresStore(self._source, self._schema)
 
     @threaded
     def now(self) -> int:
@@ -86,7 +89,7 @@ class PostgresStore(SqlStore):
     def own_lag(self) -> float:
         return self._lag.of_itself()
 
-    def _raw(self, statement: Any, params: Any, room: Room | None) -> Found:
+    def _raw(self, statement: Any, params: Any, budget: ReadBudget | None) -> Found:
         connection = self.connection
         if isinstance(statement, psycopg.sql.Composable):
             statement = statement.as_string(connection.driver)
@@ -95,13 +98,13 @@ class PostgresStore(SqlStore):
         connection.render(exact=False)
         with connection.driver.cursor() as cursor:
             # Streaming and binary results need the extended protocol, which takes one statement.
-            if room is None or (command in WRITES and not has_any(statement, {"RETURNING"})):
+            if budget is None or (command in WRITES and not has_any(statement, {"RETURNING"})):
                 count = max(cursor.execute(statement, params, binary=True).rowcount, 0)
-                found = Found([] if room is None else [[]], 0, 0 if reads else count)
+                found = Found([] if budget is None else [[]], 0, 0 if reads else count)
             else:
                 names: list[str] = []
                 read = self._held if reads and connection.output.differs else _streamed
-                rows, nbytes = pager.gather(read(cursor, statement, params, pager, names), room)
+                rows, nbytes = pager.gather(read(cursor, statement, params, pager, names), budget)
                 groups = [[dict(zip(names, row, strict=True)) for row in rows]]
                 found = Found(groups, nbytes, None if reads else len(rows))
         if command in ("SET", "RESET"):

@@ -15,7 +15,7 @@ from carpool.migrations.stores._postgres.connection import PostgresConnection
 from carpool.migrations.stores._postgres.dialect import DIALECT, quoted
 from carpool.migrations.stores._postgres.values import JSON_KINDS, MOMENTS, Verbatim, is_aware
 from carpool.migrations.stores._postgres.writes import Writer
-from carpool.migrations.stores._protocol import Key, Room, Selection
+from carpool.migrations.stores._protocol import Key, ReadBudget, Selection
 from carpool.migrations.stores._sql.dialect import Params
 from carpool.migrations.stores._sql.pages import Pager, Pages, Tuples, by_column
 from carpool.migrations.stores._sql.schema import Column, Index, Ordered
@@ -45,7 +45,7 @@ class PostgresTable(SqlTable):
             for index in described.indexes.values()
             if isinstance(index, BTree) and index.is_unique
         }
-        self.entangled = self._traits.shares_rows or self._traits.has_side_effects
+        self.has_side_effects = self._traits.shares_rows or self._traits.has_side_effects
         # Even a narrow table's pages start small: a value may be compressed a hundredfold in place.
         self.pager = Pager(most=_NARROW_PAGE_ROWS) if self._traits.is_narrow else Pager()
         self._writer = Writer(connection, described)
@@ -225,16 +225,16 @@ class PostgresTable(SqlTable):
             sql += f" ORDER BY carpool_rows.c0, {', '.join(map(DIALECT.sorted, self.key_order))}"
         return self._looked_up(sql, params, len(wanted) if is_unique else math.inf, intent)
 
-    def get_many(self, keys: Sequence[Any], room: Room) -> tuple[list[Row | None], int]:
+    def get_many(self, keys: Sequence[Any], budget: ReadBudget) -> tuple[list[Row | None], int]:
         (key,) = self.identity
         if key.kind != "int" or set(map(type, keys)) != {int}:
-            return super().get_many(keys, room)
+            return super().get_many(keys, budget)
         # Integers are equal in Python just when they are here, so the server need not pair them up.
         array, array_type, _ = self.connection.encoder.column(key, sorted(keys), exact=True)
         wanted = f"{key.sql} = ANY ((SELECT $1::{array_type})::{array_type})"
         sql = f"SELECT {self.whole_row} FROM {self.sql} WHERE {wanted}"
         pages = self._looked_up(sql, [array], len(keys), Intent.READ)
-        found, nbytes = self.pager.gather(pages, room)
+        found, nbytes = self.pager.gather(pages, budget)
         rows = self.decode(self.visible, found)
         by_key = dict(zip(map(itemgetter(key.name), rows), rows, strict=True))
         return list(map(by_key.get, keys)), nbytes
@@ -277,5 +277,5 @@ class PostgresTable(SqlTable):
     def delete_rows(self, identities: Sequence[Any]) -> None:
         self._writer.delete_rows(identities)
 
-    def strays(self) -> int | None:
-        return self._writer.strays()
+    def other_rows_changed(self) -> int | None:
+        return self._writer.other_rows_changed()

@@ -177,7 +177,7 @@ class Writer:
             conditions = [settings.RUN_FREELY, *conditions]
         self._connection.start_write(write + where(conditions), params, check)
 
-    def strays(self) -> int | None:
+    def other_rows_changed(self) -> int | None:
         if not self._traits.has_side_effects:
             return 0
         ((count,),) = self._connection.run(_WRITTEN.format(tree=self._described.tree))

@@ -3,13 +3,15 @@
 import asyncio
 import contextlib
 import functools
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Coroutine, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar
+from contextvars import ContextVar, copy_context
+from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar, cast
 
 from carpool.migrations._model.errors import SchemaChanged, UnreachableError
-from carpool.migrations.stores._protocol import Mode, Verdict
+from carpool.migrations.stores._protocol import ErrorClass, Mode
 from carpool.migrations.stores._sql.dialect import Dialect
 from carpool.migrations.stores._sql.json import JsonCodec
 
@@ -17,6 +19,8 @@ _P = ParamSpec("_P")
 _R = TypeVar("_R")
 
 _PATIENCE_SECONDS = 2
+# In a coroutine that runs on a connection's thread: what is set once its caller is cancelled.
+_HANDED_OVER = ContextVar[threading.Event | None]("carpool_handed_over", default=None)
 
 
 class KeyTaken(Exception):
@@ -61,7 +65,7 @@ class SqlConnection(ABC):
         """Never raises, and does nothing outside a transaction."""
 
     @abstractmethod
-    def driver_verdict(self, error: BaseException) -> Verdict:
+    def classify_driver_error(self, error: BaseException) -> ErrorClass:
         """Called from any thread."""
 
     @abstractmethod
@@ -82,28 +86,63 @@ class SqlConnection(ABC):
         """Every call passes through here, where a driver's vaguer errors can be told apart."""
         return work()
 
-    def verdict(self, error: BaseException) -> Verdict:
+    def classify(self, error: BaseException) -> ErrorClass:
         if isinstance(error, KeyTaken | SchemaChanged):
-            return Verdict.CONFLICT
+            return ErrorClass.CONFLICT
         if isinstance(error, UnreachableError):
-            return Verdict.RECONNECT
-        return self.driver_verdict(error)
+            return ErrorClass.RECONNECT
+        return self.classify_driver_error(error)
 
     async def call(self, work: Callable[[], _R]) -> _R:
         """Run `work` on the thread."""
+        if (cancelled := _HANDED_OVER.get()) is None:
+            return await self._submit(functools.partial(self.perform, work))
+        if cancelled.is_set():
+            raise asyncio.CancelledError
+        return self.perform(work)
+
+    async def hand_over(self, work: Coroutine[Any, Any, _R]) -> _R:
+        """On the thread, `call` does not wait for anything, so the coroutine ends in one step."""
+        cancelled = threading.Event()
+
+        def finish() -> _R:
+            _HANDED_OVER.set(cancelled)
+            try:
+                work.send(None)
+            except StopIteration as end:
+                return cast(_R, end.value)
+            raise RuntimeError("a coroutine that was handed over awaited more than its store")
+
+        try:
+            return await self._submit(functools.partial(copy_context().run, finish), cancelled)
+        except asyncio.CancelledError:
+            await self.abandon()
+            work.close()
+            raise
+
+    async def abandon(self) -> None:
+        """Roll back, after whatever the thread is doing."""
+        if _HANDED_OVER.get() is not None:
+            return self.rollback()
+        with self._impatient():
+            await self.call(self.rollback)
+
+    async def _submit(self, work: Callable[[], _R], cancelled: threading.Event | None = None) -> _R:
         if self._thread is None:
             self._thread = ThreadPoolExecutor(1, "carpool-database")
-        job = self._thread.submit(self.perform, work)
+        job = self._thread.submit(work)
         try:
             return await asyncio.wrap_future(job)
         except asyncio.CancelledError:
+            if cancelled is not None:
+                cancelled.set()
             if job.running():
                 with contextlib.suppress(self.driver_error):
                     self.interrupt()
             raise
 
     @contextlib.contextmanager
-    def impatient(self) -> Iterator[None]:
+    def _impatient(self) -> Iterator[None]:
         """For giving up a transaction, which a silent server must not hold up."""
         timer = asyncio.get_running_loop().call_later(_PATIENCE_SECONDS, self.sever)
         try:
@@ -116,7 +155,7 @@ class SqlConnection(ABC):
             thread, self._thread = self._thread, None
             closed = thread.submit(self.disconnect)
             thread.shutdown(wait=False)
-            with self.impatient():
+            with self._impatient():
                 await asyncio.shield(asyncio.wrap_future(closed))
 
 

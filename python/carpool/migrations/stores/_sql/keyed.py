@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from carpool.migrations._model.errors import RefusedError, SchemaChanged
 from carpool.migrations._model.values import Row
-from carpool.migrations.stores._protocol import Found, Key, Room
+from carpool.migrations.stores._protocol import Found, Key, ReadBudget
 from carpool.migrations.stores._sql.connection import threaded
 from carpool.migrations.stores._sql.dialect import Params
 from carpool.migrations.stores._sql.keyset import Term
@@ -31,7 +31,7 @@ class KeyedTable:
     def __init__(self, table: SqlTable) -> None:
         self.sql = table
         self.name, self.key = table.name, table.key
-        self.entangled, self.computed = table.entangled, table.computed
+        self.has_side_effects, self.computed = table.has_side_effects, table.computed
         self._connection = table.connection
         self._current_in: int | None = None
 
@@ -73,10 +73,10 @@ class KeyedTable:
         return list(map(self.sql.column, names))
 
     @threaded
-    def find(self, columns: Sequence[str], wanted: Sequence[Key], room: Room) -> Found:
+    def find(self, columns: Sequence[str], wanted: Sequence[Key], budget: ReadBudget) -> Found:
         described = self._columns(columns)
         if type(None) not in map(type, itertools.chain.from_iterable(wanted)):
-            return self._find(described, wanted, [], room)
+            return self._find(described, wanted, [], budget)
         # NULL needs another operator than "=", so each pattern of NULLs is a query of its own.
         groups: dict[int, list[Row]] = {}
         nbytes = 0
@@ -84,34 +84,38 @@ class KeyedTable:
             given = [at for at, null in enumerate(pattern) if not null]
             nulls = [f"{described[at].sql} IS NULL" for at, null in enumerate(pattern) if null]
             keys = [tuple(wanted[place][at] for at in given) for place in places]
-            found = self._find([described[at] for at in given], keys, nulls, room)
+            found = self._find([described[at] for at in given], keys, nulls, budget)
             groups.update(zip(places, found.groups, strict=True))
             nbytes += found.nbytes
         return Found([groups[place] for place in range(len(wanted))], nbytes)
 
     def _find(
-        self, columns: Sequence[Column], wanted: Sequence[Key], conditions: list[str], room: Room
+        self,
+        columns: Sequence[Column],
+        wanted: Sequence[Key],
+        conditions: list[str],
+        budget: ReadBudget,
     ) -> Found:
         if not wanted:
             return Found([], 0)
         table = self.sql
         pages = table.join(table.whole_row, columns, wanted, conditions, Intent.READ)
-        rows, nbytes = table.pager.gather(pages, room)
+        rows, nbytes = table.pager.gather(pages, budget)
         groups: list[list[Row]] = [[] for _ in wanted]
         for raw, row in zip(rows, table.decode(table.visible, rows), strict=True):
             groups[raw[-1]].append(row)
         return Found(groups, nbytes)
 
     @threaded
-    def get_many(self, keys: Sequence[Any], room: Room) -> tuple[list[Row | None], int]:
-        return self.sql.get_many(keys, room)
+    def get_many(self, keys: Sequence[Any], budget: ReadBudget) -> tuple[list[Row | None], int]:
+        return self.sql.get_many(keys, budget)
 
     def _locate(self, names: Sequence[str], wanted: Sequence[Key]) -> dict[int, tuple[Key, Key]]:
         """By its place, the identity and key of the row that has each of these unique values."""
         table, width = self.sql, len(self.sql.identity)
         select = [*map(table.exact, table.identity), *map(table.shown, self._columns(self.key))]
         pages = table.join(", ".join(select), self._columns(names), wanted, [], Intent.WRITE)
-        rows, _ = table.pager.gather(pages, Room(math.inf, math.inf))
+        rows, _ = table.pager.gather(pages, ReadBudget(math.inf, math.inf))
         return {row[-1]: (row[:width], row[width:-1]) for row in rows}
 
     @threaded

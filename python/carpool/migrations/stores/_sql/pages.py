@@ -6,7 +6,7 @@ from operator import itemgetter
 from typing import Any, TypeAlias
 
 from carpool.migrations._model.values import size_of_all
-from carpool.migrations.stores._protocol import Room
+from carpool.migrations.stores._protocol import ReadBudget
 
 Tuples: TypeAlias = list[tuple[Any, ...]]
 Pages: TypeAlias = Generator[Tuples, None, None]
@@ -35,14 +35,14 @@ class Pager:
             self.rows = max(min(fitting, 4 * self.rows, self._most), 1)
         return nbytes
 
-    def gather(self, pages: Pages, room: Room) -> tuple[Tuples, int]:
-        """The rows and their size. Reading stops once they exceed `room`."""
+    def gather(self, pages: Pages, budget: ReadBudget) -> tuple[Tuples, int]:
+        """The rows and their size. Reading stops once they exceed `budget`."""
         rows: Tuples = []
         nbytes = 0
         with contextlib.closing(pages):
             for page in pages:
                 rows += page
                 nbytes += self.measure(page)
-                if len(rows) > room.rows or nbytes > room.nbytes:
+                if len(rows) > budget.rows or nbytes > budget.nbytes:
                     break
         return rows, nbytes

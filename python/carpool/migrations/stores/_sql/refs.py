@@ -79,17 +79,17 @@ class Refs:
     def write(self, refs: Sequence[Ref], writes: Sequence[Write]) -> bool:
         """True if other rows may have changed too. Otherwise it may leave a statement running."""
         table = self._table
-        if not table.entangled:
+        if not table.has_side_effects:
             self._write_grouped(refs, writes)
             return False
-        before, start = table.strays(), 0
+        before, start = table.other_rows_changed(), 0
         # What a deletion cascades to depends on the patches before it, and only on those.
         for _, run in itertools.groupby(writes, lambda write: write is DELETE):
             some = list(run)
             self._write_grouped(refs[start : start + len(some)], some)
             start += len(some)
         table.connection.settle()
-        return before is None or table.strays() != before
+        return before is None or table.other_rows_changed() != before
 
     def _write_grouped(self, refs: Sequence[Ref], writes: Sequence[Any]) -> None:
         """One statement for each set of columns, and one for the deletions."""

@@ -12,13 +12,13 @@ from carpool.migrations._model.errors import SetupError
 from carpool.migrations._model.plan import Sorting
 from carpool.migrations._model.values import Row, size_of_all
 from carpool.migrations.stores._protocol import (
-    Chunk,
+    ErrorClass,
     Fetched,
     Key,
+    Page,
     Position,
     Ref,
     Selection,
-    Verdict,
     Window,
     Write,
 )
@@ -66,7 +66,7 @@ def _check(table: SqlTable, selection: Selection, walk: Walk) -> None:
                     raise SetupError(f"set changes {name!r}, and the primary key must not change")
             run(sql := table.try_update(none, strictly(assignments)))
     except (connection.driver_error, TypeError, OverflowError) as error:
-        if connection.verdict(error) is not Verdict.FATAL:
+        if connection.classify(error) is not ErrorClass.FATAL:
             raise
         if (name_ := connection.unknown_column(error, sql)) is not None:
             try:
@@ -184,7 +184,7 @@ class SqlScan:
         return next(iter(self._first(select, {}, after, upto, 1)), None)
 
     @threaded
-    def read(self, after: Position | None, upto: Position, limit: int, max_bytes: float) -> Chunk:
+    def read(self, after: Position | None, upto: Position, limit: int, max_bytes: float) -> Page:
         if self._filters or self._earlier:
             return self._read_filtered(after, upto, limit, max_bytes)
         refs, nbytes, cut = self._read(after, upto, limit, max_bytes)
@@ -192,17 +192,17 @@ class SqlScan:
         end = self.position(refs[-1]) if refs else upto
         exhausted = count < limit and not cut
         rows = self._refs.rows(refs)
-        return Chunk(rows, refs, range(1, count + 1), (), count, end, exhausted, nbytes)
+        return Page(rows, refs, range(1, count + 1), (), count, end, exhausted, nbytes)
 
     def _read_filtered(
         self, after: Position | None, upto: Position, limit: int, max_bytes: float
-    ) -> Chunk:
+    ) -> Page:
         """Read the window's keys, then the rows in it that pass the filters."""
         walk, params = self._walk, Params()
         select = ", ".join([*walk.exact, self._repeat(params)])
         window = self._first(select, params, after, upto, limit)
         if not window:
-            return Chunk([], (), (), (), 0, upto, True, 0)
+            return Page([], (), (), (), 0, upto, True, 0)
         scanned, end = len(window), walk.position(window[-1][:-1])
         refs, nbytes, cut = self._read(after, end, limit, max_bytes)
         offset_of = dict(zip(map(itemgetter(*range(len(walk.exact))), window), itertools.count(1)))
@@ -214,7 +214,7 @@ class SqlScan:
         repeated = [offset for offset, row in enumerate(window[:scanned], 1) if row[-1]]
         exhausted = len(window) < limit and not cut and len(refs) < limit
         rows = self._refs.rows(refs)
-        return Chunk(rows, refs, offsets, repeated, scanned, end, exhausted, nbytes)
+        return Page(rows, refs, offsets, repeated, scanned, end, exhausted, nbytes)
 
     def _read(
         self, after: Position | None, upto: Position, limit: int, max_bytes: float

@@ -1,11 +1,11 @@
 """carpool's own tables in a SQL database, and the transaction that they share with the data."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Coroutine, Sequence
 from typing import Any, TypeVar
 
 from carpool.migrations._model.state import STATE_FIELDS, STATE_KEYS, Record, StateTable
-from carpool.migrations.stores._protocol import Mode, Verdict
+from carpool.migrations.stores._protocol import ErrorClass, Mode
 from carpool.migrations.stores._sql.connection import KeyTaken, SqlConnection, threaded
 from carpool.migrations.stores._sql.dialect import Params
 from carpool.migrations.stores._sql.text import where
@@ -38,14 +38,17 @@ class SqlStateStore(ABC):
     async def call(self, work: Callable[[], _R]) -> _R:
         return await self.connection.call(work)
 
+    async def hand_over(self, work: Coroutine[Any, Any, _R]) -> _R:
+        return await self.connection.hand_over(work)
+
     async def connect(self) -> None:
         await self.call(self.connection.connect)
 
     async def close(self) -> None:
         await self.connection.close()
 
-    def verdict(self, error: BaseException) -> Verdict:
-        return self.connection.verdict(error)
+    def classify(self, error: BaseException) -> ErrorClass:
+        return self.connection.classify(error)
 
     @threaded
     def begin(self, mode: Mode, time_limit: float | None) -> None:
@@ -56,8 +59,7 @@ class SqlStateStore(ABC):
         await self.call(self.connection.commit)
 
     async def rollback(self) -> None:
-        with self.connection.impatient():
-            await self.call(self.connection.rollback)
+        await self.connection.abandon()
 
     def _exists(self, table: StateTable) -> bool:
         if f"carpool_{table}" not in self._created:

@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from typing import Any
 
-from carpool.migrations.stores._protocol import Found, Room, Selection
+from carpool.migrations.stores._protocol import Found, ReadBudget, Selection
 from carpool.migrations.stores._sql.connection import SqlConnection, threaded
 from carpool.migrations.stores._sql.keyed import KeyedTable
 from carpool.migrations.stores._sql.scan import SqlScan, open_scans
@@ -25,13 +25,16 @@ class SqlStore(SqlStateStore):
     def _has_table(self, name: str) -> bool: ...
 
     @abstractmethod
-    def _raw(self, statement: Any, params: Any, room: Room | None) -> Found: ...
+    def _raw(self, statement: Any, params: Any, budget: ReadBudget | None) -> Found: ...
 
     @abstractmethod
     async def replica_lag(self) -> float: ...
 
     @abstractmethod
     async def own_lag(self) -> float: ...
+
+    def another(self) -> "SqlStore | None":
+        return None
 
     async def check_deferred(self) -> None:
         """Not every database can defer a check, or be asked to make it early."""
@@ -60,5 +63,5 @@ class SqlStore(SqlStateStore):
         return await table.call(lambda: open_scans(table, selection))
 
     @threaded
-    def raw(self, statement: Any, params: Any, room: Room | None) -> Found:
-        return self._raw(statement, params, room)
+    def raw(self, statement: Any, params: Any, budget: ReadBudget | None) -> Found:
+        return self._raw(statement, params, budget)

@@ -10,7 +10,7 @@ from carpool.migrations._model.dicts import Dicts
 from carpool.migrations._model.errors import SetupError, unknown
 from carpool.migrations._model.plan import Sorting
 from carpool.migrations._model.values import Row
-from carpool.migrations.stores._protocol import Key, Room, Selection
+from carpool.migrations.stores._protocol import Key, ReadBudget, Selection
 from carpool.migrations.stores._sql.connection import SqlConnection
 from carpool.migrations.stores._sql.dialect import Params
 from carpool.migrations.stores._sql.keyset import Term
@@ -60,7 +60,7 @@ class SqlTable(ABC):
     by_key: str  # what to put after FROM to walk the table in that order
     identity: list[Column]  # what singles out a row for as long as a transaction lasts
     unique: Collection[frozenset[str]]  # the key's columns, and those of each whole unique index
-    entangled: bool
+    has_side_effects: bool
     computed: Collection[str]
     pager: Pager
 
@@ -196,10 +196,10 @@ class SqlTable(ABC):
         Each ends in its place in `wanted`, and those of one place come in key order.
         """
 
-    def get_many(self, keys: Sequence[Any], room: Room) -> tuple[list[Row | None], int]:
+    def get_many(self, keys: Sequence[Any], budget: ReadBudget) -> tuple[list[Row | None], int]:
         key = [self.columns[name] for name in self.key]
         pages = self.join(self.whole_row, key, list(zip(keys)), [], Intent.READ)
-        found, nbytes = self.pager.gather(pages, room)
+        found, nbytes = self.pager.gather(pages, budget)
         rows = dict(zip(map(itemgetter(-1), found), self.decode(self.visible, found), strict=True))
         return list(map(rows.get, range(len(keys)))), nbytes
 
@@ -230,7 +230,7 @@ class SqlTable(ABC):
     def delete_rows(self, identities: Sequence[Any]) -> None: ...
 
     @abstractmethod
-    def strays(self) -> int | None:
+    def other_rows_changed(self) -> int | None:
         """A count that rises when those two change other rows as well. None if it cannot tell."""
 
     def update_where(self, rows: Rows, assignments: str) -> int:

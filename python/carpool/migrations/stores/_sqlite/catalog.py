@@ -49,7 +49,7 @@ class Description:
         self._schema_version = self._read_schema_version()
         self._definition = schema, cascades = self._read_definition()
         types = {type_ for type_, _, _ in schema}
-        self.entangled = cascades or not types.isdisjoint({"view", "trigger"})
+        self.has_side_effects = cascades or not types.isdisjoint({"view", "trigger"})
         create = " ".join(sql for type_, _, sql in schema if type_ == "table")
         words = [token[0].upper() for token in DIALECT.tokens.finditer(create)]
         self.resolves_conflicts = ("ON", "CONFLICT") in itertools.pairwise(words)

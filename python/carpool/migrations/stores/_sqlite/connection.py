@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from carpool.migrations._model.errors import SetupError
-from carpool.migrations.stores._protocol import Mode, Verdict
+from carpool.migrations.stores._protocol import ErrorClass, Mode
 from carpool.migrations.stores._sql.connection import SqlConnection
 from carpool.migrations.stores._sql.pages import Pager, Pages
 from carpool.migrations.stores._sqlite.dialect import DIALECT
@@ -23,13 +23,13 @@ _GAP_SECONDS = 0.115
 # Without WAL, new readers are locked out for as long as a commit waits for old ones.
 _PATIENCE_SECONDS = 0.5
 
-_VERDICTS = {
-    sqlite3.SQLITE_INTERRUPT: Verdict.TIMEOUT,
-    sqlite3.SQLITE_BUSY: Verdict.RECONNECT,
-    sqlite3.SQLITE_LOCKED: Verdict.RECONNECT,
-    sqlite3.SQLITE_FULL: Verdict.HALT,
-    sqlite3.SQLITE_IOERR: Verdict.HALT,
-    sqlite3.SQLITE_CORRUPT: Verdict.HALT,
+_ERROR_CLASSES = {
+    sqlite3.SQLITE_INTERRUPT: ErrorClass.TIMEOUT,
+    sqlite3.SQLITE_BUSY: ErrorClass.RECONNECT,
+    sqlite3.SQLITE_LOCKED: ErrorClass.RECONNECT,
+    sqlite3.SQLITE_FULL: ErrorClass.HALT,
+    sqlite3.SQLITE_IOERR: ErrorClass.HALT,
+    sqlite3.SQLITE_CORRUPT: ErrorClass.HALT,
 }
 
 
@@ -103,7 +103,7 @@ class SqliteConnection(SqlConnection):
         try:
             self.run("SELECT 1 FROM sqlite_master LIMIT 1").fetchall()
         except sqlite3.Error as error:
-            if self.verdict(error) is Verdict.FATAL:
+            if self.classify(error) is ErrorClass.FATAL:
                 raise SetupError(f"cannot open {self._source}: {error}") from None
 
     def disconnect(self) -> None:
@@ -114,8 +114,8 @@ class SqliteConnection(SqlConnection):
     def interrupt(self) -> None:
         self._deadline = -math.inf
 
-    def driver_verdict(self, error: BaseException) -> Verdict:
-        return _VERDICTS.get(_code(error), Verdict.FATAL)
+    def classify_driver_error(self, error: BaseException) -> ErrorClass:
+        return _ERROR_CLASSES.get(_code(error), ErrorClass.FATAL)
 
     def unknown_column(self, error: BaseException, sql: str) -> str | None:
         # Every mistake in SQL has the same code here.

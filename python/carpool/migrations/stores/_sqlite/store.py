@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from carpool.migrations._model.errors import SetupError
-from carpool.migrations.stores._protocol import Found, Mode, Room
+from carpool.migrations.stores._protocol import Found, Mode, ReadBudget
 from carpool.migrations.stores._sql.pages import Pager
 from carpool.migrations.stores._sql.store import SqlStore
 from carpool.migrations.stores._sql.text import command_of, only_reads
@@ -52,13 +52,13 @@ class SqliteStore(SqlStore):
     async def own_lag(self) -> float:
         raise SetupError("a SQLite file cannot be a replica. Leave it out of replicas.")
 
-    def _raw(self, statement: Any, params: Any, room: Room | None) -> Found:
+    def _raw(self, statement: Any, params: Any, budget: ReadBudget | None) -> Found:
         command, driver = command_of(statement, nested_comments=False), self.connection.driver
         before = driver.total_changes
         cursor = self.connection.run(statement, params)
         names = [column[0] for column in cursor.description or ()]
         pager = Pager()
-        rows, nbytes = pager.gather(paged(cursor, pager), room or Room(math.inf, math.inf))
+        rows, nbytes = pager.gather(paged(cursor, pager), budget or ReadBudget(math.inf, math.inf))
         written = cursor.rowcount if cursor.rowcount >= 0 else driver.total_changes - before
-        groups = [[dict(zip(names, row, strict=True)) for row in rows]] if room else []
+        groups = [[dict(zip(names, row, strict=True)) for row in rows]] if budget else []
         return Found(groups, nbytes, None if only_reads(statement, command) else written)

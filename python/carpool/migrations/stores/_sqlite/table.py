@@ -35,10 +35,10 @@ class SqliteTable(SqlTable):
         self.visible, self.columns = described.visible, described.columns
         self.key, self.key_order = described.key, described.key_order
         self.identity, self.unique = described.identity, described.unique
-        self.entangled = described.entangled
+        self.has_side_effects = described.has_side_effects
         self.computed = {column.name for column in self.visible if column.generated}
         self.pager = Pager()
-        self._strays = 0
+        self._other_rows_changed = 0
         # A constraint's own ON CONFLICT would drop the write, or another row, without a word.
         self._update = "UPDATE OR ABORT" if described.resolves_conflicts else "UPDATE"
 
@@ -153,7 +153,7 @@ class SqliteTable(SqlTable):
         """
         width = len(names) + 1
         most = self.connection.driver.getlimit(sqlite3.SQLITE_LIMIT_VARIABLE_NUMBER)
-        if self.entangled or not self._described.has_rowid or width * _BLOCK_ROWS > most:
+        if self.has_side_effects or not self._described.has_rowid or width * _BLOCK_ROWS > most:
             return 0
         block = ", ".join([f"({', '.join('?' * width)})"] * _BLOCK_ROWS)
         assignments = ", ".join(
@@ -183,7 +183,7 @@ class SqliteTable(SqlTable):
 
     def _write(self, sql: str, values: Sequence[Any], identities: Sequence[Any]) -> None:
         connection, rows = self.connection, zip(*values, *identities, strict=True)
-        if not self.entangled:
+        if not self.has_side_effects:
             return connection.run_many(sql, rows)
         # SQLite counts changes only over all tables, so triggers of our own watch this one's.
         writing: tuple[Any, ...] = ()
@@ -195,7 +195,7 @@ class SqliteTable(SqlTable):
                 yield row
 
         def changed(*identity: Any) -> None:
-            self._strays += identity != writing
+            self._other_rows_changed += identity != writing
 
         connection.driver.create_function("carpool_changed", -1, changed)
         old = ", ".join(f"old.{DIALECT.quote(column.name)}" for column in self.identity)
@@ -208,5 +208,5 @@ class SqliteTable(SqlTable):
         for event in _EVENTS:  # After an error, the rollback drops them.
             connection.run(f"DROP TRIGGER temp.carpool_{event}")
 
-    def strays(self) -> int:
-        return self._strays
+    def other_rows_changed(self) -> int:
+        return self._other_rows_changed
