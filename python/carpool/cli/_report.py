@@ -33,7 +33,8 @@ def summary(status: Status) -> str:
 
 def _counts(status: Status) -> str:
     skipped = f", {status.skipped:,} skipped" if status.skipped else ""
-    return f"{count(status.processed, 'row')} scanned, {status.changed:,} changed{skipped}"
+    changed = "" if status.changed is None else f", {status.changed:,} changed"
+    return f"{count(status.processed, 'row')} scanned{changed}{skipped}"
 
 
 def rows(status: Status) -> str:

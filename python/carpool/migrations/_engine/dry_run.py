@@ -10,7 +10,7 @@ from carpool.migrations._engine.opened import Opened
 from carpool.migrations._engine.options import RunOptions
 from carpool.migrations._engine.progress import call_on_batch
 from carpool.migrations._engine.verdicts import FirstRowFails
-from carpool.migrations._kinds.protocol import Result, Skip, TableKind
+from carpool.migrations._kinds.protocol import RemoteKind, Result, Skip, TableKind
 from carpool.migrations._model.checkpoint import Checkpoint
 from carpool.migrations._model.status import Change, SkippedRow, Status
 from carpool.migrations._model.stored import Stored
@@ -71,7 +71,7 @@ class DryRun:
         return replace(
             self._before,
             processed=self._processed,
-            changed=self._changed,
+            changed=None if isinstance(self._opened.kind, RemoteKind) else self._changed,
             skipped=self._failed,
             batches=self._batches if self._whole else self._before.batches,
             batch_size=sized.batch_size,

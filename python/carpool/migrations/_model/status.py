@@ -55,7 +55,7 @@ class Status:
             skipped rows), `failed`, `cancelled`, or `interrupted` once the lease of a runner that
             died has lapsed.
         processed: The rows scanned, whether or not `where` selected them.
-        changed: The rows patched or deleted.
+        changed: The rows patched or deleted. None for Convex, which does not count them.
         skipped: The rows that `Migrations.skipped` lists.
         batches: The batches committed.
         retries: The attempts that were rolled back and run again.
@@ -82,7 +82,7 @@ class Status:
     name: str
     state: State = "not_started"
     processed: int = 0
-    changed: int = 0
+    changed: int | None = 0
     skipped: int = 0
     batches: int = 0
     retries: int = 0

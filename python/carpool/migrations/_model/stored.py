@@ -102,7 +102,7 @@ class Stored:
             name=self.name,
             state=state,
             processed=self.processed,
-            changed=sum(each.changed for each in checkpoints),
+            changed=None if self.is_remote else sum(each.changed for each in checkpoints),
             skipped=self.skipped,
             batches=self.batches,
             retries=sum(each.retries for each in checkpoints),
