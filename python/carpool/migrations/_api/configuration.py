@@ -82,5 +82,5 @@ class Configuration(Definitions):
     def _address(self, url: DatabaseUrl | None) -> Address:
         return Address.of(self._url if url is None else url, self._state_schema)
 
-    def _recipe(self, definition: Definition) -> Recipe:
+    def _recipe(self, definition: Definition, address: Address | None = None) -> Recipe:
         return Recipe(definition, self._resolve_table, self._wrap)
