@@ -2,8 +2,8 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import KW_ONLY, dataclass, field, fields
-from typing import Any
+from dataclasses import KW_ONLY, dataclass, field, fields, replace
+from typing import Any, Self
 
 from carpool._core.durations import Duration, to_seconds
 from carpool._core.options import whole_number, wrong_type
@@ -76,7 +76,8 @@ class Limits:
     """What one transaction may use. None lifts a limit.
 
     A batch that crosses one is rolled back and halved. Bytes are those of the values that pass
-    through carpool, and all counts include what `ctx` does.
+    through carpool, and all counts include what `ctx` does. Given to a definition, it changes only
+    the limits that it names, and the rest stay those of `Migrations`.
 
     Args:
         bytes_read: 16 MiB by default.
@@ -97,6 +98,11 @@ class Limits:
     queries: int | None = 4_096
     time: Duration | None = "1s"
     lock_time: Duration | None = "80ms"
+
+    def __new__(cls, /, *_: object, **named: object) -> Self:
+        limits = super().__new__(cls)
+        vars(limits)["_named"] = tuple(named)
+        return limits
 
     def __post_init__(self) -> None:
         for name in METRICS:
@@ -120,6 +126,15 @@ class Limits:
 METRICS = tuple(each.name for each in fields(Limits))
 # One more metric, of a function that is `external`: the seconds that a batch spends calling it.
 CALLS = "calls"
+
+
+def named_limits(limits: Limits) -> dict[str, Any]:
+    """Those that it was given, as opposed to its defaults. None is one that it lifts."""
+    return {name: getattr(limits, name) for name in vars(limits)["_named"]}
+
+
+def laid_over(limits: Limits, base: Limits) -> Limits:
+    return replace(base, **named_limits(limits))
 
 
 def limits_in_force(limits: Limits) -> dict[str, float]:
