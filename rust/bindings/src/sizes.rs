@@ -26,7 +26,7 @@ pub fn total_size(values: &Bound<'_, PyAny>, size_of: &Bound<'_, PyAny>) -> PyRe
     Ok(total)
 }
 
-fn common_size(value: &Bound<'_, PyAny>) -> Option<usize> {
+pub fn common_size(value: &Bound<'_, PyAny>) -> Option<usize> {
     if let Ok(text) = value.cast_exact::<PyString>() {
         return if text.len().ok()? < SHORT_TEXT { text.to_str().ok().map(str::len) } else { None };
     }
