@@ -7,7 +7,7 @@ from types import MappingProxyType
 from typing import Any, ParamSpec, TypeAlias, TypeVar
 
 from carpool._core.durations import Duration
-from carpool._core.options import ErrorFilter, error_filter, flag, whole_number
+from carpool._core.options import ErrorFilter, error_filter, flag, whole_number, wrong_type
 from carpool.batching import BatchSizer
 from carpool.migrations._api import checks, convex
 from carpool.migrations._kinds.delete import DeleteKind
@@ -18,7 +18,15 @@ from carpool.migrations._kinds.step import StepKind
 from carpool.migrations._kinds.update import UpdateKind
 from carpool.migrations._model.definition import Definition, FunctionDefinition, Settings, Target
 from carpool.migrations._model.plan import stored_clause, stored_ranges
-from carpool.migrations._model.specs import CALLS, Limits, Range, checked_name, limits_in_force
+from carpool.migrations._model.specs import (
+    CALLS,
+    Limits,
+    Range,
+    checked_name,
+    laid_over,
+    limits_in_force,
+    named_limits,
+)
 from carpool.migrations.stores._protocol import Selection
 
 _P = ParamSpec("_P")
@@ -64,6 +72,7 @@ class Definitions:
         max_skipped: int = _MAX_SKIPPED,
         verify: _Condition | None = None,
         allow_row_security: bool = False,
+        recurring: bool = False,
     ) -> Callable[[Callable[_P, _R]], FunctionDefinition[_P, _R]]:
         """Decorate `fn(ctx, row)`, which returns a patch, None for no change, or `DELETE`.
 
@@ -81,7 +90,7 @@ class Definitions:
                 scanned, so a rare match never makes one batch long.
             columns: Read only these and the key.
             initial_batch_size: In place of that of `Migrations`.
-            limits: In place of those of `Migrations`.
+            limits: Changes those of the limits of `Migrations` that it names.
             parallelize: The most calls of `fn` that run at once. True is 500. Their lookups and
                 writes through `ctx` then share queries, so the rows must be independent. Without
                 it, each row sees the writes of those before it.
@@ -103,6 +112,9 @@ class Definitions:
                 still fail are stored as skipped, and the run ends as `partial`.
             allow_row_security: Says that only the rows that row-level security shows are meant.
                 Without it, a table that may hide rows from this role is refused.
+            recurring: A run that finds it done begins a new round, so it must be safe to repeat.
+                An edited definition starts the round again. `require_done` with no names leaves
+                it out.
         """
         selection = _selection(ranges, where, verify, allow_row_security)
         selection = replace(selection, columns=checks.optional(checks.columns, columns, "columns"))
@@ -115,7 +127,7 @@ class Definitions:
             "skip_on": checks.optional(error_filter, skip_on, "skip_on"),
         }
         kind = partial(ExternalKind if external else RowKind, **options)
-        settings = self._settings(name, kind, in_force, initial_batch_size)
+        settings = self._settings(name, kind, in_force, initial_batch_size, recurring)
         settings = _for_table(settings, selection, max_skipped)
         fields = {"name": name, "table": self._table(table), "idempotent": idempotent}
 
@@ -139,6 +151,7 @@ class Definitions:
         verify: _Condition | None = None,
         max_skipped: int = _MAX_SKIPPED,
         allow_row_security: bool = False,
+        recurring: bool = False,
     ) -> Definition:
         """Define a migration in which the database applies `set`, with no Python per row.
 
@@ -157,7 +170,7 @@ class Definitions:
             )
         kind = partial(UpdateKind, idempotent=idempotent)
         in_force = self._table_limits(limits, UpdateKind.metrics)
-        settings = self._settings(name, kind, in_force, initial_batch_size)
+        settings = self._settings(name, kind, in_force, initial_batch_size, recurring)
         settings = _for_table(settings, selection, max_skipped)
         return self._add(
             Definition(
@@ -175,6 +188,7 @@ class Definitions:
         initial_batch_size: int | None = None,
         limits: Limits | None = None,
         allow_row_security: bool = False,
+        recurring: bool = False,
     ) -> Definition:
         """Define a migration in which the database deletes the rows that `where` selects.
 
@@ -184,7 +198,7 @@ class Definitions:
         selection = _selection(ranges, checks.condition(where, "where"), None, allow_row_security)
         in_force = self._table_limits(limits, DeleteKind.metrics)
         settings = _for_table(
-            self._settings(name, DeleteKind, in_force, initial_batch_size), selection, 0
+            self._settings(name, DeleteKind, in_force, initial_batch_size, recurring), selection, 0
         )
         return self._add(
             Definition(name=name, table=self._table(table), idempotent=True, settings=settings)
@@ -196,6 +210,7 @@ class Definitions:
         *,
         limits: Mapping[str, Duration | None] | Limits | None = None,
         initial_batch_size: int | None = None,
+        recurring: bool = False,
     ) -> Callable[[Callable[_P, _R]], FunctionDefinition[_P, _R]]:
         """Decorate `fn(cursor, size)`, which does one batch elsewhere and returns a `Progress`.
 
@@ -209,9 +224,13 @@ class Definitions:
             limits: What to size batches by, for each metric of `Progress.usage`. `time` is
                 measured for you, and is by default the only one.
             initial_batch_size: In place of that of `Migrations`.
+            recurring: As for `define`.
         """
-        in_force = checks.step_limits({"time": self._limits.time} if limits is None else limits)
-        settings = self._settings(name, StepKind, in_force, initial_batch_size)
+        given = named_limits(limits) if isinstance(limits, Limits) else limits
+        if not isinstance(given := {} if given is None else given, Mapping):
+            raise wrong_type("limits", "a mapping of metric names to limits", limits)
+        in_force = checks.step_limits({"time": self._limits.time, **given, "lock_time": None})
+        settings = self._settings(name, StepKind, in_force, initial_batch_size, recurring)
 
         def decorate(fn: Callable[_P, _R]) -> FunctionDefinition[_P, _R]:
             checks.takes(fn, "cursor", "size")
@@ -227,6 +246,7 @@ class Definitions:
         key: str | None = None,
         initial_batch_size: int | None = None,
         limits: Mapping[str, Duration | None] | Limits | None = None,
+        recurring: bool = False,
     ) -> Definition:
         """Define a migration that runs a function of Convex's `@convex-dev/migrations` component.
 
@@ -236,17 +256,19 @@ class Definitions:
 
         Args:
             name: The Convex function, such as `"migrations:addPriority"`.
-            url: The deployment's URL. By default `CONVEX_URL` or `CONVEX_SELF_HOSTED_URL`.
+            url: The deployment's URL. By default `CONVEX_URL`, `CONVEX_SELF_HOSTED_URL` or the one
+                that the key names. Variables are also read from `.env.local` and `.env`.
             key: Its deploy key or admin key. By default `CONVEX_DEPLOY_KEY` or
                 `CONVEX_SELF_HOSTED_ADMIN_KEY`.
             initial_batch_size: The documents in the first batch.
             limits: What to size batches by, in place of the deployment's own limits and a round
                 trip of 10 seconds. A mapping overrides only the metrics that it names: those of
-                `Limits`, `functions_scheduled` and `scheduled_bytes`. A `Limits` sets all of its
-                own, `time` included. None as a value leaves that metric out.
+                `Limits`, and the others in the [guide](../guides/convex.md). None as a value leaves
+                that metric out.
+            recurring: As for `define`.
         """
         name, kind = convex.kind(name, url, key, limits)
-        settings = self._settings(name, kind, {}, initial_batch_size)
+        settings = self._settings(name, kind, {}, initial_batch_size, recurring)
         return self._add(Definition(name=name, settings=replace(settings, remote=True)))
 
     def _table(self, table: object) -> object:
@@ -257,7 +279,9 @@ class Definitions:
     def _table_limits(
         self, limits: Limits | None, metrics: Iterable[str] | None = None
     ) -> dict[str, float]:
-        chosen = self._limits if limits is None else checks.instance(limits, Limits, "limits")
+        chosen = self._limits
+        if limits is not None:
+            chosen = laid_over(checks.instance(limits, Limits, "limits"), chosen)
         in_force = limits_in_force(chosen)
         return {metric: in_force[metric] for metric in metrics or in_force if metric in in_force}
 
@@ -267,6 +291,7 @@ class Definitions:
         make_kind: Callable[..., Kind],
         limits: Mapping[str, float],
         initial_batch_size: int | None,
+        recurring: bool,
     ) -> Settings:
         self._refuse_duplicate(checked_name(name, "name"))
         size = checks.optional(whole_number, initial_batch_size, "initial_batch_size")
@@ -275,6 +300,7 @@ class Definitions:
             limits=limits,
             initial_batch_size=size or self._initial_batch_size,
             target=self._target,
+            recurring=flag(recurring, "recurring"),
         )
 
     def _refuse_duplicate(self, name: str) -> None:

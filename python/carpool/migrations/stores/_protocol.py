@@ -136,6 +136,9 @@ class Table(Protocol):
     has_side_effects: bool
     computed: Collection[str]  # columns that the database derives from the row's others
 
+    async def is_empty(self) -> bool:
+        """Whether it surely has no row. It needs no key."""
+
     async def find(
         self, columns: Sequence[str], wanted: Sequence[Key], budget: ReadBudget
     ) -> Found:

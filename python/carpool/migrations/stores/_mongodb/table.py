@@ -45,6 +45,9 @@ class MongoTable:
                     return True
         return False
 
+    async def is_empty(self) -> bool:
+        return not await self.collection.read([{"$limit": 1}, {"$project": {"_id": 1}}])
+
     async def find(
         self, columns: Sequence[str], wanted: Sequence[Key], budget: ReadBudget
     ) -> Found:

@@ -46,6 +46,7 @@ class PostgresTable(SqlTable):
             if isinstance(index, BTree) and index.is_unique
         }
         self.has_side_effects = self._traits.shares_rows or self._traits.has_side_effects
+        self.hides_rows = self._traits.has_policies
         # Even a narrow table's pages start small: a value may be compressed a hundredfold in place.
         self.pager = Pager(most=_NARROW_PAGE_ROWS) if self._traits.is_narrow else Pager()
         self._writer = Writer(connection, described)

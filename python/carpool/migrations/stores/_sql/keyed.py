@@ -73,6 +73,11 @@ class KeyedTable:
         return list(map(self.sql.column, names))
 
     @threaded
+    def is_empty(self) -> bool:
+        table = self.sql
+        return not (table.hides_rows or table.seek(f"SELECT 1 FROM {table.sql} LIMIT 1", {}))
+
+    @threaded
     def find(self, columns: Sequence[str], wanted: Sequence[Key], budget: ReadBudget) -> Found:
         described = self._columns(columns)
         if type(None) not in map(type, itertools.chain.from_iterable(wanted)):

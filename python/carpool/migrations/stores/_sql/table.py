@@ -62,6 +62,7 @@ class SqlTable(ABC):
     unique: Collection[frozenset[str]]  # the key's columns, and those of each whole unique index
     has_side_effects: bool
     computed: Collection[str]
+    hides_rows = False  # row-level security applies to this role
     pager: Pager
 
     # What the catalog says.
