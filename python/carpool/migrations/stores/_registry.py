@@ -1,19 +1,21 @@
 """Which store serves which URL. A store is a folder here, and a line in `_STORES`."""
 
 import contextlib
+import fnmatch
 import functools
 import importlib
 import inspect
 import os
 import re
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple, Protocol, TypeAlias
 
 from carpool._core.options import wrong_type
 from carpool.migrations._model.errors import SetupError, UnreachableError, missing_extra
 from carpool.migrations.stores._protocol import Store
 from carpool.migrations.stores._secrets import mask
+from carpool.migrations.stores._settings import StoreSettings
 from carpool.migrations.stores._sqlite.url import file_url, parse_file_url
 from carpool.migrations.stores._urls import Url, UrlSource, from_sqlalchemy, parse_server_url
 
@@ -22,7 +24,7 @@ class _Entry(NamedTuple):
     title: str
     schemes: tuple[str, ...]
     folder: str
-    class_name: str  # in the folder's store.py, made from a `UrlSource` and a `state_schema`
+    class_name: str  # in the folder's store.py, made from a `UrlSource` and `StoreSettings`
     driver: str
     # The extra that installs the driver, and then any that adds the native library which it loads.
     extras: tuple[str, ...] = ()
@@ -78,6 +80,13 @@ _MISTAKES = {
 }
 
 
+class AdministeredStore(Store, Protocol):
+    """What an operator may ask of a store, and a run does not."""
+
+    async def schemas(self) -> list[str]:
+        """All but the system's own, or a `SetupError` if the database has no such thing."""
+
+
 class _SqlAlchemyUrl(Protocol):
     def render_as_string(self, hide_password: bool = ...) -> str: ...
 
@@ -112,19 +121,41 @@ class Address:
     """Everything needed to open a store, in this process or another. It prints no secret."""
 
     source: UrlSource
-    state_schema: str | None = None
+    settings: StoreSettings = field(default_factory=StoreSettings)
 
     @classmethod
-    def of(cls, url: object, state_schema: str | None = None) -> "Address":
+    def of(cls, url: object, state_schema: str | None = None, **settings: str | None) -> "Address":
         """`url` is what the user gave, checked or not, or None for the environment's."""
         if url is None and not (url := os.environ.get(ENVIRONMENT_VARIABLE)):
             raise SetupError(
                 f"no database is given. Pass --db URL, or set {ENVIRONMENT_VARIABLE}. "
                 "In Python, give Migrations a url."
             )
-        return cls(UrlSource(functools.partial(_resolve, checked_url(url))), state_schema)
+        source = UrlSource(functools.partial(_resolve, checked_url(url)))
+        return cls(source, StoreSettings(state_schema=state_schema, **settings))
 
-    def store(self) -> Store:
+    def using(self, **settings: str | None) -> "Address":
+        """A copy with those of these `StoreSettings` that are not None."""
+        given = {name: value for name, value in settings.items() if value is not None}
+        return replace(self, settings=replace(self.settings, **given))
+
+    async def schemas(self, patterns: Iterable[str]) -> list[str]:
+        """The schemas that have these names, or match these shell patterns. Each must match."""
+        store = replace(self, settings=replace(self.settings, schema=None)).store()
+        try:
+            await store.connect()
+            known = dict.fromkeys(sorted(await store.schemas()))
+        finally:
+            await store.close()
+        found: list[str] = []
+        for pattern in patterns:
+            matches = (each for each in known if fnmatch.fnmatchcase(each, pattern))
+            if not (names := [pattern] if pattern in known else list(matches)):
+                raise SetupError(f"no schema of {self} matches {pattern!r}")
+            found += names
+        return list(dict.fromkeys(found))
+
+    def store(self) -> AdministeredStore:
         """A new store, not yet connected."""
         entry = _BY_SCHEME[self.source.last.scheme]
         try:
@@ -135,8 +166,10 @@ class Address:
             extra = entry.extras[0 if isinstance(error, ModuleNotFoundError) else -1]
             raise missing_extra(extra, entry.title) from error
         module = importlib.import_module(f"{__package__}.{entry.folder}.store")
-        kind: Callable[[UrlSource, str | None], Store] = getattr(module, entry.class_name)
-        return kind(self.source, self.state_schema)
+        kind: Callable[[UrlSource, StoreSettings], AdministeredStore] = getattr(
+            module, entry.class_name
+        )
+        return kind(self.source, self.settings)
 
     def mask(self, text: str) -> str:
         """`text` without the URL's secrets. For errors: names and values are not masked."""

@@ -35,7 +35,7 @@ class MongoState(MongoConnection):
                     raise
 
     async def _select(self, table: StateTable, equal: Record, *stages: Record) -> list[Record]:
-        pipeline = [{"$match": _with_id(table, equal)}, *stages]
+        pipeline = [{"$match": _matching(table, equal)}, *stages]
         raws = await self.read(f"carpool_{table}", pipeline, is_state=True)
         return self.codec.decode_all(raws)
 
@@ -56,13 +56,26 @@ class MongoState(MongoConnection):
             raise errors.TryAgain("another runner created the same record first") from error
 
     async def change(self, table: StateTable, values: Record, /, **equal: object) -> int:
-        statement = {"q": _with_id(table, equal), "u": {"$set": values}, "multi": True}
+        statement = {"q": _matching(table, equal), "u": {"$set": values}, "multi": True}
         command = {"update": f"carpool_{table}", "updates": [statement]}
         return await self.write(command, is_state=True)
 
     async def remove(self, table: StateTable, /, **equal: object) -> None:
-        statement = {"q": _with_id(table, equal), "limit": 0}
+        statement = {"q": _matching(table, equal), "limit": 0}
         await self.write({"delete": f"carpool_{table}", "deletes": [statement]}, is_state=True)
+
+
+def _matching(table: StateTable, equal: Record) -> Record:
+    spans = {k: {"$gte": v.start, "$lt": v.stop} for k, v in equal.items() if isinstance(v, range)}
+    fixed = {name: value for name, value in equal.items() if name not in spans}
+    *leading, last = STATE_KEYS[table]
+    if last in spans and fixed.keys() >= set(leading):
+        # Documents compare field by field, so this is a stretch of the only index.
+        prefix = {name: fixed[name] for name in leading}
+        return (
+            {"_id": {op: prefix | {last: end} for op, end in spans[last].items()}} | fixed | spans
+        )
+    return _with_id(table, fixed) | spans
 
 
 def _with_id(table: StateTable, fields: Record) -> Record:

@@ -12,6 +12,7 @@ from carpool.migrations.stores._mongodb.selection import open_scans
 from carpool.migrations.stores._mongodb.state import MongoState
 from carpool.migrations.stores._mongodb.table import MongoTable
 from carpool.migrations.stores._protocol import Found, ReadBudget, Selection
+from carpool.migrations.stores._settings import StoreSettings, has_no_schemas
 from carpool.migrations.stores._urls import UrlSource
 
 _WRITE_COMMANDS = "insert", "update", "delete"
@@ -20,12 +21,17 @@ _WRITE_COMMANDS = "insert", "update", "delete"
 class MongoStore(MongoState):
     """The state stays in the URL's database, since MongoDB has no schemas."""
 
-    def __init__(self, source: UrlSource, state_schema: str | None = None) -> None:
+    def __init__(self, source: UrlSource, settings: StoreSettings) -> None:
+        if settings.schema:
+            raise has_no_schemas("MongoDB")
         super().__init__(source)
         self._tables: dict[str, MongoTable] = {}
 
     def another(self) -> None:
         """The driver shares the event loop with the user's function, so nothing can overlap."""
+
+    async def schemas(self) -> list[str]:
+        raise has_no_schemas("MongoDB")
 
     async def table(self, name: str) -> MongoTable:
         if name not in self._tables:

@@ -7,10 +7,12 @@ from typing import Any
 import pymysql
 from pymysql.cursors import Cursor
 
+from carpool.migrations._model.errors import SetupError
 from carpool.migrations.stores._mysql import errors
 from carpool.migrations.stores._mysql.dialect import MysqlDialect
 from carpool.migrations.stores._mysql.session import Session
 from carpool.migrations.stores._protocol import ErrorClass, Mode
+from carpool.migrations.stores._settings import StoreSettings
 from carpool.migrations.stores._sql.connection import KeyTaken, SqlConnection
 from carpool.migrations.stores._sql.pages import Pager, Pages
 from carpool.migrations.stores._urls import UrlSource
@@ -20,9 +22,9 @@ class MysqlConnection(SqlConnection):
     dialect = MysqlDialect()
     driver_error = pymysql.Error
 
-    def __init__(self, source: UrlSource) -> None:
+    def __init__(self, source: UrlSource, settings: StoreSettings) -> None:
         super().__init__()
-        self.source = source
+        self.source, self._settings = source, settings
         self._session: Session | None = None
         # Nothing here notices a write from a stale read, so both modes that write lock.
         self.locking = False
@@ -31,14 +33,17 @@ class MysqlConnection(SqlConnection):
     @property
     def session(self) -> Session:
         if self._session is None:
-            self._session = Session(self.source)
+            self._session = Session(self.source, self._settings)
         return self._session
 
     def connect(self) -> None:
         try:
             self.run("DO 0")
         except pymysql.Error as error:
-            raise self.source.last.cannot_connect(errors.message_of(error)) from None
+            url, schema = self.source.last, self._settings.schema
+            if schema and errors.number_of(error) == errors.UNKNOWN_DATABASE:
+                raise SetupError(f"there is no schema {schema!r} on the server of {url}") from None
+            raise url.cannot_connect(errors.message_of(error)) from None
 
     def disconnect(self) -> None:
         if self._session is not None:

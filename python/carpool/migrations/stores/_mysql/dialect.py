@@ -21,7 +21,9 @@ class MysqlDialect(Dialect):
     state_table_options = " ENGINE=InnoDB ROW_FORMAT=DYNAMIC DEFAULT CHARSET=utf8mb4"
     unless_taken = ""
 
-    def bind(self, params: Params, value: str | int | None) -> str:
+    def bind(self, params: Params, value: str | bytes | int | None) -> str:
+        if isinstance(value, bytes):
+            return f"X'{value.hex()}'"
         if isinstance(value, str):
             return f"_utf8mb4 X'{value.encode().hex()}'"  # the same under every sql_mode
         return "NULL" if value is None else str(int(value))
@@ -31,7 +33,7 @@ class MysqlDialect(Dialect):
 
     def state_type(self, type_: type, *, is_key: bool) -> str:
         if type_ is not str:
-            return "BIGINT"
+            return "LONGBLOB" if type_ is bytes else "BIGINT"
         return f"VARCHAR(255) {_EXACTLY}" if is_key else "LONGTEXT COLLATE utf8mb4_bin"
 
     def order_by(self, order: Iterable[Ordered], *, backwards: bool = False) -> str:

@@ -6,6 +6,7 @@ from carpool.migrations._model.errors import UnreachableError
 from carpool.migrations.stores._protocol import ErrorClass
 
 DUPLICATE_KEY = 1062
+UNKNOWN_DATABASE = 1049
 UNKNOWN_COLUMN = 1054
 NO_SUCH_TABLE = 1146
 PACKET_TOO_LARGE = 1153
@@ -49,7 +50,7 @@ _NUMBERS = {
     ),
     ErrorClass.HALT: (
         *(3, 1021, 1030, 1114),  # a full or failing disk
-        *(1045, 1049, 1862, 3118, 4151),  # a refused login
+        *(1045, UNKNOWN_DATABASE, 1862, 3118, 4151),  # a refused login
         1792,  # transactions are read-only
     ),
 }

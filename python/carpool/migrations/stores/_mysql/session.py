@@ -14,10 +14,11 @@ from pymysql.cursors import Cursor, SSCursor
 from carpool.migrations._model.errors import SetupError
 from carpool.migrations.stores._mysql import errors
 from carpool.migrations.stores._mysql.network import Link, open_link
-from carpool.migrations.stores._mysql.text import Syntax
+from carpool.migrations.stores._mysql.text import Syntax, quote
 from carpool.migrations.stores._mysql.url import Options, connection_options
 from carpool.migrations.stores._mysql.watchdog import Alarm, Watchdog
 from carpool.migrations.stores._protocol import ErrorClass
+from carpool.migrations.stores._settings import StoreSettings
 from carpool.migrations.stores._urls import UrlSource
 
 # JSON_TABLE, and locking a row that the user may only read.
@@ -60,9 +61,9 @@ def _ask(link: Link, sql: str, params: Any = None) -> list[Any]:
 class Session:
     """Used from one thread, but for `interrupt` and `sever`."""
 
-    def __init__(self, source: UrlSource) -> None:
-        self._source = source
-        options = connection_options(source.fresh())
+    def __init__(self, source: UrlSource, settings: StoreSettings) -> None:
+        self._source, self._settings = source, settings
+        options = connection_options(source.fresh(), settings)
         self.database = options.database
         self._link = open_link(options)
         try:
@@ -85,6 +86,8 @@ class Session:
                     _ask(link, f"SET {name} = %s", [value])
             for statement in Syntax().statements(options.init_command or ""):
                 _ask(link, statement)
+            if role := self._settings.role:
+                _ask(link, f"SET ROLE {quote(role)}")
         except pymysql.Error as error:
             if errors.classify(error) is not ErrorClass.FATAL:
                 raise
@@ -280,7 +283,7 @@ class Session:
     def _beside(self) -> Iterator[Link]:
         """A second connection to the same server, which a balancer may not give."""
         options = dataclasses.replace(
-            connection_options(self._source.fresh()),
+            connection_options(self._source.fresh(), self._settings),
             connect_timeout=_ANSWER_BESIDE,
             read_timeout=_ANSWER_BESIDE,
         )

@@ -13,28 +13,35 @@ from carpool.migrations.stores._mysql.lag import lag_of
 from carpool.migrations.stores._mysql.table import MysqlTable
 from carpool.migrations.stores._mysql.text import quote
 from carpool.migrations.stores._protocol import Found, ReadBudget
+from carpool.migrations.stores._settings import StoreSettings
 from carpool.migrations.stores._sql.connection import threaded
 from carpool.migrations.stores._sql.pages import Pager, Pages
 from carpool.migrations.stores._sql.store import SqlStore
 from carpool.migrations.stores._urls import UrlSource
 
+_SYSTEM_DATABASES = "information_schema", "mysql", "performance_schema", "sys"
+
 
 class MysqlStore(SqlStore):
     connection: MysqlConnection
 
-    def __init__(self, source: UrlSource, state_schema: str | None) -> None:
-        super().__init__(MysqlConnection(source), state_schema)
-        self._state_schema = state_schema
+    def __init__(self, source: UrlSource, settings: StoreSettings) -> None:
+        super().__init__(MysqlConnection(source, settings), settings)
         # The tables, as statements name them, that were found to have transactions.
         self._safe_to_write: set[tuple[str | None, str]] = set()
 
     def another(self) -> "MysqlStore":
-        return MysqlStore(self.connection.source, self._state_schema)
+        return MysqlStore(self.connection.source, self.settings)
 
     @property
     def _home(self) -> str:
         """The database that holds the state."""
-        return self._state_schema or self.connection.session.database
+        return self.settings.home or self.connection.session.database
+
+    @threaded
+    def schemas(self) -> list[str]:
+        names = self.connection.session.rows("SHOW DATABASES")
+        return [name for (name,) in names if name not in _SYSTEM_DATABASES]
 
     @threaded
     def now(self) -> int:
@@ -66,6 +73,7 @@ class MysqlStore(SqlStore):
 
     def _describe(self, name: str) -> MysqlTable:
         place = catalog.resolve_place(self.connection.session, name)
+        self._check_state_schema(name, place.database, place.name)
         return MysqlTable(self.connection, place, self._name_of(place))
 
     def _has_table(self, name: str) -> bool:

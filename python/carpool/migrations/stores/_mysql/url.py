@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from pymysql.optionfile import Parser
 
 from carpool.migrations._model.errors import SetupError
+from carpool.migrations.stores._settings import StoreSettings
 from carpool.migrations.stores._urls import Url
 
 _TLS_MODES = "DISABLED", "PREFERRED", "REQUIRED", "VERIFY_CA", "VERIFY_IDENTITY"
@@ -54,13 +55,13 @@ class Options:
     init_command: str | None
 
 
-def connection_options(url: Url) -> Options:
+def connection_options(url: Url, settings: StoreSettings) -> Options:
     """Each of the URL's parameters is obeyed or refused."""
     given = _Parameters(url)
     host, unix_socket = given.get("host") or "localhost", given.get("unix_socket")
     if host.startswith("/"):
         host, unix_socket = "localhost", host
-    if not (database := given.get("database")):
+    if not (database := settings.schema or given.get("database")):
         raise url.cannot_connect("it names no database. End it with /name", SetupError)
     if not re.fullmatch(r"utf-?8(mb[34])?", given.get("charset") or "utf8", re.IGNORECASE):
         raise given.bad("charset", "must be utf8mb4, which holds any value")
@@ -82,7 +83,7 @@ def connection_options(url: Url) -> Options:
         write_timeout=given.seconds("write_timeout"),
         collation=given.get("collation"),
         sql_mode=given.get("sql_mode"),
-        time_zone=given.get("time_zone"),
+        time_zone=settings.time_zone or given.get("time_zone"),
         init_command=given.get("init_command"),
     )
 

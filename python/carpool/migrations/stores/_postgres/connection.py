@@ -2,9 +2,10 @@
 
 import contextlib
 import itertools
+import os
 import re
 import socket
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import psycopg
@@ -13,10 +14,11 @@ from psycopg.pq import TransactionStatus
 
 from carpool.migrations._model.errors import SetupError, UnreachableError
 from carpool.migrations.stores._postgres import settings, wire
-from carpool.migrations.stores._postgres.dialect import DIALECT
-from carpool.migrations.stores._postgres.url import connection_options
+from carpool.migrations.stores._postgres.dialect import DIALECT, quoted
+from carpool.migrations.stores._postgres.url import connection_options, split_options
 from carpool.migrations.stores._postgres.values import Encoder
 from carpool.migrations.stores._protocol import ErrorClass, Mode
+from carpool.migrations.stores._settings import StoreSettings
 from carpool.migrations.stores._sql.connection import SqlConnection
 from carpool.migrations.stores._sql.pages import Pager, Pages
 from carpool.migrations.stores._urls import UrlSource
@@ -52,9 +54,10 @@ class PostgresConnection(SqlConnection):
     dialect = DIALECT
     driver_error = psycopg.Error
 
-    def __init__(self, source: UrlSource) -> None:
+    def __init__(self, source: UrlSource, given: StoreSettings) -> None:
         super().__init__()
-        self._source = source
+        self._source, self._given = source, given
+        self._prelude: list[str] = []  # what each transaction starts with
         self._driver: psycopg.Connection[Any] | None = None
         self._cursor_numbers = itertools.count()
         self._on_written: Callable[[int], None] | None = None
@@ -64,8 +67,15 @@ class PostgresConnection(SqlConnection):
 
     @property
     def driver(self) -> psycopg.Connection[Any]:
+        return self._open()
+
+    def _open(self) -> psycopg.Connection[Any]:
         if self._driver is None:
             options = connection_options(self._source.fresh())
+            asked: dict[str, str] = {}
+            if text := options.get("options", os.environ.get("PGOPTIONS")):
+                asked, options["options"] = split_options(text)
+            self._prelude = settings.for_each_transaction(asked, self._given)
             self._driver = psycopg.connect(autocommit=True, prepare_threshold=None, **options)
             self.encoder = Encoder(self._driver, self.json)
         return self._driver
@@ -73,6 +83,8 @@ class PostgresConnection(SqlConnection):
     def connect(self) -> None:
         try:
             version = self.driver.info.server_version // 10_000
+            if self._prelude:
+                self._check_settings()
         except psycopg.Error as error:
             kind = UnreachableError if isinstance(error, psycopg.OperationalError) else SetupError
             raise self._source.last.cannot_connect(str(error), kind) from None
@@ -81,6 +93,17 @@ class PostgresConnection(SqlConnection):
                 f"{self._source} is PostgreSQL {version}, "
                 f"and carpool needs {OLDEST_VERSION} or later. Upgrade the server."
             )
+
+    def _check_settings(self) -> None:
+        """The search path passes over a schema that is missing or closed, and says nothing."""
+        schema = self._given.schema
+        found = self._execute(
+            "SELECT has_schema_privilege(oid, 'USAGE') FROM pg_catalog.pg_namespace "
+            f"WHERE nspname = {quoted(schema)}"
+        ).fetchone()
+        if schema and found != (True,):
+            flaw = "this role has no USAGE on the schema" if found else "there is no schema"
+            raise SetupError(f"{flaw} {schema!r} in {self._source}")
 
     def disconnect(self) -> None:
         self._on_written, self.is_writing, self.output = None, False, settings.Output()
@@ -122,8 +145,18 @@ class PostgresConnection(SqlConnection):
 
     def _execute(self, sql: str, params: Any = None) -> psycopg.RawCursor[Any]:
         self.settle()
+        # Statements that are sent together are one transaction, which is how long settings last.
+        is_idle = self.driver.pgconn.transaction_status == TransactionStatus.IDLE
+        return self._after(self._prelude if is_idle else [], sql, params)
+
+    def _after(self, statements: list[str], sql: str, params: Any = None) -> psycopg.RawCursor[Any]:
+        """The result of `sql`, which shares its round trip with `statements`."""
         # A raw cursor gives "%" no meaning.
-        return psycopg.RawCursor(self.driver).execute(sql.encode(), params or None)
+        cursor = psycopg.RawCursor(self.driver)
+        cursor.execute("; ".join([*statements, sql]).encode(), params or None)
+        for _ in statements:
+            cursor.nextset()
+        return cursor
 
     def render(self, *, exact: bool) -> None:
         """Have values rendered exactly, for reading them, or as the user's settings say."""
@@ -196,17 +229,25 @@ class PostgresConnection(SqlConnection):
         if mode is Mode.LOCKING and not self._may_lock:
             mode = Mode.OPTIMISTIC
         self.locking = mode is Mode.LOCKING
-        self._then_note_output([_BEGIN[mode], *settings.time_limits(time_limit)])
+        self._open()
+        self._then_note_output([_BEGIN[mode], *self._prelude, *settings.time_limits(time_limit)])
+
+    @contextlib.contextmanager
+    def transaction(self) -> Iterator[None]:
+        try:
+            self.begin(Mode.READ, None)
+            yield
+            self.commit()
+        finally:
+            self.rollback()
 
     def note_output(self) -> None:
         """The user's SQL, which has just run, may have changed a setting."""
         self._then_note_output([])
 
     def _then_note_output(self, statements: list[str]) -> None:
-        cursor = self._execute("; ".join([*statements, settings.SHOW_OUTPUT]))
-        for _ in statements:
-            cursor.nextset()
-        self.output = settings.Output(cursor.fetchall()[0])
+        self.settle()
+        self.output = settings.Output(self._after(statements, settings.SHOW_OUTPUT).fetchall()[0])
 
     def do_without_locks(self) -> Exception:
         """From now on a stale write fails instead. Returns the error that ends this attempt."""

@@ -16,7 +16,11 @@ def quoted(text: str | None) -> str:
 
 
 class PostgresDialect(Dialect):
-    def bind(self, params: Params, value: str | int | None) -> str:
+    bytes_type = "BYTEA"
+
+    def bind(self, params: Params, value: str | bytes | int | None) -> str:
+        if isinstance(value, bytes):
+            return f"decode('{value.hex()}', 'hex')"
         return str(value) if isinstance(value, int) else quoted(value)
 
     def collated(self, ordered: Ordered) -> str:

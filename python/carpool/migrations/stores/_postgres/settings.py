@@ -6,7 +6,8 @@ Each is set with SET LOCAL, so that none outlives a transaction on a pooled conn
 import math
 from collections.abc import Mapping, Sequence
 
-from carpool.migrations.stores._postgres.dialect import quoted
+from carpool.migrations.stores._postgres.dialect import DIALECT, quoted
+from carpool.migrations.stores._settings import StoreSettings
 
 _LONGEST_LOCK_WAIT = 5
 _LONGEST_TIMEOUT_MS = 2**31 - 1
@@ -15,15 +16,40 @@ _LONGEST_TIMEOUT_MS = 2**31 - 1
 # The planner then takes any other plan for costly enough to compile, so that goes off too.
 _PLANNER = "enable_seqscan", "enable_bitmapscan", "jit"
 FOLLOW_INDEX = [f"SET LOCAL {name} = off" for name in _PLANNER]
-PLAN_FREELY = [f"SET LOCAL {name} TO DEFAULT" for name in _PLANNER]
-# A condition that does the same before its statement touches any row, but after it is planned.
+# A condition that undoes it before its statement touches any row, but after it is planned. Each
+# goes back to its default, or to the URL's value, which is kept under carpool.NAME.
 RUN_FREELY = "(SELECT {} IS NOT NULL)".format(
-    " || ".join(f"set_config('{name}', NULL, true)" for name in _PLANNER)
+    " || ".join(
+        f"set_config('{name}', nullif(current_setting('carpool.{name}', true), ''), true)"
+        for name in _PLANNER
+    )
 )
+PLAN_FREELY = [f"SELECT {RUN_FREELY}"]
 
 # Under these, keys and values are rendered the same way everywhere, and without rounding.
 _EXACT = {"DateStyle": "ISO", "IntervalStyle": "postgres", "extra_float_digits": "1"}
 SHOW_OUTPUT = "SELECT " + ", ".join(f"current_setting('{name}')" for name in _EXACT)
+
+
+def for_each_transaction(options: Mapping[str, str], settings: StoreSettings) -> list[str]:
+    """The statements that apply the URL's `options`, and over them the settings."""
+    own = {"search_path": settings.search_path, "timezone": settings.time_zone}
+    given = {**options, **{name: value for name, value in own.items() if value is not None}}
+    given |= {f"carpool.{name}": given[name] for name in _PLANNER if name in given}
+    # The transaction has begun, so its defaults come too late. carpool chooses its isolation.
+    statements = []
+    if read_only := given.pop("default_transaction_read_only", None):
+        statements.append(f"SET LOCAL transaction_read_only = {quoted(read_only)}")
+    # Last, since the role may not be allowed to make the others.
+    if role := settings.role or given.get("role"):
+        given.pop("role", None)
+        given["role"] = role
+    values = [(name, quoted(value)) for name, value in given.items()]
+    if settings.schema:
+        first = quoted(DIALECT.quote(settings.schema))
+        rest = "nullif(btrim(current_setting('search_path')), '')"
+        values.append(("search_path", f"concat_ws(', ', {first}, {rest})"))
+    return statements + [f"SELECT set_config({quoted(k)}, {v}, true)" for k, v in values]
 
 
 def time_limits(seconds: float | None) -> list[str]:

@@ -8,12 +8,13 @@ from typing import Any
 import psycopg
 
 from carpool.migrations._model.errors import SetupError
-from carpool.migrations.stores._postgres import catalog
+from carpool.migrations.stores._postgres import catalog, names
 from carpool.migrations.stores._postgres.connection import PostgresConnection
 from carpool.migrations.stores._postgres.dialect import quoted
 from carpool.migrations.stores._postgres.lag import LagWatch
 from carpool.migrations.stores._postgres.table import PostgresTable
 from carpool.migrations.stores._protocol import Found, ReadBudget
+from carpool.migrations.stores._settings import StoreSettings
 from carpool.migrations.stores._sql.connection import threaded
 from carpool.migrations.stores._sql.pages import Pager, Pages
 from carpool.migrations.stores._sql.store import SqlStore
@@ -27,31 +28,32 @@ class PostgresStore(SqlStore):
     connection: PostgresConnection
     slice_rows = 1024  # the server writes one slice while Python makes the next
 
-    def __init__(self, source: UrlSource, state_schema: str | None) -> None:
-        self._schema = state_schema or "public"
-        super().__init__(PostgresConnection(source), self._schema)
+    def __init__(self, source: UrlSource, settings: StoreSettings) -> None:
+        super().__init__(PostgresConnection(source, settings), settings)
+        self._schema = settings.home or "public"
+        self._prefix = f"{self.dialect.quote(self._schema)}."
         self._source, self._lag = source, LagWatch(self.connection)
 
     def another(self) -> "PostgresStore":
-        return PostgresStore(self._source, self._schema)
+        return PostgresStore(self._source, self.settings)
+
+    @threaded
+    def schemas(self) -> list[str]:
+        return names.schemas(self.connection)
 
     @threaded
     def now(self) -> int:
         sql = "SELECT (extract(epoch FROM clock_timestamp()) * 1000)::bigint"
         return int(self.connection.run(sql).fetchall()[0][0])
 
-    def _existing(self, names: Sequence[str]) -> set[str]:
-        sql = (
-            f"SELECT tablename FROM pg_catalog.pg_tables WHERE schemaname = {quoted(self._schema)} "
-            f"AND tablename IN ({', '.join(map(quoted, names))})"
-        )
-        return {name for (name,) in self.connection.run(sql)}
+    def _existing(self, tables: Sequence[str]) -> set[str]:
+        return names.existing(self.connection, self._schema, tables)
 
     def _create(self, statements: Sequence[str]) -> None:
         run = self.connection.run
         known = f"SELECT FROM pg_catalog.pg_namespace WHERE nspname = {quoted(self._schema)}"
         try:
-            with self.connection.driver.transaction():
+            with self.connection.transaction():
                 # IF NOT EXISTS alone fails when two sessions create a table at once.
                 run(f"SELECT pg_advisory_xact_lock({_CREATE_STATE_LOCK})")
                 if not run(known).rowcount:
@@ -64,15 +66,17 @@ class PostgresStore(SqlStore):
             ) from error
 
     def _describe(self, name: str) -> PostgresTable:
-        relation = catalog.find_table(self.connection, name)
+        relation = names.find_table(self.connection, name)
+        if self._schema != "public":
+            self._check_state_schema(name, relation.schema, relation.bare_name)
         return PostgresTable(self.connection, catalog.Description(self.connection, relation))
 
     def _has_table(self, name: str) -> bool:
-        return catalog.oid_of(self.connection, name) is not None
+        return names.oid_of(self.connection, name) is not None
 
     @threaded
     def table_id(self, name: str) -> str | None:
-        return catalog.oid_of(self.connection, name)
+        return names.oid_of(self.connection, name)
 
     async def state_id(self) -> str | None:
         return await self.table_id(catalog.Relation(0, self._schema, "carpool_migrations").name)
@@ -102,10 +106,10 @@ class PostgresStore(SqlStore):
                 count = max(cursor.execute(statement, params, binary=True).rowcount, 0)
                 found = Found([] if budget is None else [[]], 0, 0 if reads else count)
             else:
-                names: list[str] = []
+                columns: list[str] = []
                 read = self._held if reads and connection.output.differs else _streamed
-                rows, nbytes = pager.gather(read(cursor, statement, params, pager, names), budget)
-                groups = [[dict(zip(names, row, strict=True)) for row in rows]]
+                rows, nbytes = pager.gather(read(cursor, statement, params, pager, columns), budget)
+                groups = [[dict(zip(columns, row, strict=True)) for row in rows]]
                 found = Found(groups, nbytes, None if reads else len(rows))
         if command in ("SET", "RESET"):
             connection.note_output()

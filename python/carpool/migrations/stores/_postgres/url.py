@@ -21,6 +21,26 @@ _DEFAULTS = {
 # What other drivers' URLs use to turn prepared statements off. carpool prepares none.
 _ALWAYS_OBEYED = "prepared_statement_cache_size", "statement_cache_size", "pgbouncer"
 _SSL_MODES = {"true": "require", "1": "require", "false": "disable", "0": "disable"}
+# As the server reads `options`: spaces separate them, unless a backslash comes first.
+_OPTION = re.compile(r"(-c\s*|--)?((?:\\.|\S)+)", re.DOTALL)
+# These mean something only when a session starts.
+_OF_A_SESSION = re.compile(r"idle_session_timeout|log_(dis)?connections|\w+_preload_libraries")
+
+
+def split_options(options: str) -> tuple[dict[str, str], str]:
+    """The settings that each transaction can make for itself, and the rest of `options`.
+
+    A pooler refuses the parameter, or drops it. The rest is for a proxy, such as Neon's endpoint.
+    """
+    settings, rest = {}, []
+    for option in _OPTION.finditer(options):
+        name, equals, value = re.sub(r"\\(.)", r"\1", option[2]).partition("=")
+        name = name.lower().replace("-", "_")
+        if option[1] and equals and not _OF_A_SESSION.fullmatch(name):
+            settings[name] = value
+        else:
+            rest.append(option[0])
+    return settings, " ".join(rest)
 
 
 def connection_options(url: Url) -> dict[str, Any]:

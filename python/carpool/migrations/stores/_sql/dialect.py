@@ -18,11 +18,12 @@ class Dialect(ABC):
     # Whether ORDER BY names an index's leading columns even where the conditions fix them.
     sorts_by_fixed_columns = True
     state_table_options = ""
+    bytes_type = "BLOB"
     # Ends an INSERT so that it skips a row whose key is taken. Without it, that is a CONFLICT.
     unless_taken = " ON CONFLICT DO NOTHING"
 
     @abstractmethod
-    def bind(self, params: Params, value: str | int | None) -> str:
+    def bind(self, params: Params, value: str | bytes | int | None) -> str:
         """SQL for a value of carpool's own state."""
 
     def quote(self, name: str) -> str:
@@ -32,7 +33,7 @@ class Dialect(ABC):
         return ", ".join(map(self.quote, names))
 
     def state_type(self, type_: type, *, is_key: bool) -> str:
-        return "TEXT" if type_ is str else "BIGINT"
+        return {str: "TEXT", int: "BIGINT", bytes: self.bytes_type}[type_]
 
     def collated(self, ordered: Ordered) -> str:
         """The column, comparing as it does in its index."""

@@ -1,7 +1,7 @@
 """carpool's own tables in a SQL database, and the transaction that they share with the data."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Coroutine, Sequence
+from collections.abc import Callable, Collection, Coroutine, Iterator, Sequence
 from typing import Any, TypeVar
 
 from carpool.migrations._model.state import STATE_FIELDS, STATE_KEYS, Record, StateTable
@@ -13,6 +13,22 @@ from carpool.migrations.stores._sql.text import where
 _R = TypeVar("_R")
 
 _RECORDS_AT_ONCE = 50
+_BYTES_AT_ONCE = 1 << 19
+
+
+def _in_groups(records: Sequence[Record]) -> Iterator[list[Record]]:
+    """As many as one statement should hold. A large record goes alone."""
+    group: list[Record] = []
+    nbytes = 0
+    for record in records:
+        size = sum(len(value) for value in record.values() if isinstance(value, str | bytes))
+        if group and (len(group) == _RECORDS_AT_ONCE or nbytes + size > _BYTES_AT_ONCE):
+            yield group
+            group, nbytes = [], 0
+        group.append(record)
+        nbytes += size
+    if group:
+        yield group
 
 
 class SqlStateStore(ABC):
@@ -28,7 +44,7 @@ class SqlStateStore(ABC):
     async def now(self) -> int: ...
 
     @abstractmethod
-    def _existing(self, names: Sequence[str]) -> Collection[str]:
+    def _existing(self, names: Sequence[str], /) -> Collection[str]:
         """Those of these tables that exist where the state is kept."""
 
     @abstractmethod
@@ -86,11 +102,12 @@ class SqlStateStore(ABC):
             self._create(list(map(self._definition, missing)))
 
     def _matching(self, params: Params, equal: Record) -> str:
-        return where(
-            self.dialect.quote(name)
-            + (" IS NULL" if value is None else f" = {self.dialect.bind(params, value)}")
-            for name, value in equal.items()
-        )
+        def test(value: Any) -> str:
+            if isinstance(value, range):
+                return f"BETWEEN {value.start} AND {value.stop - 1}"
+            return "IS NULL" if value is None else f"= {self.dialect.bind(params, value)}"
+
+        return where(f"{self.dialect.quote(name)} {test(value)}" for name, value in equal.items())
 
     def _select(self, what: str, table: StateTable, equal: Record) -> Sequence[Sequence[Any]]:
         if not self._exists(table):
@@ -111,11 +128,11 @@ class SqlStateStore(ABC):
     @threaded
     def add(self, table: StateTable, /, *records: Record) -> None:
         dialect = self.dialect
-        for start in range(0, len(records), _RECORDS_AT_ONCE):
+        for some in _in_groups(records):
             params: Params = {}
             rows = [
                 ", ".join(dialect.bind(params, record[name]) for name in records[0])
-                for record in records[start : start + _RECORDS_AT_ONCE]
+                for record in some
             ]
             sql = (
                 f"INSERT INTO {self._name(table)} ({dialect.names(records[0])}) "

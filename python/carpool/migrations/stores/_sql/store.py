@@ -3,7 +3,9 @@
 from abc import abstractmethod
 from typing import Any
 
+from carpool.migrations._model.errors import SetupError
 from carpool.migrations.stores._protocol import Found, ReadBudget, Selection
+from carpool.migrations.stores._settings import StoreSettings
 from carpool.migrations.stores._sql.connection import SqlConnection, threaded
 from carpool.migrations.stores._sql.keyed import KeyedTable
 from carpool.migrations.stores._sql.scan import SqlScan, open_scans
@@ -12,8 +14,9 @@ from carpool.migrations.stores._sql.table import SqlTable
 
 
 class SqlStore(SqlStateStore):
-    def __init__(self, connection: SqlConnection, state_schema: str | None) -> None:
-        super().__init__(connection, state_schema)
+    def __init__(self, connection: SqlConnection, settings: StoreSettings) -> None:
+        super().__init__(connection, settings.home)
+        self.settings = settings
         self._by_name: dict[str, KeyedTable] = {}
         self._by_sql: dict[str, KeyedTable] = {}
 
@@ -32,6 +35,25 @@ class SqlStore(SqlStateStore):
 
     @abstractmethod
     async def own_lag(self) -> float: ...
+
+    def _check_state_schema(self, name: str, schema: str, bare_name: str) -> None:
+        """A state for each tenant, and one table found for all, would change it once for each."""
+        home = self.settings.home
+        is_elsewhere = home not in (None, schema) and name.lower() == bare_name.lower()
+        if is_elsewhere and self._existing([bare_name]):
+            raise SetupError(
+                f"{name!r} is found in schema {schema!r}, but the state is kept in {home!r}, which "
+                f"has a table of that name too. For that tenant, give schema={home!r} (--schema) "
+                f"instead of state_schema. For the one found, write '{schema}.{bare_name}'."
+            )
+
+    def _check_tenant(self, table: SqlTable) -> None:
+        tenant = self.settings.schema
+        if tenant and not table.sql.startswith(f"{self.dialect.quote(tenant)}."):
+            raise SetupError(
+                f"table {table.name!r} is not in schema {tenant!r}, so each tenant's run would "
+                "change it again. Migrate a table that tenants share without a schema."
+            )
 
     def another(self) -> "SqlStore | None":
         return None
@@ -60,6 +82,7 @@ class SqlStore(SqlStateStore):
         self._by_name.clear()
         self._by_sql.clear()
         table = await self.table(selection.table)
+        self._check_tenant(table.sql)
         return await table.call(lambda: open_scans(table, selection))
 
     @threaded

@@ -7,6 +7,7 @@ from typing import Any
 
 from carpool.migrations._model.errors import SetupError
 from carpool.migrations.stores._protocol import Found, Mode, ReadBudget
+from carpool.migrations.stores._settings import StoreSettings, has_no_schemas
 from carpool.migrations.stores._sql.pages import Pager
 from carpool.migrations.stores._sql.store import SqlStore
 from carpool.migrations.stores._sql.text import command_of, only_reads
@@ -20,8 +21,13 @@ class SqliteStore(SqlStore):
     connection: SqliteConnection
     single_writer = True
 
-    def __init__(self, source: UrlSource, state_schema: str | None) -> None:
-        super().__init__(SqliteConnection(source), None)
+    def __init__(self, source: UrlSource, settings: StoreSettings) -> None:
+        if settings.schema:
+            raise has_no_schemas("SQLite")
+        super().__init__(SqliteConnection(source), StoreSettings())
+
+    async def schemas(self) -> list[str]:
+        raise has_no_schemas("SQLite")
 
     async def now(self) -> int:
         # An embedded database's clock is the machine's.
