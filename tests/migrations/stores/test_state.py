@@ -1,24 +1,16 @@
 """What every store does with carpool's own records, whatever their tables are."""
 
-import pytest
-
 from carpool.migrations._model.state import STATE_FIELDS, STATE_KEYS
 from carpool.migrations.stores._protocol import Mode
 from carpool.migrations.stores._registry import Address
 
 
-@pytest.fixture
-async def store(db, monkeypatch):
+async def test_bytes_come_back_whole_and_a_range_matches_its_numbers(db, monkeypatch):
     monkeypatch.setitem(STATE_FIELDS, "pages", {"name": str, "number": int, "content": bytes})
     monkeypatch.setitem(STATE_KEYS, "pages", ("name", "number"))
     db.items(1)
     store = Address.of(db.url).store()
     await store.create_state()
-    yield store
-    await store.close()
-
-
-async def test_bytes_come_back_whole_and_a_range_matches_its_numbers(store):
     contents = [b"", bytes(range(256)) * 4096, b"\0'\\", None]
     await store.begin(Mode.LOCKING, None)
     for name in "ab":
@@ -32,3 +24,4 @@ async def test_bytes_come_back_whole_and_a_range_matches_its_numbers(store):
     await store.commit()
     assert {each["number"] for each in await store.load("pages", name="a")} == {0, 3}
     assert [await store.count("pages", number=span) for span in (range(2), range(0))] == [3, 0]
+    await store.close()
