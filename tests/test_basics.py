@@ -103,37 +103,19 @@ def test_importing_carpool_loads_no_other_package():
     assert {name.split(".")[0] for name in loaded} - sys.stdlib_module_names == {"carpool"}
 
 
-PUBLIC = {
-    "carpool": """AbortedError BatchInfo BatchResultError BatchSizeExhaustedError BatchSizer Batcher
-        BatcherClosedError BatcherStats CarpoolError CircuitOpenError ConcurrencyRejectedError
-        Duration ExecutionContext LimitExceededError Load MigrationFailedError
-        MigrationIncompleteError MissingResultError QueueFullError QueueTimeoutError
-        RateLimitRejectedError RejectedError Signal Simulation ThreadBatcher TimeoutRejectedError
-        batched current_context identity observe_batches simulate to_seconds""",
-    "carpool.resilience": """AdaptiveConcurrency Cache Call CircuitBreaker CircuitOpenError
-        ConcurrencyLimit ConcurrencyRejectedError Event Failure Fallback FastPath Gate Hedging
-        NeedsLoopError NotRepeatableError Outcome PerKey Pipeline PipelineBuilder RateLimit
-        RateLimitRejectedError RejectedError Retry RetryBudget Strategy StrategyContext Success
-        Timeout TimeoutRejectedError observe_events""",
-    "carpool.migrations": """Change ConvexDeployment DELETE DatabaseUrl Definition JSON_NULL
-        LimitExceededError Limits MigrationContext MigrationFailedError MigrationIncompleteError
-        Migrations MissingExtraError MissingFileError Progress Range RefusedError SetupError
-        SkippedRow Status UNSET UnknownNameError UnreachableError defining_only observe_progress""",
-    "carpool.testing": "Chaos FakeClock inline",
-    "carpool.cli": "execute",
-    "carpool.compat.aiodataloader": "DataLoader",
-    "carpool.compat.strawberry": "AbstractCache DataLoader DefaultCache",
-    "carpool.contrib.alembic": "forget_backfill include_name require_backfill run_backfill",
-    "carpool.contrib.django": "Migrations RequireBackfill RunBackfill ThreadBatcher",
-    "carpool.contrib.httpx": "AsyncTransport Transport transient",
-    "carpool.contrib.otel": "instrument uninstrument",
-    "carpool.contrib.redis": "RateLimit",
-}
+PUBLIC = """carpool carpool.resilience carpool.migrations carpool.testing carpool.cli
+    carpool.compat.aiodataloader carpool.compat.strawberry carpool.contrib.alembic
+    carpool.contrib.django carpool.contrib.httpx carpool.contrib.otel carpool.contrib.redis"""
 
 
-@pytest.mark.parametrize("module", PUBLIC)
+@pytest.mark.parametrize("module", PUBLIC.split())
 def test_exported_names(module):
-    """Programs may rely on each of these for ever, so add one only on purpose."""
+    """What a public module defines is either listed or private. tests/released/ has the lists."""
     exported = importlib.import_module(module)
-    assert sorted(exported.__all__) == sorted(PUBLIC[module].split())
     assert all(hasattr(exported, name) for name in exported.__all__)
+    defined = {
+        name
+        for name, value in vars(exported).items()
+        if getattr(value, "__module__", None) == module and not name.startswith("_")
+    }
+    assert defined <= set(exported.__all__)

@@ -8,6 +8,7 @@ mod batcher;
 #[allow(unsafe_code)]
 mod cpython;
 mod load;
+mod pages;
 mod sizer;
 mod sizes;
 mod timers;
@@ -23,6 +24,8 @@ mod _native {
     };
     #[pymodule_export]
     use crate::load::{future::error_of, sharing::gather, state::Load, waits::Waits};
+    #[pymodule_export]
+    use crate::pages::{as_dicts, keep_patch, patch_columns, postgres_array, same_values};
     #[pymodule_export]
     use crate::{cpython::asyncio::running_loop, sizer::Sizer, sizes::total_size, timers::Timers};
 
