@@ -10,11 +10,12 @@ from tests.convex import deployments
 def own_environment(monkeypatch, tmp_path):
     """Keeps every test away from the deployments and the files of whoever runs it."""
     for variable in list(os.environ):
-        if variable.startswith("CONVEX_"):
+        if "CONVEX_" in variable:
             monkeypatch.delenv(variable)
     for variable in "XDG_CONFIG_HOME", "HOME", "APPDATA":
         monkeypatch.setenv(variable, str(tmp_path / "home"))
     monkeypatch.setenv("no_proxy", "*")
+    monkeypatch.chdir(tmp_path)
 
 
 @pytest.fixture(scope="session")

@@ -15,7 +15,8 @@ from tests.servers import missing
 
 HERE = Path(__file__).parent
 SECRET = "c2VjcmV0LW9mLXRoZS10ZXN0cw=="
-KEY = f"dev:loopback-otter-1|{SECRET}"
+# It names no hosted deployment, so no URL can be derived from it.
+KEY = f"loopback|{SECRET}"
 NAME = "migrations:addPriority"
 BATCH = "carpool:batch"
 QUICK_RETRY = Retry(max_retries=20, delay="1ms", max_delay="5ms")
@@ -26,9 +27,9 @@ class Server:
         self.project, self._url, self._http = project, url, http
 
     @contextlib.contextmanager
-    def deployment(self, *, limits=None, redact=False, without=None):
+    def deployment(self, *, limits=None, redact=False, without=None, **more):
         """An empty one. `limits` lowers Convex's, and `without` is a module to leave out."""
-        options = {"key": KEY, "limits": limits, "redact": redact, "without": without}
+        options = {"key": KEY, "limits": limits, "redact": redact, "without": without} | more
         url = self._http.post(self._url, json=options).raise_for_status().json()["url"]
         deployment = Deployment(url, self._http)
         try:
@@ -76,6 +77,37 @@ class Deployment:
         headers = {"Authorization": f"Convex {key}"} if key else {}
         body = {"path": path, "args": args, "format": "convex_encoded_json"}
         return self._http.post(f"{self.url}/api/{kind}", json=body, headers=headers).json()
+
+    def command(self, function, **args):
+        """As `npx convex run carpool:FUNCTION` does. Returns its value."""
+        kind = "query" if function == "status" else "mutation"
+        answer = self.post(f"carpool:{function}", kind=kind, **args)
+        assert answer["status"] == "success", answer
+        return answer["value"]
+
+    def advance(self, seconds=24 * 3600, *, batches=None):
+        """Move its clock on, but only until an action has sent this many more `batches`."""
+        self.control("advance", seconds=seconds, batches=batches)
+        return self
+
+    def finish(self, *names, **args):
+        """Run migrations inside the deployment to their end. Returns the status of the first."""
+        names = names or [NAME]
+        self.command("run", names=names, **args)
+        assert self.advance().scheduled() == []
+        return self.command("status", name=names[0])
+
+    def scheduled(self):
+        return self.call("testing:scheduled")
+
+    def busiest_second(self):
+        """The most that committed batches wrote in any one second."""
+        writes = [
+            (each["at"], each["value"]["metrics"]["writeRate"]["used"])
+            for each in self.requests(BATCH)
+            if each.get("value", {}).get("scanned")
+        ]
+        return max(sum(n for at, n in writes if 0 <= end - at < 1) for end, _ in writes)
 
     def seed(self, count, *, size=10, status="pending"):
         self.call("testing:seed", count=count, bytes=size, status=status)

@@ -1,13 +1,10 @@
 """What a run does about each answer that a deployment can give."""
 
-import itertools
-
 import pytest
 
 from carpool.migrations import MigrationFailedError, Migrations, SetupError, UnreachableError
 from carpool.resilience import Retry
 from tests.convex.deployments import (
-    BATCH,
     CONFLICT,
     KEY,
     NAME,
@@ -50,7 +47,7 @@ def test_a_limit_halves_the_batch_and_then_sizes_it(deploy, database, metric, re
 @pytest.mark.parametrize("metric", LIMITS)
 def test_one_document_over_a_limit_names_it(deploy, database, metric):
     (field,) = LIMITS[metric]
-    deployment = deploy(limits={field: 500 if "bytes" in metric else 1}).seed(2, size=1000)
+    deployment = deploy(limits={field: 500 if "bytes" in metric else 2}).seed(2, size=1000)
     if metric == "functions_scheduled":
         deployment = deploy(limits={field: 0}).seed(2)
     migrations = deployment.migrations(
@@ -176,19 +173,62 @@ def test_an_outage_that_outlasts_reconnect_fails_the_run(deployment, database):
     assert deployment.sizes() == [100, 100, 100]
 
 
-def test_writes_are_paced_after_too_many(deployment, database):
-    deployment.seed(6, size=200_000).inject(TOO_MANY_WRITES)
+def test_writes_leave_half_to_the_application_from_the_first_batch(deployment, database):
+    migrations = deployment.seed(12, size=200_000).migrations(database)
+    migrations.convex("migrations:inParallel", url=deployment.url, key=KEY, initial_batch_size=6)
 
-    (status,) = deployment.migrations(database).run_sync(fixed_batch_size=2)
+    first, _ = migrations.run_sync()
 
-    times = [request["at"] for request in deployment.requests(BATCH) if request["ran"]]
-    assert min(b - a for a, b in itertools.pairwise(times)) > 400_000 / 2**21
-    assert status.limits["bytes_written"] == 4 * 2**20
+    assert 2**20 < deployment.busiest_second() <= 2 * 2**20
+    assert (first.limiting, deployment.visits()) == ("write_rate", {2: 12})
+
+
+def test_a_larger_deployment_may_write_more(deploy, database):
+    (status,) = deploy(deploymentClass="d1024").migrations(database).run_sync()
+
+    assert status.limits["write_rate"] == 16 * 2**20
+
+
+def test_pacing_can_be_lifted(deployment, database):
+    deployment.seed(15, size=200_000).migrations(database, limits={"write_rate": None}).run_sync()
+
+    assert (deployment.sizes(), deployment.visits()) == ([100], {1: 15})
+
+
+@pytest.mark.parametrize(("novel", "metric"), [(False, "files_written"), (True, "gadgets_made")])
+def test_every_metric_counts_known_or_not(deploy, database, novel, metric):
+    deployment = deploy(novel=novel).seed(40)
+    migrations = deployment.migrations(
+        database, "migrations:archive", initial_batch_size=16, limits={"time": None}
+    )
+
+    (status,) = migrations.run_sync()
+
+    assert deployment.sizes()[:4] == [16, 8, 5, 5]
+    assert (status.limiting, status.limits[metric], deployment.visits()) == (metric, 10, {1: 40})
+
+
+def test_a_failure_shows_the_log_lines_and_so_the_document(deployment, database):
+    deployment.seed(1, status="broken")
+
+    failure(deployment.migrations(database), match=r"(?s)no owner.*Document failed: \w*\d+;?jobs")
+
+
+def test_a_limit_at_one_document_shows_the_log_lines(deploy, database):
+    deployment = deploy(limits={"bytesWritten": 1000}).seed(1, size=2000)
+
+    failure(deployment.migrations(database), match=r"(?s)bytes_written limit.*Document failed")
+
+
+def test_a_function_that_is_no_migration_changes_nothing(deployment, database):
+    failure(deployment.seed(3).migrations(database, "testing:wipe"), match="is not a migration")
+
+    assert (deployment.visits(), deployment.call("testing:statuses")) == ({0: 3}, [])
 
 
 @pytest.mark.parametrize("variable", ["CONVEX_DEPLOY_KEY", "CONVEX_SELF_HOSTED_ADMIN_KEY"])
 def test_a_wrong_key_stops_at_once(deployment, database, monkeypatch, variable):
-    monkeypatch.setenv(variable, "prod:another-otter-2|d3Jvbmc=")
+    monkeypatch.setenv(variable, "another|d3Jvbmc=")
 
     with pytest.raises(SetupError, match=f"refused the key in {variable} .401 BadAdminKey"):
         deployment.migrations(database, key=None).run_sync()
@@ -224,7 +264,7 @@ def returning(value):
     [
         (refusal(404, "FunctionPathNotFound"), "carpool convex init"),
         (returning({"version": 0}), "another release. Run `carpool convex init`"),
-        (returning({"version": 2.0}), "another release. Upgrade carpool"),
+        (returning({"version": 3.0}), "another release. Upgrade carpool"),
         (returning(None), "another release"),
         (thrown("Cannot run functions while this deployment is paused."), "is paused"),
         ({"answer": {"status": 200, "body": "<html>"}}, "Check the URL"),

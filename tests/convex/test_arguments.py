@@ -21,12 +21,16 @@ from tests.convex.deployments import KEY, NAME
         ("jobs/backfill:default", "jobs/backfill"),
     ],
 )
-def test_a_name_is_the_one_that_the_component_stores(given, name):
+def test_a_name_is_the_one_that_the_component_stores(deployment, given, name):
+    answer = deployment.post("carpool:status", kind="query", name=given)
+
+    assert answer.get("value", {}).get("name") == name or f"function {name}." in answer["errorData"]
     assert Migrations().convex(given).name == name
 
 
-@pytest.mark.parametrize("name", ["", "a:b:c", "a b:c", "a//b:c", "../a:b", "a:", "a" * 100_000])
-def test_a_bad_name(name):
+@pytest.mark.parametrize("name", ["", "a:b:c", "a b:c", "a//b:c", "../a:b", "a:", "a" * 100_000], ids=range(7))
+def test_a_bad_name(deployment, name):
+    assert "its file and its export" in deployment.post("carpool:run", names=[name])["errorData"]
     with pytest.raises(SetupError, match="its file and its export"):
         Migrations().convex(name)
 
@@ -114,5 +118,5 @@ def test_bad_limits(limits, message):
 def test_without_httpx(monkeypatch):
     monkeypatch.setitem(sys.modules, "httpx", None)
 
-    with pytest.raises(ImportError, match=r"pip install 'carpool\[convex\]'"):
+    with pytest.raises(ImportError, match="convex.? extra"):
         ConvexDeployment("http://127.0.0.1:1", key=KEY).started_sync()

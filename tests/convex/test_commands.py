@@ -3,6 +3,7 @@
 import hashlib
 import json
 import signal
+from importlib import resources
 
 import pytest
 
@@ -47,6 +48,16 @@ def test_init_writes_once_and_keeps_edits(carpool, tmp_path):
     assert helper.read_bytes() == written + b"// mine\n"
 
 
+def test_init_accepts_a_copy_from_the_repository(carpool, tmp_path):
+    (tmp_path / "convex").mkdir()
+    source = resources.files("carpool.cli._convex") / "carpool.ts"
+    (tmp_path / "convex/carpool.ts").write_bytes(source.read_bytes())
+
+    code, out, _ = carpool(None, "init")
+
+    assert (code, "up to date" in out) == (0, True)
+
+
 def test_init_upgrades_an_unedited_file_in_the_configured_folder(carpool, tmp_path):
     (tmp_path / "convex.json").write_text('{"functions": "src/convex/"}')
     (tmp_path / "src/convex").mkdir(parents=True)
@@ -56,7 +67,7 @@ def test_init_upgrades_an_unedited_file_in_the_configured_folder(carpool, tmp_pa
 
     assert carpool(None, "init")[0] == 0
 
-    assert "const VERSION = 1;" in helper.read_text()
+    assert "const VERSION = 2;" in helper.read_text()
 
 
 @pytest.mark.parametrize(("config", "message"), [("{}", "root of a Convex project"), ("[", "JSON")])
@@ -77,11 +88,13 @@ def test_from_a_dry_run_to_done(carpool, deployment, tmp_path):
     )
 
     code, out, _ = carpool(deployment, "run", NAME, "--dry-run")
-    assert (code, "100 changed" in out, deployment.visits()) == (0, True, {0: 250})
+    assert (code, "100 rows scanned" in out, deployment.visits()) == (0, True, {0: 250})
+    assert "priority: 1" in out
     assert carpool(deployment, "status", NAME, "--check")[0] == 3
 
     code, out, _ = carpool(deployment, "run", "internal.migrations.addPriority", "ranged:openJobs")
-    assert (code, f"{NAME}: done, 250 rows scanned, 250 changed" in out) == (0, True)
+    assert (code, f"{NAME}: done, 250 rows scanned" in out) == (0, True)
+    assert out.startswith(f"{NAME}: the deployment is {deployment.url}\n")
     assert carpool(deployment, "run", NAME)[:2] == (0, f"{NAME}: already done\n")
     assert carpool(deployment, "status", NAME, "--check")[0] == 0
     assert deployment.visits() == {2: 250}
@@ -112,7 +125,7 @@ def test_flags_of_run(carpool, deployment):
         (["run", NAME], {"CONVEX_DEPLOY_KEY": f"x{KEY}"}, 1, "key in CONVEX_DEPLOY_KEY"),
         (["status"], {"CONVEX_DEPLOY_KEY": f"x{KEY}"}, 1, "key in CONVEX_DEPLOY_KEY"),
         (["run", "addPriority"], {}, 2, "there is no function addPriority"),
-        (["run", NAME], {"CONVEX_URL": ""}, 2, "Set CONVEX_URL"),
+        (["run", NAME], {"CONVEX_URL": "", "CONVEX_DEPLOY_KEY": ""}, 2, "Set CONVEX_URL"),
         (["run", NAME, "--url", KEY], {}, 2, "must be a deployment's URL"),
         (["run", KEY], {}, 2, "its file and its export"),
         (["run", NAME, f"--key={KEY}"], {}, 2, "No such option"),
@@ -134,12 +147,11 @@ def test_a_missing_helper(carpool, deploy):
 
 
 def test_a_run_of_the_component_is_not_finished(carpool, deployment):
-    deployment.seed(150).control("hold", hold=True)
-    deployment.post(NAME)
+    deployment.seed(150).post(NAME)
 
     code, _, errors = carpool(deployment, "run", NAME)
 
-    assert (code, "lib:cancel" in errors) == (3, True)
+    assert (code, "carpool:cancel" in errors) == (3, True)
 
 
 @pytest.mark.posix

@@ -6,7 +6,6 @@ import pytest
 
 from tests.convex.deployments import HERE, NAME
 from tests.migrations.helpers import failure, stop_after
-from tests.servers import wait_until
 
 RANGED = "ranged:openJobs"
 
@@ -24,7 +23,8 @@ def test_every_function_is_internal(deployment):
     is_internal = dict(deployment.seed(1).control("functions", module="carpool"))
     answer = deployment.post("carpool:batch", key=None, name=NAME, batchSize=1, dryRun=False)
 
-    assert is_internal == {"batch": True, "started": True, "status": True, "version": True}
+    assert is_internal == dict.fromkeys(is_internal, True)
+    assert {"run", "status", "cancel", "work", "batch"} <= is_internal.keys()
     assert "Could not find public function" in answer["errorMessage"]
     assert deployment.visits() == {0: 1}
 
@@ -43,7 +43,7 @@ def test_ranges_are_finished_in_order(deployment, database, size):
 
     (status,) = migrations.run_sync(fixed_batch_size=size)
 
-    assert (status.state, status.processed, status.changed) == ("done", 13, 13)
+    assert (status.state, status.processed) == ("done", 13)
     assert deployment.call("testing:visitOrder") == IN_ORDER
     assert deployment.visits() == {1: 13, 0: 4}
 
@@ -56,7 +56,7 @@ def test_the_component_finishes_ranges_from_any_batch(deployment, database, batc
 
     deployment.post(RANGED, batchSize=2)
 
-    wait_until(lambda: deployment.record(RANGED)["isDone"], "the component")
+    assert deployment.advance().record(RANGED)["isDone"]
     assert deployment.call("testing:visitOrder") == IN_ORDER
 
 

@@ -19,8 +19,7 @@ def start_component(deployment, **args):
 
 
 def component_ends(deployment):
-    wait_until(lambda: deployment.record()["state"] != "inProgress", "the component")
-    return deployment.record()
+    return deployment.advance().record()
 
 
 def half_run(deployment, database, batches=1):
@@ -36,7 +35,7 @@ def test_batches_grow_to_half_of_the_tightest_limit(deployment, database, name):
 
     (status,) = migrations.run_sync()
 
-    assert (status.state, status.processed, status.changed) == ("done", 6000, 6000)
+    assert (status.state, status.processed) == ("done", 6000)
     assert (status.limiting, status.retries) == ("queries", 0)
     assert 1900 < max(deployment.sizes()) <= 2048
     assert status.started_at <= status.finished_at
@@ -78,6 +77,11 @@ def test_the_deployments_limits_and_their_overrides(deploy, database):
         "queries": 40,
         "functions_scheduled": 1000,
         "scheduled_bytes": 16 * 2**20,
+        "files_read": 10,
+        "files_written": 10,
+        "file_read_bytes": 16 * 2**20,
+        "file_write_bytes": 16 * 2**20,
+        "write_rate": 2 * 2**20,
         "time": 60,
     }
     assert max(deployment.sizes()) <= 20
@@ -107,12 +111,11 @@ def test_the_component_finishes_what_carpool_began(deployment, database):
 
 
 def test_carpool_gives_way_to_the_component_and_finishes_what_that_began(deployment, database):
-    deployment.seed(250).control("hold", hold=True)
-    start_component(deployment)
+    start_component(deployment.seed(250))
     migrations = deployment.migrations(database)
 
     for options in {}, {"reset": True}:
-        with pytest.raises(MigrationIncompleteError, match="lib:cancel") as caught:
+        with pytest.raises(MigrationIncompleteError, match="carpool:cancel") as caught:
             migrations.run_sync(NAME, **options)
         assert [(s.state, s.processed) for s in caught.value.statuses] == [("running", 100)]
 
@@ -150,7 +153,7 @@ def test_done_on_one_deployment_is_not_done_on_another(deploy, database):
     with pytest.raises(MigrationIncompleteError):
         migrations.require_done_sync(NAME)
     (status,) = migrations.run_sync()
-    assert (status.processed, status.changed, production.visits()) == (7, 7, {1: 7})
+    assert (status.processed, production.visits()) == (7, {1: 7})
 
 
 def test_the_database_is_safe_to_lose(deployment, database, tmp_path):
@@ -220,11 +223,22 @@ def test_a_dry_run_changes_nothing(deploy, database, redact):
 
     (status,) = migrations.run_sync(dry_run=True)
 
-    assert (status.state, status.processed, status.changed) == ("not_started", 100, 100)
+    assert (status.state, status.processed) == ("not_started", 100)
     assert (status.limiting, status.batch_size > 100) == ("functions_scheduled", True)
     assert deployment.visits() == {0: 150}
     assert deployment.call("testing:statuses") == []
     assert database.stat().st_size == 0
+
+
+def test_a_dry_run_shows_examples_from_where_the_run_would_start(deployment, database, caplog):
+    migrations = half_run(deployment.seed(10).seed(1, status="next"), database)
+
+    migrations.run_sync(dry_run=True)
+
+    (example,) = [message for message in caplog.messages if "Example change" in message]
+    before, after = example.split("after:")
+    assert ("'next'" in before, "priority" in before, "priority: 1" in after) == (True, False, True)
+    assert deployment.visits() == {1: 10, 0: 1}
 
 
 def test_a_dry_run_of_a_reset_changes_nothing(deployment, database):
@@ -298,7 +312,7 @@ def test_no_cursor_is_sent_otherwise(deployment, database):
     half_run(deployment.seed(30), database).run_sync()
 
     assert {tuple(sorted(request["args"])) for request in deployment.requests(BATCH)} == {
-        ("batchSize", "dryRun", "name")
+        ("batchSize", "dryRun", "name", "room")
     }
 
 

@@ -5,6 +5,11 @@ import { text } from "node:stream/consumers";
 import { setTimeout as sleep } from "node:timers/promises";
 import { convexToJson, jsonToConvex } from "convex/values";
 
+const BATCH = "carpool:batch";
+// How long an action waits for each mutation, on the fake clock.
+const LATENCY = 0.05;
+const LOST = "Your request couldn't be completed. Try again later.";
+
 export async function listen(handle) {
   const server = createServer((request, response) =>
     text(request)
@@ -23,7 +28,7 @@ export function send(response, { status = 200, headers = {}, body = null }) {
 }
 
 export class Deployment {
-  /** Every call of the API: its path, its arguments and whether it has run. */
+  /** Every call of the API, and every mutation of an action: path, arguments, and if it has run. */
   requests = [];
   /** How many requests have come for the API, well-formed or not. */
   received = 0;
@@ -39,6 +44,7 @@ export class Deployment {
    *   lose  runs the function, and cuts the connection or gives the `answer`
    *   hang  runs the function, and never answers
    *   late  cuts the connection, and runs the function after the next mutation
+   *   kill  ends the action that sent it, and runs nothing
    */
   faults = [];
   #late = [];
@@ -46,6 +52,7 @@ export class Deployment {
 
   constructor(backend, { key, redact }) {
     Object.assign(this, { backend, key, redact });
+    backend.fromAction = (...args) => this.#fromAction(...args);
   }
 
   async start() {
@@ -63,7 +70,12 @@ export class Deployment {
     const commands = {
       call: () => this.#inTurn(() => backend.callUnlimited(body.path, body.args)),
       faults: () => void (this.faults = body.faults),
-      hold: () => void (backend.holdScheduled = body.hold),
+      advance: () => {
+        const count = () => this.requests.filter((each) => each.path === BATCH && each.over).length;
+        const wanted = count() + (body.batches ?? Infinity);
+        const enough = () => wanted < Infinity && count() >= wanted;
+        return this.#inTurn(() => backend.clock.advance(body.seconds * 1000, enough));
+      },
       log: () => ({
         requests: this.requests,
         received: this.received,
@@ -98,7 +110,7 @@ export class Deployment {
     }
     const run = async () => {
       const answer = await this.#inTurn(() => this.#run(body, kind, authorization !== undefined));
-      entry.ran = true;
+      Object.assign(entry, { ran: true, value: answer.value });
       return answer;
     };
     const { action, answer, delay = 0 } = this.#takeFault(body);
@@ -114,6 +126,35 @@ export class Deployment {
     }
     if (action === "lose" && !answer) return response.destroy();
     if (action !== "hang") send(response, answer ?? { body: result });
+  }
+
+  /** An action meets the same faults, but sees only the text of an error, and never redacted. */
+  async #fromAction(path, args, runMutation, die) {
+    const { clock } = this.backend;
+    const entry = { path, args, ran: false };
+    this.requests.push(entry);
+    const { action, answer, delay = LATENCY } = this.#takeFault({ path, args });
+    const run = async () => {
+      entry.ran = true;
+      entry.value = await runMutation().catch((error) => {
+        this.limitsCrossed += error.message.includes("This is a Convex limit");
+        throw error;
+      });
+      return entry.value;
+    };
+    const lost = () => {
+      const { message, errorMessage } = answer?.body ?? {};
+      return new Error(message ?? errorMessage?.split("\n")[1] ?? LOST);
+    };
+    await clock.sleep(delay * 1000);
+    Object.assign(entry, { at: clock.now / 1000, over: true });
+    if (action === "kill") return new Promise(() => die(new Error("killed")));
+    if (action === "late") this.#late.push(() => run().catch(() => {}));
+    if (action === "late" || action === "drop" || (answer && !action)) throw lost();
+    const value = await run();
+    for (const late of this.#late.splice(0)) await late();
+    if (action === "lose") throw lost();
+    return action === "hang" ? new Promise(() => {}) : value;
   }
 
   #takeFault({ path, args }) {

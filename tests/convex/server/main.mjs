@@ -26,9 +26,9 @@ for (const name of names) {
   modules[name] = await import(pathToFileURL(join(built, `${name}.mjs`)));
 }
 
-const { url } = await listen(async (_request, { limits, without, ...options }, response) => {
+const { url } = await listen(async (_request, { without, ...options }, response) => {
   const deployed = Object.entries(modules).filter(([name]) => name !== without);
-  const backend = new Backend(Object.fromEntries(deployed), limits);
+  const backend = new Backend(Object.fromEntries(deployed), options);
   send(response, { body: { url: await new Deployment(backend, options).start() } });
 });
 process.stdout.write(`${url}\n`);

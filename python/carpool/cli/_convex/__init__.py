@@ -27,7 +27,8 @@ from carpool.migrations import ConvexDeployment, Migrations, SetupError
 
 app = typer.Typer(
     help="Run migrations of Convex's @convex-dev/migrations component.",
-    epilog="The key is read from $CONVEX_DEPLOY_KEY or $CONVEX_SELF_HOSTED_ADMIN_KEY.",
+    epilog="The key is read from CONVEX_DEPLOY_KEY or CONVEX_SELF_HOSTED_ADMIN_KEY, in the "
+    "environment, .env.local or .env.",
     rich_markup_mode=None,
 )
 
@@ -36,7 +37,7 @@ Url: TypeAlias = Annotated[
     typer.Option(
         "--url",
         metavar="URL",
-        help="The deployment. By default $CONVEX_URL or $CONVEX_SELF_HOSTED_URL.",
+        help="The deployment. By default CONVEX_URL, CONVEX_SELF_HOSTED_URL or the key's.",
     ),
 ]
 
@@ -67,7 +68,7 @@ def run(
 ) -> Exit:
     """Run migrations in order. Finished ones are skipped, and partial ones resume.
 
-    Stop it with Ctrl-C or SIGTERM: the component's own cancel does not reach it.
+    Stop it with Ctrl-C or SIGTERM: no cancel inside the deployment reaches it.
     """
     migrations, defined = _migrations(ConvexDeployment(url), names)
     return run_command(

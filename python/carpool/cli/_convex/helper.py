@@ -25,11 +25,12 @@ def functions_folder(project: Path) -> Path:
 
 def install(path: Path) -> bool:
     """Write the helper, unless it is there already. Returns whether it was written."""
-    wanted = _signed(resources.files(__package__).joinpath("carpool.ts").read_text("utf-8"))
+    source = resources.files(__package__).joinpath("carpool.ts").read_text("utf-8")
+    wanted = _signed(source)
     try:
         if path.exists():
-            found = path.read_text("utf-8", errors="replace")
-            if found == wanted:
+            found = path.read_text("utf-8-sig", errors="replace")
+            if found in (wanted, source):
                 return False
             if found != _signed(found.partition("\n")[2]):
                 raise SetupError(

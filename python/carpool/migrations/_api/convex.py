@@ -33,7 +33,7 @@ class ConvexDeployment:
 
     @property
     def url(self) -> str:
-        """The URL that was given, or else the one in the environment."""
+        """The URL that was given, or else the one that the variables or the key name."""
         return self._address.url()
 
     async def started(self) -> list[str]:

@@ -34,3 +34,16 @@ export const notify = migrations.define({
     return { visits: job.visits + 1 };
   },
 });
+
+export const archive = migrations.define({
+  table: "jobs",
+  migrateOne: async (ctx, job) => {
+    await ctx.storage.store(new Blob([job.payload]));
+    return { visits: job.visits + 1 };
+  },
+});
+
+/** The component's runner, which is a mutation but not a migration. */
+export const runIt = migrations.runner(
+  makeFunctionReference("migrations:addPriority") as never,
+);

@@ -1,6 +1,7 @@
 // What the tests do to a deployment, and how they look at it.
 import { v } from "convex/values";
 import { internalMutation, internalQuery } from "./_generated/server.js";
+import { Sizer } from "./carpool.js";
 import { migrations } from "./migrations.js";
 
 export const seed = internalMutation({
@@ -51,4 +52,37 @@ export const visitOrder = internalQuery({
   args: {},
   handler: async (ctx) =>
     (await ctx.db.query("visits").collect()).map((visit) => visit.status),
+});
+
+/** Checks no arguments, so it runs whatever it is given. */
+export const wipe = internalMutation({
+  handler: async (ctx) => {
+    for await (const job of ctx.db.query("jobs")) await ctx.db.delete("jobs", job._id);
+  },
+});
+
+/** The names of the functions that are scheduled or running. With `cancel`, that one ends. */
+export const scheduled = internalMutation({
+  args: { cancel: v.optional(v.string()) },
+  handler: async (ctx, { cancel }) => {
+    const names = [];
+    for await (const { _id, name, state } of ctx.db.system.query("_scheduled_functions")) {
+      if (state.kind !== "pending" && state.kind !== "inProgress") continue;
+      if (name === cancel) await ctx.scheduler.cancel(_id);
+      else names.push(name);
+    }
+    return names.sort();
+  },
+});
+
+/** The size after each step: a count and its shares, or null for a failure. */
+export const sizes = internalQuery({
+  args: { first: v.number(), fixed: v.boolean(), steps: v.any() },
+  handler: (_ctx, { first, fixed, steps }) => {
+    const sizer = new Sizer(first, fixed ? first : undefined);
+    return (steps as ([number | null, number[]] | null)[]).map((step) => {
+      if (step) sizer.succeeded(step[0] ?? sizer.size, step[1]);
+      return step || sizer.failed() ? sizer.size : null;
+    });
+  },
 });

@@ -3,22 +3,34 @@
 No message here quotes text that did not parse, since that may be a key in the wrong place.
 """
 
-import os
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NoReturn
 from urllib.parse import urlsplit
 
+from carpool.migrations._kinds.convex.variables import Variables
 from carpool.migrations._model.errors import SetupError
 from carpool.migrations.stores._secrets import MASK
 
 _CLOUD_URL, _SELF_HOSTED_URL = "CONVEX_URL", "CONVEX_SELF_HOSTED_URL"
-_CLOUD_KEY, _SELF_HOSTED_KEY = "CONVEX_DEPLOY_KEY", "CONVEX_SELF_HOSTED_ADMIN_KEY"
+_CLOUD_KEYS = "CONVEX_DEPLOY_KEY", "CONVEX_DEPLOYMENT_TOKEN"
+_SELF_HOSTED_KEY = "CONVEX_SELF_HOSTED_ADMIN_KEY"
+# `npx convex dev` writes the one that suits the project's framework.
+_CLIENT_URLS = tuple(
+    prefix + _CLOUD_URL
+    for prefix in ("", "VITE_", "NEXT_PUBLIC_", "EXPO_PUBLIC_", "PUBLIC_", "REACT_APP_")
+)
+# What `npx convex` takes for a variable that is not set.
+_NO_KEY = "<ignore_deploy_key>"
 
 # No real key is shorter, and a shorter one could be part of any word.
 _SHORTEST_SECRET = 10
 
 _URL = re.compile(r"https?://([\w.-]+|\[[\da-f:.]+\])(:\d{1,5})?(/[\w.~-]*)*", re.I | re.A)
+_HOSTED = re.compile(r"https://([\w-]+)(?:\.[\w-]+)?\.convex\.cloud\b", re.I | re.A)
+# Not a project's key, nor the one that creates previews: those have a team and a project here.
+_KEY_OF_ONE = re.compile(r"(?:(?:dev|prod|preview|custom):)?([a-z]+(?:-[a-z]+)*-\d+)\|")
 _REFERENCE = re.compile(r"(?:api|internal)\.([\w.]+)\.(\w+)", re.A)
 _FUNCTION = re.compile(r"(?:\./)?((?:\w[\w.-]*/)*\w[\w.-]*?)(?:\.[jt]sx?)?(?::([\w$]+))?", re.A)
 
@@ -34,6 +46,12 @@ class AdminKey:
     def authorization(self) -> str:
         return f"Convex {self._text}"
 
+    @property
+    def deployment(self) -> str | None:
+        """The name of the hosted deployment that it is for, if it says."""
+        found = _KEY_OF_ONE.match(self._text)
+        return found[1] if found else None
+
     def hide(self, text: str) -> str:
         # What comes before the bar is only the deployment's name.
         secret = self._text.rpartition("|")[2]
@@ -44,13 +62,13 @@ class AdminKey:
 
     def __reduce__(self) -> NoReturn:
         raise TypeError(
-            f"a Convex key cannot be pickled. Leave key= out, and set {_CLOUD_KEY} instead."
+            f"a Convex key cannot be pickled. Leave key= out, and set {_CLOUD_KEYS[0]} instead."
         )
 
 
 @dataclass(frozen=True)
 class Address:
-    """What the user gave. The rest is read from the environment when it is needed."""
+    """What the user gave. The rest is read from variables when it is needed."""
 
     given_url: str | None
     given_key: AdminKey | None
@@ -59,31 +77,48 @@ class Address:
         if self.given_url is not None:
             return self.given_url
         for variable in _CLOUD_URL, _SELF_HOSTED_URL:
-            if _setting(variable):
-                return checked_url(_setting(variable), variable)
+            if url := Variables().get(variable):
+                return checked_url(url, variable)
+        # As for `npx convex`, a deploy key prevails over the files. Those usually describe the
+        # development deployment, so a URL in them counts only if it can be that of the key's.
+        variables = Variables.with_files()
+        key = self.given_key or _first_key(variables, _CLOUD_KEYS)
+        name = key.deployment if key else None
+        described = variables.get("CONVEX_DEPLOYMENT").rpartition(":")[2]
+        order = _CLIENT_URLS if name else (_SELF_HOSTED_URL, *_CLIENT_URLS)
+        for variable in order:
+            if url := variables.get(variable):
+                hosted = _HOSTED.match(url)
+                if not name or (hosted[1].lower() if hosted else described or name) == name:
+                    return checked_url(url, variables.source(variable))
+        if name:
+            return f"https://{name}.convex.cloud"
         raise SetupError(
-            f"no Convex deployment is given. Set {_CLOUD_URL} or {_SELF_HOSTED_URL}, "
-            "or pass its URL (url=, or --url)."
+            f"no Convex deployment is given. Set {_CLOUD_URL} or {_SELF_HOSTED_URL}, pass its URL "
+            f"(url=, or --url), or set {_CLOUD_KEYS[0]} to the key of one deployment."
         )
 
     def key(self) -> AdminKey:
         if self.given_key is not None:
             return self.given_key
-        variables = [_CLOUD_KEY, _SELF_HOSTED_KEY]
-        if _setting(_SELF_HOSTED_URL).rstrip("/").lower() == self.url().lower():
-            variables.reverse()
-        for variable in variables:
-            if _setting(variable):
-                return checked_key(_setting(variable), variable)
+        url = self.url()
+        for read in Variables, Variables.with_files:
+            variables, order = read(), [*_CLOUD_KEYS, _SELF_HOSTED_KEY]
+            if variables.get(_SELF_HOSTED_URL).rstrip("/").lower() == url.lower():
+                order.insert(0, _SELF_HOSTED_KEY)
+            if key := _first_key(variables, order):
+                return key
         raise SetupError(
-            f"no key for {self.url()} is given. Set {_CLOUD_KEY} to its deploy key, "
+            f"no key for {url} is given. Set {_CLOUD_KEYS[0]} to its deploy key, "
             f"or {_SELF_HOSTED_KEY} to its admin key."
         )
 
 
-def _setting(variable: str) -> str:
-    # Some tools pass on the quotes of an env file.
-    return os.environ.get(variable, "").strip().strip("'\"")
+def _first_key(variables: Variables, names: Iterable[str]) -> AdminKey | None:
+    for name in names:
+        if variables.get(name) not in ("", _NO_KEY):
+            return checked_key(variables.get(name), variables.source(name))
+    return None
 
 
 def _text(value: object, source: str) -> str:

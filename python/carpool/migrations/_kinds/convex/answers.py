@@ -10,10 +10,11 @@ from carpool.migrations._model.errors import LimitExceededError, SetupError, Unr
 
 
 class Metric(NamedTuple):
-    field: str  # in `ctx.meta.getTransactionMetrics()`
+    field: str  # in the `metrics` that carpool.ts returns
     exceeded: str  # how the error for its limit begins
 
 
+# Those that have names in carpool. Any other that a deployment reports counts under its own.
 METRICS: Mapping[str, Metric] = {
     "bytes_read": Metric("bytesRead", "Too many bytes read"),
     "rows_read": Metric("documentsRead", "Too many documents read"),
@@ -24,24 +25,28 @@ METRICS: Mapping[str, Metric] = {
     "scheduled_bytes": Metric(
         "scheduledFunctionArgsBytes", "Too large total size of the arguments of scheduled"
     ),
+    "files_read": Metric("filesRead", "Too many files read"),
+    "files_written": Metric("filesWritten", "Too many files stored"),
+    "file_read_bytes": Metric("fileReadBytes", "Too large total size of the files read"),
+    "file_write_bytes": Metric("fileWriteBytes", "Too large total size of the files stored"),
+    "write_rate": Metric("writeRate", "Too many bytes for carpool's share"),
 }
+_NAMES = {metric.field: name for name, metric in METRICS.items()}
 # A function's error has no code, so its wording is all that there is to go by.
 _LIMIT_ERRORS = {metric.exceeded: name for name, metric in METRICS.items()} | {
     "ran out of memory": "memory",
     "Function execution timed out": "time",
 }
+_ANY_LIMIT = re.compile(r"\(limit: \d|Query scanned too|This is a Convex limit")
 _ENVELOPE = re.compile(r"(?:\[Request ID: (\w+)\] )?(?:Server Error)?\s*(.*)", re.DOTALL)
 _FUNCTION_RAN = 200, 560
 _TRY_AGAIN = 408, 421, 425, 429
 _LONGEST_DETAIL = 300
+_MOST_LOG_LINES, _LONGEST_LOG_LINE = 20, 1000
 
 
 class Unavailable(ConnectionError):
     """The deployment is busy, or its answer was lost. The call may have run, and can be resent."""
-
-
-class WritingTooFast(Unavailable):
-    """The deployment has had more bytes written in the last second than it allows."""
 
 
 class FunctionError(Exception):
@@ -63,17 +68,36 @@ class Redacted(LimitExceededError):
         super().__init__(None, f"Convex hid the error of request {request_id or '(no id)'}")
 
 
-def value_of(status: int, content: str, url: str, key_source: str) -> Any:
-    """What the function returned. `url` and `key_source` are for messages."""
+class Answer(NamedTuple):
+    value: Any
+    log_lines: list[str]
+
+
+def named(metrics: Mapping[str, Any]) -> dict[str, Mapping[str, float]]:
+    """What is `used` and `remaining` of every metric, by carpool's name for it."""
+    return {
+        _NAMES.get(field) or re.sub("(?=[A-Z])", "_", field).lower(): pair
+        for field, pair in metrics.items()
+        # A limit that is infinite comes as an object.
+        if isinstance(pair["remaining"], int | float)
+    }
+
+
+def read_answer(status: int, content: str, url: str, key_source: str) -> Answer:
+    """`url` and `key_source` are for messages. A function's error has its log lines as notes."""
     try:
         body = json.loads(content)
     except ValueError:
         body = None
     fields = body if isinstance(body, dict) else {}
+    log_lines = [str(line) for line in fields.get("logLines") or ()]
     if status in _FUNCTION_RAN and fields.get("status") == "success":
-        return fields.get("value")
+        return Answer(fields.get("value"), log_lines)
     if status in _FUNCTION_RAN and fields.get("status") == "error":
-        raise _function_error(fields)
+        error = _function_error(fields)
+        for line in log_lines[-_MOST_LOG_LINES:]:
+            error.add_note(line[:_LONGEST_LOG_LINE])
+        raise error
     code = fields.get("code")
     words = (status, code, fields.get("message"))
     detail = " ".join(str(word) for word in words if word)[:_LONGEST_DETAIL].rstrip(".")
@@ -84,8 +108,7 @@ def value_of(status: int, content: str, url: str, key_source: str) -> Any:
     if code == "FunctionPathNotFound":
         raise NoSuchFunction(detail)
     if status in _TRY_AGAIN or status >= 500:
-        busy = WritingTooFast if code == "TooManyWrites" else Unavailable
-        raise busy(f"{url} answered {detail}")
+        raise Unavailable(f"{url} answered {detail}")
     if status in (401, 403):
         raise UnreachableError(
             f"{url} refused the key in {key_source} ({detail}). It needs a deploy key or admin "
@@ -116,4 +139,4 @@ def _function_error(fields: Mapping[str, Any]) -> Exception:
     for wording, metric in _LIMIT_ERRORS.items():
         if wording in text:
             return LimitExceededError(metric, text)
-    return FunctionError(text)
+    return LimitExceededError(None, text) if _ANY_LIMIT.search(text) else FunctionError(text)

@@ -4,16 +4,17 @@ from typing import Any, Literal
 
 from carpool.migrations._kinds.convex.address import Address
 from carpool.migrations._kinds.convex.answers import (
-    METRICS,
+    Answer,
     FunctionError,
     NoSuchFunction,
     Redacted,
     Unavailable,
-    value_of,
+    named,
+    read_answer,
 )
-from carpool.migrations._model.errors import SetupError, UnreachableError, missing_extra
+from carpool.migrations._model.errors import SetupError, UnknownNameError, UnreachableError, missing_extra
 
-HELPER_VERSION = 1
+HELPER_VERSION = 2
 
 _CONNECT_SECONDS = 10
 # Convex gives a mutation about 16 s, and after conflicts runs it up to five times.
@@ -42,21 +43,19 @@ class Client:
     async def limits(self) -> dict[str, float]:
         """What one transaction of this deployment may use."""
         if self._limits is None:
-            metrics = (await self._version())["metrics"]
-            pairs = {name: metrics[metric.field] for name, metric in METRICS.items()}
+            pairs = named((await self._version())["metrics"])
             self._limits = {name: pair["used"] + pair["remaining"] for name, pair in pairs.items()}
         return self._limits
 
     async def started(self) -> list[str]:
-        return list(await self._query("started", {}))
+        return [status["name"] for status in await self._status({})]
 
     async def status(self, name: str) -> dict[str, Any]:
-        """The component's status of a migration, and whether its function is `deployed`."""
-        return dict(await self._query("status", {"name": name}))
+        return dict(await self._status({"name": name}))
 
     async def batch(self, args: dict[str, Any]) -> dict[str, Any]:
         try:
-            return dict(await self._call("mutation", "batch", args))
+            return dict((await self._call("mutation", "batch", args)).value)
         except NoSuchFunction:
             raise self._no_helper() from None
         except FunctionError as error:
@@ -64,9 +63,13 @@ class Client:
                 return dict(error.data["dryRun"])
             raise
 
+    async def preview(self, args: dict[str, Any]) -> list[str]:
+        """What the component logs in a dry run of this batch, which is examples of its changes."""
+        return (await self._call("mutation", "preview", args)).log_lines
+
     async def _version(self) -> dict[str, Any]:
         try:
-            answer = await self._call("query", "version", {})
+            answer, _ = await self._call("query", "version", {})
         except NoSuchFunction:
             raise self._no_helper() from None
         except Redacted as error:
@@ -86,16 +89,20 @@ class Client:
             f"project, and deploy.{more}"
         )
 
-    async def _query(self, function: str, args: dict[str, Any]) -> Any:
+    async def _status(self, args: dict[str, Any]) -> Any:
         await self.limits()
         try:
-            return await self._call("query", function, args)
+            return (await self._call("query", "status", args)).value
         except (FunctionError, Redacted) as error:
-            raise SetupError(f"carpool:{function} failed on {self.url}: {error}") from None
+            if str(error).startswith("There is no function"):
+                advice = str(error).partition(". ")[2]
+                missing = f"there is no function {args['name']} on {self.url}. {advice}"
+                raise UnknownNameError(missing) from None
+            raise SetupError(f"carpool:status failed on {self.url}: {error}") from None
 
     async def _call(
         self, kind: Literal["query", "mutation"], function: str, args: dict[str, Any]
-    ) -> Any:
+    ) -> Answer:
         import httpx
 
         body = {"path": f"carpool:{function}", "args": args, "format": "convex_encoded_json"}
@@ -106,7 +113,7 @@ class Client:
             never_reached = isinstance(error, httpx.ConnectError | httpx.ConnectTimeout)
         else:
             content = self._key.hide(response.text)
-            return value_of(response.status_code, content, self.url, self._key.source)
+            return read_answer(response.status_code, content, self.url, self._key.source)
         # Raised out here, so as not to carry httpx's error, whose request holds the key.
         if never_reached and self._limits is None:
             raise UnreachableError(f"cannot connect to {self.url}: {reason}. Check the URL.")

@@ -1,20 +1,16 @@
 """One batch is one mutation, in which the component also commits its cursor."""
 
 import functools
+import logging
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import replace
 from time import perf_counter
 from typing import Any
 
 from carpool.migrations._kinds.convex.address import Address
-from carpool.migrations._kinds.convex.answers import (
-    METRICS,
-    FunctionError,
-    Redacted,
-    Unavailable,
-    WritingTooFast,
-)
+from carpool.migrations._kinds.convex.answers import FunctionError, Redacted, Unavailable, named
 from carpool.migrations._kinds.convex.client import Client
+from carpool.migrations._kinds.convex.pacer import Pacer
 from carpool.migrations._kinds.convex.status import corrected
 from carpool.migrations._kinds.protocol import Batch, Conflict, RemoteKind, Request, Result
 from carpool.migrations._model.errors import (
@@ -22,7 +18,6 @@ from carpool.migrations._model.errors import (
     LimitExceededError,
     RunningElsewhere,
     SetupError,
-    UnknownNameError,
 )
 from carpool.migrations._model.status import Status
 from carpool.migrations.stores._protocol import ErrorClass, Store
@@ -30,9 +25,8 @@ from carpool.migrations.stores._protocol import ErrorClass, Store
 # Convex allows about 15 s of database time and 1 s of JavaScript, and reports neither.
 _ROUND_TRIP_SECONDS = 10.0
 _SOONEST_TIMEOUT = 1.0
-# What the smallest deployments may write in a second, the application's writes included.
-_BYTES_PER_SECOND = 4 * 2**20
-_OUR_SHARE = 0.5
+
+_log = logging.getLogger("carpool")
 
 
 class _Mutation(Batch):
@@ -57,7 +51,8 @@ class ConvexKind(RemoteKind):
         self._name, self._address, self._overrides = name, address, overrides
         self._client: Client | None = None
         self._limits = {"time": _ROUND_TRIP_SECONDS}
-        self._is_open = self._paced = False
+        self._is_open = False
+        self._pacer: Pacer | None = None
         self._rewind: dict[str, Any] | None = None
 
     def _connection(self) -> Client:
@@ -66,8 +61,14 @@ class ConvexKind(RemoteKind):
         return self._client
 
     async def open(self, store: Store) -> None:
-        self._limits = await self._connection().limits() | self._limits
+        if self._is_open:
+            return
+        client = self._connection()
+        self._limits = await client.limits() | self._limits
+        if rate := self.limits.get("write_rate"):
+            self._pacer = Pacer(client.url, rate)
         self._is_open = True
+        _log.info("%s: the deployment is %s", self._name, client.url)
 
     async def close(self) -> None:
         if self._client is not None:
@@ -76,7 +77,7 @@ class ConvexKind(RemoteKind):
     @property
     def limits(self) -> Mapping[str, float]:
         chosen = {**self._limits, **self._overrides}
-        return {metric: limit for metric, limit in chosen.items() if limit is not None}
+        return {metric: limit for metric, limit in chosen.items() if limit}
 
     async def status(self, stored: Status) -> Status:
         remote = await self._record()
@@ -93,64 +94,62 @@ class ConvexKind(RemoteKind):
             self._rewind = {"cursor": cursor, "latestStart": remote["latestStart"]}
 
     async def _record(self) -> dict[str, Any]:
-        client = self._connection()
-        remote = await client.status(self._name)
-        if not remote["deployed"] and not remote["latestStart"]:
-            raise UnknownNameError(
-                f"there is no function {self._name} on {client.url}. Deploy it, or check the "
-                "name: migrations:addPriority is the export addPriority of convex/migrations.ts."
-            )
-        return remote
+        return await self._connection().status(self._name)
 
     def batch(self, request: Request) -> Batch:
         return _Mutation(functools.partial(self._send, request))
 
     async def _send(self, request: Request, usage: dict[str, float]) -> Result:
-        answer = await self._mutate(request, usage)
-        status, scanned = answer["status"], int(answer["processed"])
-        if status["state"] == "inProgress":
-            raise RunningElsewhere(
-                "The component has scheduled it. Wait for that, or stop it with: npx convex run "
-                f"""--component migrations lib:cancel '{{"name": "{self._name}"}}'"""
-            )
-        self._rewind = None
-        usage |= {name: answer["metrics"][metric.field]["used"] for name, metric in METRICS.items()}
-        spread = usage["bytes_written"] / (_OUR_SHARE * _BYTES_PER_SECOND) if self._paced else 0
-        return Result(
-            position=None,
-            done=status["isDone"],
-            scanned=scanned,
-            changed=min(int(answer["written"]), scanned),
-            total=None if request.dry_run else int(status["processed"]),
-            rest=spread,
-        )
-
-    async def _mutate(self, request: Request, usage: dict[str, float]) -> dict[str, Any]:
-        """Send the batch, time it, and learn from how it fails."""
         args = {"name": self._name, "batchSize": request.size, "dryRun": request.dry_run}
         if self._rewind is not None:
             args["rewind"] = self._rewind
+        try:
+            outcome = await self._paced(args, usage)
+            if outcome.get("refused"):
+                raise RunningElsewhere(
+                    "The deployment is running it. Wait for that, or stop it with: "
+                    f"""npx convex run carpool:cancel '{{"name": "{self._name}"}}'"""
+                )
+            if request.dry_run and outcome["scanned"]:
+                for line in await self._connection().preview(args):
+                    _log.warning("%s", line)
+        except FunctionError as error:
+            advice = "Mend it, deploy, and run again to resume."
+            raise self._fatal(str(error), advice, error) from None
+        self._rewind = None
+        return Result(
+            position=None,
+            done=outcome["isDone"],
+            scanned=int(outcome["scanned"]),
+            total=None if request.dry_run else int(outcome["processed"]),
+        )
+
+    async def _paced(self, args: dict[str, Any], usage: dict[str, float]) -> dict[str, Any]:
+        """Send the batch once there is room for its writes. It rolls back if it needs more."""
+        if self._pacer is None:
+            return await self._timed(args, usage)
+        room = await self._pacer.room(args["batchSize"])
+        outcome = await self._timed(args | {"room": room}, usage)
+        if outcome["scanned"]:
+            self._pacer.wrote(usage["write_rate"], outcome["scanned"])
+        return outcome
+
+    async def _timed(self, args: dict[str, Any], usage: dict[str, float]) -> dict[str, Any]:
         started = perf_counter()
         try:
             try:
-                return await self._connection().batch(args)
+                outcome = await self._connection().batch(args)
             finally:
                 usage["time"] = perf_counter() - started
         except LimitExceededError as error:
             # No function can catch a timeout, so in production it is always redacted.
             hidden = isinstance(error, Redacted) and usage["time"] >= _SOONEST_TIMEOUT
             if error.metric == "time" or hidden:
-                self._lower("time", max(usage["time"], _SOONEST_TIMEOUT))
+                seconds = max(usage["time"], _SOONEST_TIMEOUT)
+                self._limits["time"] = min(self._limits["time"], seconds)
             raise
-        except WritingTooFast:
-            self._paced = True
-            self._lower("bytes_written", _BYTES_PER_SECOND)
-            raise
-        except FunctionError as error:
-            raise self._fatal(str(error), "Mend it, deploy, and run again to resume.") from None
-
-    def _lower(self, metric: str, limit: float) -> None:
-        self._limits[metric] = min(self._limits[metric], limit)
+        usage |= {name: pair["used"] for name, pair in named(outcome["metrics"]).items()}
+        return outcome
 
     def classify(self, error: BaseException) -> ErrorClass | None:
         if isinstance(error, Unavailable):
@@ -162,15 +161,18 @@ class ConvexKind(RemoteKind):
         detail = str(error).partition("\n")[0].rstrip(".")
         if isinstance(error, Conflict):
             reason = f"a batch of one document kept conflicting with other mutations ({detail})."
-            return self._fatal(reason, "Run again to resume once that is over.")
+            return self._fatal(reason, "Run again to resume once that is over.", error)
         if isinstance(error, Redacted):
             advice = "Look that request up in the deployment's logs, and run again to resume."
-            return self._fatal(f"a batch of one document failed. {detail}.", advice)
+            return self._fatal(f"a batch of one document failed. {detail}.", advice, error)
         assert isinstance(error, LimitExceededError)
-        reason = f"one document alone is over the {error.metric} limit: {detail}."
-        return self._fatal(reason, "Have migrateOne do less, deploy, and run again to resume.")
+        limit = f"the {error.metric} limit" if error.metric else "a limit"
+        advice = "Have migrateOne do less, deploy, and run again to resume."
+        return self._fatal(f"one document alone is over {limit}: {detail}.", advice, error)
 
-    def _fatal(self, reason: str, advice: str) -> FatalError:
+    def _fatal(self, reason: str, advice: str, error: Exception) -> FatalError:
+        if log_lines := getattr(error, "__notes__", None):
+            reason = "\n  ".join([f"{reason.rstrip()}\nThe batch logged:", *log_lines])
         if self._rewind is not None:
             advice += " A reset or cursor counts only once a batch commits, so give it again."
         return FatalError(reason, advice=advice)

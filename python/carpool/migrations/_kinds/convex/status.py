@@ -7,22 +7,17 @@ from typing import Any
 
 from carpool.migrations._model.status import State, Status
 
-# Past a limit on reads, the component cannot write its own record either.
-_UNRECORDED = "A batch that the component scheduled has failed. The deployment's logs say why."
-
 
 def corrected(stored: Status, remote: Mapping[str, Any]) -> Status:
     """Progress is the component's. Only carpool knows of its own runs, and why they ended."""
     state = _state(stored, remote)
     if state == "not_started":
         return Status(name=stored.name)
-    error = stored.error if stored.state == "failed" else remote.get("error", _UNRECORDED)
-    processed = int(remote["processed"])
+    error = stored.error if stored.state == "failed" else remote.get("error")
     return replace(
         stored,
         state=state,
-        processed=processed,
-        changed=min(stored.changed, processed),
+        processed=int(remote["processed"]),
         cursor=remote.get("cursor"),
         error=error if state == "failed" else None,
         started_at=_moment(remote["latestStart"]),
@@ -33,13 +28,13 @@ def corrected(stored: Status, remote: Mapping[str, Any]) -> Status:
 def _state(stored: Status, remote: Mapping[str, Any]) -> State:
     if remote["isDone"]:
         return "done"
-    if remote["state"] == "inProgress":
+    if remote["state"] in ("running", "waiting"):
         return "running"
     if stored.state in ("running", "paused", "failed"):
         return stored.state
     if remote["state"] == "failed":
         return "failed"
-    if remote["state"] == "canceled" or stored.state == "cancelled":
+    if remote.get("canceled") or stored.state == "cancelled":
         return "cancelled"
     return "interrupted" if remote["latestStart"] else "not_started"
 
