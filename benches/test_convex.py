@@ -1,6 +1,6 @@
 """Mutations sent to Convex, beside the component's own runner at its fixed size of 100.
 
-Both run the real component under convex-test, with Convex's limits. Its speed says nothing of a
+All run the real component under convex-test, with Convex's limits. Its speed says nothing of a
 deployment's, so mutations are counted and nothing is timed.
 """
 
@@ -8,7 +8,6 @@ import pytest
 
 from tests.convex import deployments
 from tests.convex.deployments import NAME
-from tests.servers import wait_until
 
 TABLE = "Convex: mutations sent"
 # Runs of documents: how many, and the bytes in each.
@@ -32,8 +31,7 @@ def with_the_component(server, runs):
     """Its mutations, and the documents that it got through."""
     with server.deployment() as deployment:
         seeded(deployment, runs).post(NAME)
-        wait_until(lambda: deployment.record()["state"] != "inProgress", "the component", 1500)
-        record = deployment.record()
+        record = deployment.advance().record()
         assert deployment.visits()[1] == record["processed"]
         assert record["state"] in ("success", "failed")
         return 1 + deployment.control("log")["scheduled"], record["processed"]
@@ -47,15 +45,29 @@ def with_carpool(server, runs, database):
         return len(deployment.sizes()), status.processed
 
 
+def inside(server, runs):
+    """The mutations of `carpool:run`, with those that start it, watch it and end it."""
+    with server.deployment() as deployment:
+        assert seeded(deployment, runs).finish()["state"] == "done"
+        assert deployment.visits() == {1: sum(count for count, _ in runs)}
+        sent = [each for each in deployment.requests() if each["path"] != "carpool:status"]
+        return len(sent) + deployment.call("testing:watches")
+
+
 def compare(server, runs, database):
     ours, our_documents = with_carpool(server, runs, database)
     theirs, their_documents = with_the_component(server, runs)
     return {
         "carpool": ours,
+        "inside the deployment": inside(server, runs),
         "fixed 100": theirs,
         "documents done by carpool": our_documents,
         "documents done by fixed 100": their_documents,
     }
+
+
+def keeps_up(values):
+    return values["inside the deployment"] <= 1.25 * values["carpool"]
 
 
 def test_uniform_small_documents(bench, server, tmp_path):
@@ -64,8 +76,8 @@ def test_uniform_small_documents(bench, server, tmp_path):
         TABLE,
         "30,000 documents of 100 bytes",
         values,
-        target="a tenth of the mutations, or fewer",
-        met=10 * values["carpool"] <= values["fixed 100"],
+        target="a tenth of the mutations, or fewer; inside, at most 1.25 times as many",
+        met=10 * values["carpool"] <= values["fixed 100"] and keeps_up(values),
     )
 
 
@@ -75,6 +87,7 @@ def test_clusters_of_large_documents(bench, server, tmp_path):
         TABLE,
         "8,000 of 100 bytes, with 3 clusters of 150 of 200 kB",
         values,
-        target="fixed 100 fails, and carpool finishes",
-        met=values["documents done by fixed 100"] < values["documents done by carpool"],
+        target="fixed 100 fails, and carpool finishes; inside, at most 1.25 times as many",
+        met=values["documents done by fixed 100"] < values["documents done by carpool"]
+        and keeps_up(values),
     )

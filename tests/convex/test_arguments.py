@@ -28,7 +28,9 @@ def test_a_name_is_the_one_that_the_component_stores(deployment, given, name):
     assert Migrations().convex(given).name == name
 
 
-@pytest.mark.parametrize("name", ["", "a:b:c", "a b:c", "a//b:c", "../a:b", "a:", "a" * 100_000], ids=range(7))
+@pytest.mark.parametrize(
+    "name", ["", "a:b:c", "a b:c", "a//b:c", "../a:b", "a:", "a" * 100_000], ids=range(7)
+)
 def test_a_bad_name(deployment, name):
     assert "its file and its export" in deployment.post("carpool:run", names=[name])["errorData"]
     with pytest.raises(SetupError, match="its file and its export"):
@@ -118,5 +120,5 @@ def test_bad_limits(limits, message):
 def test_without_httpx(monkeypatch):
     monkeypatch.setitem(sys.modules, "httpx", None)
 
-    with pytest.raises(ImportError, match="convex.? extra"):
+    with pytest.raises(ImportError, match=r"convex.? extra"):
         ConvexDeployment("http://127.0.0.1:1", key=KEY).started_sync()

@@ -29,25 +29,31 @@ FAULTS = {
     "gateway timeout": {"action": "lose", "answer": {"status": 504, "body": ""}},
     "late request": {"action": "late"},
 }
+ACTION_FAULTS = FAULTS | {"killed action": {"action": "kill"}, "hung action": {"action": "hang"}}
 # So low that the larger documents cross them.
 LIMITS = {"bytesRead": 30_000, "databaseQueries": 60}
 
 
-def draw(rng, count):
+def draw(rng, count, faults=FAULTS):
     """Names of faults for the next batches. None lets a batch through."""
-    return [rng.choice([*FAULTS, *[None] * 6]) for _ in range(count)]
+    return [rng.choice([*faults, *[None] * 6]) for _ in range(count)]
 
 
 def inject(deployment, names, *last):
-    deployment.inject(*[FAULTS.get(name, {}) for name in names], *last)
+    deployment.inject(*[ACTION_FAULTS.get(name, {}) for name in names], *last)
 
 
-def one_round(deployment, folder, rng, met):
+def seed(deployment, rng):
     jobs = 0
     for _ in range(6):
         small, large = rng.randint(60, 100), rng.randint(0, 12)
         deployment.seed(small).seed(large, size=2000)
         jobs += small + large
+    return jobs
+
+
+def from_python(deployment, folder, rng, met):
+    jobs = seed(deployment, rng)
 
     # The killed runner has a local file of its own, so that nobody waits for its lease.
     survivable = [name for name in draw(rng, 4) if name != "conflict"]
@@ -70,12 +76,44 @@ def one_round(deployment, folder, rng, met):
     assert deployment.record(NAME)["isDone"]
 
 
+def inside(deployment, folder, rng, met):
+    """A series of two, among commands that start it again, cancel it, or give it to another."""
+    jobs, series = seed(deployment, rng), [NAME, "migrations:inParallel"]
+    names = draw(rng, 150, ACTION_FAULTS)
+    hand_over = {"path": "carpool:handOver", "action": rng.choice(["kill", "drop", "lose"])}
+    inject(deployment, names, hand_over)
+
+    while "Already done" not in deployment.command("run", names=series):
+        deployment.advance(batches=rng.randint(1, 12))
+        event = rng.choice(["cancel", "component", None, None, None])
+        if event == "cancel":
+            for name in series:
+                deployment.command("cancel", name=name)
+            assert deployment.scheduled() == []
+        elif event == "component":
+            deployment.post(rng.choice(series), batchSize=rng.choice([5, 100]))
+        met[event] += 1
+    deployment.advance()
+    met.update(names[: len(deployment.sizes())])
+    met["limit"] += deployment.control("log")["limitsCrossed"]
+
+    assert (deployment.scheduled(), deployment.visits()) == ([], {2: jobs})
+    assert [deployment.record(name)["processed"] for name in series] == [jobs, jobs]
+
+
 @pytest.mark.timeout(0)
-def test_each_document_is_changed_once(convex_server, tmp_path):
+@pytest.mark.parametrize(
+    ("one_round", "kinds"),
+    [
+        (from_python, [*FAULTS, "limit", "kill -9"]),
+        (inside, [*ACTION_FAULTS, "limit", "cancel", "component"]),
+    ],
+    ids=["from Python", "inside"],
+)
+def test_each_document_is_changed_once(convex_server, tmp_path, one_round, kinds):
     wanted = int(os.environ.get("SOAK_FAULTS", "150"))
     rng = random.Random(int(os.environ.get("SOAK_SEED", "1")))
     met = collections.Counter()
-    kinds = [*FAULTS, "limit", "kill -9"]
 
     while sum(met[kind] for kind in kinds) < wanted or not all(met[kind] for kind in kinds):
         met["round"] += 1

@@ -8,7 +8,7 @@ export class Clock {
   #working = 0;
 
   setTimeout(callback, delay) {
-    this.#timers.push({ at: this.now + Math.max(delay, 1), fire: AsyncResource.bind(callback) });
+    this.#timers.push({ at: this.now + Math.max(Math.ceil(delay), 1), fire: AsyncResource.bind(callback) });
     this.#timers.sort((a, b) => a.at - b.at);
   }
 

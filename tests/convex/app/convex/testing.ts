@@ -75,6 +75,15 @@ export const scheduled = internalMutation({
   },
 });
 
+/** How often carpool's watchdog has run. */
+export const watches = internalQuery({
+  args: {},
+  handler: async (ctx) =>
+    (await ctx.db.system.query("_scheduled_functions").collect()).filter(
+      ({ name, state }) => name === "carpool:watch" && state.kind === "success",
+    ).length,
+});
+
 /** The size after each step: a count and its shares, or null for a failure. */
 export const sizes = internalQuery({
   args: { first: v.number(), fixed: v.boolean(), steps: v.any() },

@@ -12,7 +12,12 @@ from carpool.migrations._kinds.convex.answers import (
     named,
     read_answer,
 )
-from carpool.migrations._model.errors import SetupError, UnknownNameError, UnreachableError, missing_extra
+from carpool.migrations._model.errors import (
+    SetupError,
+    UnknownNameError,
+    UnreachableError,
+    missing_extra,
+)
 
 HELPER_VERSION = 2
 
