@@ -88,12 +88,12 @@ def test_from_a_dry_run_to_done(carpool, deployment, tmp_path):
     )
 
     code, out, _ = carpool(deployment, "run", NAME, "--dry-run")
-    assert (code, "100 rows scanned" in out, deployment.visits()) == (0, True, {0: 250})
+    assert (code, "100 rows scanned\n" in out, deployment.visits()) == (0, True, {0: 250})
     assert "priority: 1" in out
     assert carpool(deployment, "status", NAME, "--check")[0] == 3
 
     code, out, _ = carpool(deployment, "run", "internal.migrations.addPriority", "ranged:openJobs")
-    assert (code, f"{NAME}: done, 250 rows scanned" in out) == (0, True)
+    assert (code, f"{NAME}: done, 250 rows scanned, in" in out) == (0, True)
     assert out.startswith(f"{NAME}: the deployment is {deployment.url}\n")
     assert carpool(deployment, "run", NAME)[:2] == (0, f"{NAME}: already done\n")
     assert carpool(deployment, "status", NAME, "--check")[0] == 0

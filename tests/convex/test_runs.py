@@ -35,7 +35,7 @@ def test_batches_grow_to_half_of_the_tightest_limit(deployment, database, name):
 
     (status,) = migrations.run_sync()
 
-    assert (status.state, status.processed) == ("done", 6000)
+    assert (status.state, status.processed, status.changed) == ("done", 6000, None)
     assert (status.limiting, status.retries) == ("queries", 0)
     assert 1900 < max(deployment.sizes()) <= 2048
     assert status.started_at <= status.finished_at
@@ -223,7 +223,7 @@ def test_a_dry_run_changes_nothing(deploy, database, redact):
 
     (status,) = migrations.run_sync(dry_run=True)
 
-    assert (status.state, status.processed) == ("not_started", 100)
+    assert (status.state, status.processed, status.changed) == ("not_started", 100, None)
     assert (status.limiting, status.batch_size > 100) == ("functions_scheduled", True)
     assert deployment.visits() == {0: 150}
     assert deployment.call("testing:statuses") == []

@@ -12,12 +12,13 @@ def corrected(stored: Status, remote: Mapping[str, Any]) -> Status:
     """Progress is the component's. Only carpool knows of its own runs, and why they ended."""
     state = _state(stored, remote)
     if state == "not_started":
-        return Status(name=stored.name)
+        return Status(name=stored.name, changed=None)
     error = stored.error if stored.state == "failed" else remote.get("error")
     return replace(
         stored,
         state=state,
         processed=int(remote["processed"]),
+        changed=None,
         cursor=remote.get("cursor"),
         error=error if state == "failed" else None,
         started_at=_moment(remote["latestStart"]),
