@@ -32,12 +32,12 @@ jobs:
           CARPOOL_POSTGRES_18: /tmp/postgres-18/bin
           CARPOOL_REQUIRE_SERVERS: "1"
 
-  # Builds a wheel, and tests it as installed.
+  # Builds a wheel for glibc, macOS or Windows, and tests it as installed.
   wheel:
     strategy:
       fail-fast: false
       matrix:
-        os: [ubuntu-24.04, macos-latest, windows-latest]
+        os: [ubuntu-24.04, ubuntu-24.04-arm, macos-15-intel, macos-15, windows-latest]
         python: ["3.11", "3.12", "3.13", "3.14", "3.15", "3.14t"]
     runs-on: ${{ matrix.os }}
     steps:
@@ -45,6 +45,7 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: ${{ matrix.python }}
+          allow-prereleases: true
       - uses: PyO3/maturin-action@v1
         with:
           args: --release --out dist --interpreter ${{ runner.os == 'Linux' && matrix.python || 'python' }}
@@ -58,6 +59,39 @@ jobs:
       - uses: actions/upload-artifact@v4
         with:
           name: wheel-${{ matrix.os }}-${{ matrix.python }}
+          path: dist
+
+  # The same for musl. No runner has it, so the wheel is tested in a container.
+  musl-wheel:
+    strategy:
+      fail-fast: false
+      matrix:
+        machine:
+          - { os: ubuntu-24.04, arch: x86_64 }
+          - { os: ubuntu-24.04-arm, arch: aarch64 }
+        python: ["3.11", "3.12", "3.13", "3.14", "3.15", "3.14t"]
+    runs-on: ${{ matrix.machine.os }}
+    steps:
+      - uses: actions/checkout@v4
+      - uses: PyO3/maturin-action@v1
+        with:
+          target: ${{ matrix.machine.arch }}-unknown-linux-musl
+          args: --release --out dist --interpreter ${{ matrix.python }}
+          manylinux: musllinux_1_2
+      - run: |
+          docker run --rm --volume "$PWD:/carpool" --workdir /carpool \
+            quay.io/pypa/musllinux_1_2_${{ matrix.machine.arch }} sh -exc '
+              python${{ matrix.python }} -m venv /tmp/venv
+              . /tmp/venv/bin/activate
+              python -m pip install "pip>=25.1"
+              python -m pip install --group test dist/*.whl
+              carpool demo
+              python -m pytest -q --numprocesses auto --without-servers \
+                tests/core tests/batching tests/compat tests/resilience
+            '
+      - uses: actions/upload-artifact@v4
+        with:
+          name: wheel-musl-${{ matrix.machine.arch }}-${{ matrix.python }}
           path: dist
 
   sdist:
