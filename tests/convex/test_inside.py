@@ -115,6 +115,13 @@ def test_writes_leave_half_to_the_application(deployment, names):
     assert HALF_THE_RATE / 4 < deployment.busiest_second() <= HALF_THE_RATE
 
 
+def test_one_large_document_after_smaller_ones_is_paced_too(deployment):
+    deployment.seed(30, size=50_000).seed(1, size=900_000).inject({"delay": 0.001, "lasting": True})
+
+    assert deployment.finish(batchSize=1)["processed"] == 31
+    assert deployment.busiest_second() <= HALF_THE_RATE
+
+
 @pytest.mark.parametrize("redact", [False, True], ids=["development", "production"])
 def test_it_fails_at_one_document_ends_its_series_and_resumes(deploy, database, redact):
     deployment = deploy(redact=redact).seed(15).seed(1, status="broken").seed(4)
@@ -152,7 +159,7 @@ def test_a_series_runs_in_order_and_skips_what_is_done(deployment):
     assert states(deployment) == {"ranged:openJobs": "done", NAME: "running", SECOND: "waiting"}
     assert deployment.advance().visits() == {3: 5, 2: 50}
     sent = [each["args"]["name"] for each in deployment.requests(BATCH)]
-    assert sent[1:] == [NAME] * 6 + [SECOND] * 6
+    assert sent == ["ranged:openJobs"] * 3 + [NAME] * 6 + [SECOND] * 6
 
 
 def test_it_hands_over_in_good_time_and_keeps_its_size(deployment):
@@ -240,9 +247,9 @@ def test_a_reset_covers_its_whole_series_and_happens_once(deployment):
     assert deployment.visits() == {4: 30}
 
 
-@pytest.mark.parametrize(("size", "count"), [(10, 100), (200_000, 10), (900_000, 1)])
+@pytest.mark.parametrize(("size", "count"), [(10, 100), (100_000, 10), (900_000, 1)])
 def test_a_dry_run_shows_examples_and_changes_nothing(deployment, size, count):
-    deployment.seed({10: 120, 200_000: 50, 900_000: 11}[size], size=size)
+    deployment.seed({10: 120, 100_000: 50, 900_000: 11}[size], size=size)
     before = deployment.visits()
 
     answer = deployment.post("carpool:run", names=[NAME], dryRun=True, reset=True)

@@ -94,7 +94,7 @@ def test_the_deployments_limits_and_their_overrides(deploy, database):
 def test_the_time_limit(deployment, database, limits, time):
     (status,) = deployment.migrations(database, limits=limits).run_sync()
 
-    assert status.limits["time"] == time
+    assert (status.limits["time"], status.limits["queries"]) == (time, 4096)
 
 
 def test_the_component_finishes_what_carpool_began(deployment, database):

@@ -3,6 +3,7 @@
 import pytest
 
 from carpool.migrations import ConvexDeployment, SetupError
+from carpool.migrations._kinds.convex.address import Address
 from tests.convex.deployments import KEY, SECRET
 from tests.convex.test_key import report
 
@@ -39,6 +40,13 @@ def test_which_deployment(monkeypatch, tmp_path, environment, file, url):
     (tmp_path / ".env.local").write_text(file)
 
     assert ConvexDeployment().url == url
+
+
+def test_a_self_hosted_key_is_not_for_a_hosted_deployment(monkeypatch, tmp_path):
+    monkeypatch.setenv("CONVEX_SELF_HOSTED_ADMIN_KEY", KEY)
+    (tmp_path / ".env.local").write_text(f"CONVEX_DEPLOY_KEY={PROD}")
+
+    assert Address(None, None).key().source == "CONVEX_DEPLOY_KEY of .env.local"
 
 
 def test_a_key_that_is_passed_names_its_deployment_too():

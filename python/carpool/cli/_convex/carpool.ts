@@ -106,8 +106,8 @@ export const status = internalQuery({
         limit: MOST_LISTED + 1,
       });
       const started = records.filter((record) => record.name !== RUNS).slice(-MOST_LISTED);
-      for (const queued of runs.flatMap((each) => each.names)) {
-        if (!started.some((each) => each.name === queued)) started.push(await recordOf(ctx, queued));
+      for (const next of runs.flatMap((each) => each.names)) {
+        if (!started.some((each) => each.name === next)) started.push(await recordOf(ctx, next));
       }
       return started.map((record) => statusOf(record, runs));
     }),
@@ -637,7 +637,8 @@ class Pacer {
 
   /** Waits until twice what `size` documents should write would fit, and returns what would. */
   async room(size: number): Promise<number> {
-    const wanted = Math.min(2 * size * this.perDocument, this.rate);
+    // Never less than half, which is room for one document of the largest size.
+    const wanted = Math.min(Math.max(2 * size * this.perDocument, this.rate / 2), this.rate);
     for (;;) {
       this.recent = this.recent.filter((each) => each.until > Date.now());
       const room = this.recent.reduce((left, each) => left - each.bytes, this.rate);

@@ -1,6 +1,5 @@
 """`ConvexDeployment`, and the arguments of `Migrations.convex`."""
 
-import dataclasses
 import functools
 from collections.abc import Callable, Mapping
 
@@ -17,7 +16,7 @@ from carpool.migrations._kinds.convex.answers import METRICS, Unavailable
 from carpool.migrations._kinds.convex.client import Client
 from carpool.migrations._kinds.convex.kind import ConvexKind
 from carpool.migrations._model.errors import UnreachableError, unknown
-from carpool.migrations._model.specs import Limits
+from carpool.migrations._model.specs import Limits, named_limits
 
 
 class ConvexDeployment:
@@ -64,7 +63,7 @@ def _address(url: object, key: object) -> Address:
 def _overrides(limits: object) -> dict[str, float | None]:
     named = limits
     if isinstance(limits, Limits):  # Convex holds no locks.
-        named = {k: v for k, v in dataclasses.asdict(limits).items() if k != "lock_time"}
+        named = {k: v for k, v in named_limits(limits).items() if k != "lock_time"}
     if named is None:
         return {}
     if not isinstance(named, Mapping):

@@ -103,7 +103,8 @@ class Address:
             return self.given_key
         url = self.url()
         for read in Variables, Variables.with_files:
-            variables, order = read(), [*_CLOUD_KEYS, _SELF_HOSTED_KEY]
+            variables = read()
+            order = [*_CLOUD_KEYS] if _HOSTED.match(url) else [*_CLOUD_KEYS, _SELF_HOSTED_KEY]
             if variables.get(_SELF_HOSTED_URL).rstrip("/").lower() == url.lower():
                 order.insert(0, _SELF_HOSTED_KEY)
             if key := _first_key(variables, order):

@@ -18,7 +18,8 @@ class Pacer:
 
     async def room(self, size: int) -> float:
         """Wait until twice what `size` documents should write would fit, and return what would."""
-        wanted = min(2 * size * self._per_document, self._rate)
+        # Never less than half, which is room for one document of the largest size.
+        wanted = min(max(2 * size * self._per_document, self._rate / 2), self._rate)
         while True:
             counting = self._counting()
             room = self._rate - sum(written for _, written in counting)
