@@ -16,7 +16,7 @@ def dump(db, store, folder):
         text = json_util.dumps(collections, json_options=json_util.CANONICAL_JSON_OPTIONS)
         (folder / "mongo.json").write_text(text + "\n")
     else:
-        lines = {"sqlite": _sqlite, "postgres": _postgres, "mysql": _mysql}[store](db)
+        lines = {"sqlite": _sqlite, "postgres": _postgres}.get(store, _mysql)(db)
         (folder / f"{store}.sql").write_text("\n".join(lines) + "\n")
 
 
@@ -52,7 +52,7 @@ def restore(db, store, folder):
     script = (folder / f"{store}.sql").read_text()
     with db.connect() as connection:
         run = connection.executescript if store == "sqlite" else connection.execute
-        for statements in script.splitlines() if store == "mysql" else [script]:
+        for statements in [script] if store in ("sqlite", "postgres") else script.splitlines():
             run(statements)
 
 

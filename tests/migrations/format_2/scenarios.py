@@ -4,7 +4,7 @@ from tests.migrations.format_1 import scenarios
 from tests.migrations.helpers import increment
 
 ROWS = scenarios.ROWS
-TABLES = ["partial", "accepted", "verifying", "purged"]
+TABLES = ["partial", "accepted", "verifying", "purged", "paused"]
 BAD = [7, 23]
 
 
@@ -19,4 +19,5 @@ def define(db, *, mended):
         migrations.define(name, name, skip_on=ValueError)(picky)
     migrations.define("verifying", "verifying", verify=db.where_at_least("n", 1))(increment)
     migrations.delete("purged", "purged", where=db.where_at_least("n", 0))
+    migrations.define("paused", "paused")(increment)
     return migrations

@@ -13,7 +13,7 @@ HERE = Path(__file__).parent
 ONCE = [1] * scenarios.ROWS
 
 
-@pytest.fixture(params=["sqlite", "postgres", "mongo", "mysql"])
+@pytest.fixture(params=["sqlite", "postgres", "mongo", "mysql", "mariadb"])
 def store(request):
     return request.param
 
@@ -41,7 +41,7 @@ def test_every_migration_resumes(db, migrations, caplog):
     db.add("verifying", "n", **{db.key: 3})
     statuses = migrations.run_sync()
     assert {(status.state, status.processed) for status in statuses} == {("done", scenarios.ROWS)}
-    for table in *TABLES, "partial", "verifying":
+    for table in *TABLES, "partial", "verifying", "paused":
         assert db.column(table=table) == ONCE
     assert [row[db.key] for row in db.rows("accepted") if not row["n"]] == scenarios.BAD
     assert (db.rows("purged"), caplog.text) == ([], "")

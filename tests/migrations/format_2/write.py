@@ -1,8 +1,11 @@
-"""Wrote the fixtures here. It must be run with a release of carpool that writes format 2:
+"""Wrote the fixtures here. It must be run with carpool at commit 9131c3f, which writes format 2:
 
 python -m tests.migrations.format_2.write
 """
 
+import multiprocessing
+import os
+import time
 from pathlib import Path
 from unittest import mock
 
@@ -10,7 +13,7 @@ from tests.migrations import backends, dumps
 from tests.migrations.format_1 import write
 from tests.migrations.format_2 import scenarios
 from tests.migrations.helpers import stop_after
-from tests.servers.mysql import mysql
+from tests.servers.mysql import mariadb, mysql
 
 
 def half_run(db, store):
@@ -25,13 +28,28 @@ def half_run(db, store):
     migrations.run_sync("verifying", fixed_batch_size=20, **stop_after(1))
     db.add("verifying", "n", -1, **{db.key: 3})
     migrations.run_sync("verifying", fixed_batch_size=20, **stop_after(3))
+    runner = multiprocessing.get_context("fork").Process(target=die_paused, args=[migrations])
+    runner.start()
+    runner.join()
+    while migrations.status_sync("paused")[0].runner:
+        time.sleep(0.5)
     return migrations
+
+
+def die_paused(migrations):
+    def on_batch(status):
+        migrations.pause_sync("paused")
+        os._exit(0)
+
+    migrations.run_sync("paused", fixed_batch_size=10, on_batch=on_batch)
 
 
 def databases():
     yield from write.databases()
     with mysql() as server:
         yield backends.Mysql(server), "mysql"
+    with mariadb() as server:
+        yield backends.Mysql(server), "mariadb"
 
 
 if __name__ == "__main__":
