@@ -20,7 +20,8 @@ def test_status_reads_the_database_alone(carpool, app):
     assert carpool("status", "--db", "app.db").out == "No migration has started in this database.\n"
     half_done(app)
     carpool.environment["CARPOOL_DATABASE_URL"] = app.url
-    _, row = carpool("status").out.splitlines()
+    _, row, _, note = carpool("status").out.splitlines()
+    assert note.endswith("stopped by signal")
     assert row.split()[:6] == ["increment", "cancelled", "100", "100", "1", "0"]
     (status,) = carpool.json("status", "increment")
     assert (status["state"], status["processed"], status["finished_at"]) == ("cancelled", 100, None)

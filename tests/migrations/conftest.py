@@ -1,8 +1,10 @@
 """Each backend is a fixture of its own name. `db` and the like run a test on several."""
 
+from dataclasses import replace
+
 import pytest
 
-from carpool.migrations._engine import lease as _lease
+from carpool.migrations import Migrations
 from carpool.migrations.stores._mongodb import connection as _mongodb
 from carpool.migrations.stores._mysql import session as _mysql
 from carpool.migrations.stores._postgres import settings as _postgres
@@ -113,5 +115,15 @@ def short_lock_waits(monkeypatch):
 
 
 @pytest.fixture
-def short_lease(monkeypatch):
-    monkeypatch.setattr(_lease, "LEASE_SECONDS", 1.0)
+def timings(monkeypatch):
+    """Changes these of the `Timings` of every `Migrations`, for one test."""
+
+    def change(**changes):
+        monkeypatch.setattr(Migrations, "timings", replace(Migrations.timings, **changes))
+
+    return change
+
+
+@pytest.fixture
+def short_lease(timings):
+    timings(lease=1)

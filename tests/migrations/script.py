@@ -6,11 +6,10 @@ It prints how many rows are done after each batch. SCHEDULER names a Dask cluste
 import os
 import sys
 
-from carpool.migrations import Migrations
-from carpool.migrations._engine import lease as _lease
+from carpool.migrations import Migrations, Timings
 
-_lease.LEASE_SECONDS = float(os.environ.get("LEASE_SECONDS", _lease.LEASE_SECONDS))
 migrations = Migrations()
+migrations.timings = Timings(lease=float(os.environ["LEASE_SECONDS"]))
 
 
 @migrations.define("m", "items")

@@ -16,8 +16,7 @@ import traceback
 
 import carpool.migrations
 from carpool import Signal
-from carpool.migrations import UnreachableError
-from carpool.migrations._engine import lease
+from carpool.migrations import Migrations, Timings, UnreachableError
 from tests.soak import aim
 
 LEASE_SECONDS = 0.3
@@ -72,7 +71,7 @@ def main(scenario, url, pipe, aimed_at, sabotage):
     gc.freeze()
     faulthandler.enable()
     logging.disable()
-    lease.LEASE_SECONDS, lease._RENEWALS_PER_LEASE, aim.row = LEASE_SECONDS, 4, aimed_at
+    Migrations.timings, aim.row = Timings(lease=LEASE_SECONDS, renewals_per_lease=4), aimed_at
     if sabotage:
         sabotage()
     options = _shard_options(scenario.shards)

@@ -1,23 +1,27 @@
 """Two ways to break a runner, which the checker must catch. Each is called in the runner."""
 
-import asyncio
+import time
 
-from carpool.migrations._engine import lease, ledger, loop
-from carpool.migrations._engine.session import transaction
+from carpool.migrations._engine import checkpoints, lease, loop
+from carpool.migrations._engine.database import transaction
+
+
+async def _nothing(*_):
+    pass
 
 
 def token_check_off():
     lease.Lease.owns = lambda self, token: True
-    ledger.fence = lambda lease, checkpoint: {}
+    checkpoints.fence = lambda lease, checkpoint: {}
     # The history's key is the checkpoint's version, so it too would stop a stale runner.
-    ledger.add_attempts = lambda *_: asyncio.sleep(0)
+    checkpoints.CheckpointWriter.add_history = _nothing
 
 
 def checkpoint_after_commit():
     async def commit_apart(store, mode, time_limit, apply, save):
         async with transaction(store, mode, time_limit):
             result = await apply()
-        await asyncio.sleep(0.005)  # so that a short campaign is enough to strike here
+        time.sleep(0.005)  # so that a short campaign is enough to strike here
         async with transaction(store, mode, time_limit):
             return await save(result)
 

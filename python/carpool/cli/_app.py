@@ -27,6 +27,7 @@ _TYPER_INTERRUPTED = 130
 _UsageError: Any = typer.BadParameter.__base__
 _URL_FLAG = re.compile(r"--(db|replica|url)(=|$)")
 _MAY_HOLD_A_PASSWORD = re.compile(r"[:@=]")
+_LIKE_A_TIME = re.compile(r"[^@=/:]*\d:[^@=/]*")
 
 
 def execute(
@@ -118,7 +119,12 @@ def _without_file(command: Callable[..., object]) -> Callable[..., object]:
 
 def _without_urls(message: str, arguments: Sequence[str]) -> str:
     """A usage error quotes words that nothing has parsed, such as a URL that the shell split."""
-    unsafe = {word for word in arguments if _MAY_HOLD_A_PASSWORD.search(word)}
+    unsafe = {
+        word
+        for before, word in itertools.pairwise(["", *arguments])
+        if _MAY_HOLD_A_PASSWORD.search(word)
+        and not (before.startswith("--") and _LIKE_A_TIME.fullmatch(word))
+    }
     for at, word in enumerate(arguments):
         if _URL_FLAG.match(word):
             unsafe.update(itertools.takewhile(lambda w: w[:2] != "--", arguments[at + 1 :]))

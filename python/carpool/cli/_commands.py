@@ -17,18 +17,11 @@ from carpool.cli._status import status_command
 from carpool.cli._terminal import Exit, Terminal, printable, stdout_to_stderr
 from carpool.migrations import Migrations, SetupError, Status
 
-_ACTIVE = "running", "paused"
-
 
 def run(
     context: typer.Context,
     file: Annotated[
-        str,
-        typer.Argument(
-            metavar="FILE_OR_MODULE",
-            callback=flags.required,
-            help="Where the migrations are defined.",
-        ),
+        str, typer.Argument(metavar="FILE_OR_MODULE", help="Where the migrations are defined.")
     ],
     names: flags.Names = None,
     db: flags.Database = None,
@@ -38,9 +31,11 @@ def run(
     reset: flags.Reset = False,
     cursor: flags.Cursor = None,
     accept_skipped: flags.AcceptSkipped = False,
+    accept_edit: flags.AcceptEdit = False,
     fixed_batch_size: flags.FixedBatchSize = None,
     pause: flags.Pause = None,
     max_time: flags.MaxTime = None,
+    max_rows: flags.MaxRows = None,
     max_lag: flags.MaxLag = None,
     replicas: flags.Replicas = None,
     shards: flags.Shards = None,
@@ -50,6 +45,8 @@ def run(
     """Run migrations in order. Finished ones are skipped, and unfinished ones resume."""
     if replicas and max_lag is None:
         raise SetupError("--replica needs --max-lag, which says how far behind it may be")
+    if max_rows is not None and ((shards or 1) > 1 or scheduler is not None):
+        raise SetupError("--max-rows counts rows in one process, so run it without shards")
     found = _find(context, file, db, state_schema, as_json)
     with contextlib.ExitStack() as stack:
         executor, workers = None, 1
@@ -63,9 +60,11 @@ def run(
             reset=reset,
             cursor=cursor,
             accept_skipped=accept_skipped,
+            accept_edit=accept_edit,
             fixed_batch_size=fixed_batch_size,
             pause=pause,
             max_time=max_time,
+            max_rows=max_rows,
             max_lag=max_lag,
             replicas=replicas or None,
             shards=shards or max(workers, 1),
@@ -115,27 +114,40 @@ def _request(
     return command
 
 
-def _if_active(effect: str) -> Callable[[Status], str]:
-    return lambda status: effect if status.state in _ACTIVE else f"is not running ({status.state})"
+def _after_cancel(status: Status) -> str:
+    return "will stop after its batch" if status.runner else f"is not running ({status.state})"
+
+
+def _after_pause(status: Status) -> str:
+    if status.state == "done":
+        held = "What runs it next will wait until it is resumed."
+        return f"is done. {held if status.waiting_for else 'There is nothing to pause.'}"
+    if status.runner:
+        return "will wait after its batch, until it is resumed"
+    return "is not running. Its next run will wait until it is resumed."
+
+
+def _after_resume(status: Status) -> str:
+    return "goes on" if status.runner else f"is not paused, and not running ({status.state})"
 
 
 cancel = _request(
     "cancel",
     "Stop a running migration after its batch. The next run resumes it.",
     lambda migrations, name: migrations.cancel_sync(name),
-    _if_active("will stop after its batch"),
+    _after_cancel,
 )
 pause = _request(
     "pause",
-    "Have a running migration wait. It holds no lock until it is resumed.",
+    "Have a migration wait, with no lock held, until it is resumed. This outlasts a restart.",
     lambda migrations, name: migrations.pause_sync(name),
-    _if_active("will wait after its batch, until it is resumed"),
+    _after_pause,
 )
 resume = _request(
     "resume",
     "Let a paused migration go on.",
     lambda migrations, name: migrations.resume_sync(name),
-    _if_active("goes on"),
+    _after_resume,
 )
 forget = _request(
     "forget",
@@ -167,14 +179,7 @@ def plot(
     context: typer.Context,
     name: flags.Name,
     output: Annotated[
-        Path,
-        typer.Option(
-            "-o",
-            "--output",
-            metavar="FILE",
-            callback=flags.required,
-            help="A .png, .svg or .pdf to write.",
-        ),
+        Path, typer.Option("-o", "--output", metavar="FILE", help="A .png, .svg or .pdf to write.")
     ],
     file: flags.File = None,
     db: flags.Database = None,

@@ -30,20 +30,11 @@ class _Mistake(typer.BadParameter):
         return self.message
 
 
-def required(parameter: typer.CallbackParam, value: Any) -> Any:
-    """Beside click 8.3 or later, typer 0.16 hands on None for what is missing."""
-    if value is None:
-        raise _Mistake(f"Missing {parameter.param_type_name} {parameter.metavar!r}.")
-    return value
-
-
 def _switch(flag: str, help_: str) -> Any:
     return typer.Option(flag, help=help_)
 
 
-Name: TypeAlias = Annotated[
-    str, typer.Argument(metavar="NAME", callback=required, help="The migration.")
-]
+Name: TypeAlias = Annotated[str, typer.Argument(metavar="NAME", help="The migration.")]
 Names: TypeAlias = Annotated[
     list[str] | None, typer.Argument(metavar="NAME", help="Migrations; by default all.")
 ]
@@ -71,7 +62,13 @@ DryRunAll: TypeAlias = Annotated[
 ]
 Reset: TypeAlias = Annotated[bool, _switch("--reset", "Start the named migrations over.")]
 AcceptSkipped: TypeAlias = Annotated[
-    bool, _switch("--accept-skipped", "Call a partial migration done, without its skipped rows.")
+    bool, _switch("--accept-skipped", "Do without the skipped rows that are listed already.")
+]
+AcceptEdit: TypeAlias = Annotated[
+    bool, _switch("--accept-edit", "Record the named migrations' edited definitions as right.")
+]
+MaxRows: TypeAlias = Annotated[
+    int | None, typer.Option(metavar="N", min=1, help="Stop after exactly this many selected rows.")
 ]
 FixedBatchSize: TypeAlias = Annotated[
     int | None, typer.Option(metavar="N", min=1, help="Use this size instead of adapting.")

@@ -32,7 +32,12 @@ class Display:
     def __exit__(self, *error: object) -> None:
         self._live.stop()
 
+    def begin(self, status: Status) -> None:
+        self._status, self._next_line = status, 0
+
     def update(self, status: Status) -> None:
+        if status.name != self._status.name:
+            self._next_line = 0
         self._status = status
         if not self._terminal.out.is_interactive and (now := time.monotonic()) >= self._next_line:
             self._next_line = now + _SECONDS_BETWEEN_LINES

@@ -1,5 +1,6 @@
 """Statuses as lines, a table or JSON."""
 
+import array
 import dataclasses
 import json
 import math
@@ -8,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from datetime import date, time, timedelta
 from typing import Any
 
+import numpy as np
 from rich.console import Group
 from rich.table import Table
 from rich.text import Text
@@ -125,6 +127,8 @@ def _notes(status: Status) -> list[str]:
         parts.append(f"{count(status.skipped, 'row')} skipped")
     if status.runner:
         parts.append(f"run by {status.runner}")
+    if status.stopped_by:
+        parts.append(f"stopped by {status.stopped_by}")
     if status.waiting_for:
         parts.append(f"waiting for {status.waiting_for}")
     notes = [printable(f"{status.name}: {', '.join(parts)}")] if parts else []
@@ -141,6 +145,8 @@ def _plain(value: Any) -> Any:
         return _plain(dataclasses.replace(value, eta=None)) | {"eta": value.eta.total_seconds()}
     if isinstance(value, Status | Change | SkippedRow):
         value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    if isinstance(value, np.ndarray | np.generic | array.array):
+        value = value.tolist()
     if isinstance(value, Mapping):
         return {str(key): _plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):

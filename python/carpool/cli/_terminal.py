@@ -61,9 +61,8 @@ def needs_extra(extra: str, what: str) -> Iterator[None]:
     try:
         yield
     except ImportError as error:
-        raise SetupError(
-            f"{what} needs the {extra!r} extra. Install it with: pip install 'carpool[{extra}]'"
-        ) from error
+        message = f"{what} needs carpool's `{extra}` extra"
+        raise SetupError(message) from error
 
 
 @contextlib.contextmanager

@@ -3,7 +3,8 @@
 from carpool._core.exports import publish as _publish
 from carpool.migrations._api.convex import ConvexDeployment
 from carpool.migrations._api.migrations import Migrations, defining_only
-from carpool.migrations._engine.progress import observe_progress
+from carpool.migrations._engine.options import Timings
+from carpool.migrations._engine.run import observe_progress
 from carpool.migrations._kinds.rows.context import MigrationContext
 from carpool.migrations._model.definition import Definition
 from carpool.migrations._model.errors import (
@@ -44,6 +45,7 @@ __all__ = [
     "SetupError",
     "SkippedRow",
     "Status",
+    "Timings",
     "UnknownNameError",
     "UnreachableError",
     "defining_only",

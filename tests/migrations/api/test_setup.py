@@ -156,7 +156,7 @@ def test_an_unreachable_server_is_named_without_its_password(form):
 def test_a_missing_extra(postgres, monkeypatch):
     monkeypatch.setitem(sys.modules, "psycopg", None)
     monkeypatch.delitem(sys.modules, "carpool.migrations.stores._postgres.store", raising=False)
-    with pytest.raises(ImportError, match=r"pip install .*\[postgres\]"):
+    with pytest.raises(ImportError, match="`postgres` extra"):
         Migrations(postgres.url).status_sync()
 
 

@@ -170,7 +170,7 @@ def test_a_definition_that_changed_half_way_is_refused(db, migrations, half_run,
     before = db.rows("items")
     EDITS[edit](db, migrations)
     for dry_run in False, True:
-        with pytest.raises(SetupError, match=rf"{edit}.*reset.*{half_run.cursor}"):
+        with pytest.raises(SetupError, match=rf"(?s){edit}.*reset.*{half_run.cursor}"):
             migrations.run_sync(dry_run=dry_run)
     assert (db.rows("items"), migrations.status_sync()) == (before, [half_run])
 
@@ -179,26 +179,6 @@ def test_a_cursor_carries_on_after_an_edit(db, migrations, half_run):
     EDITS["where"](db, migrations)
     assert migrations.run_sync(cursor=half_run.cursor)[0].state == "done"
     assert db.column() == [0] * 5 + [1] * 15
-
-
-def test_an_edit_of_a_finished_migration_is_pointed_out(db, migrations, half_run, caplog):
-    EDITS["where"](db, migrations)
-    migrations.run_sync(cursor=half_run.cursor)
-    migrations.run_sync()
-    assert not caplog.text
-    edited = Migrations(db.url)
-    EDITS["define"](db, edited)
-    assert edited.run_sync()[0].state == "done"
-    assert "m is done, but it ran with where=None" in caplog.text
-
-
-def test_so_is_an_edit_of_its_ranges(sqlite, caplog):
-    sqlite.items(1)
-    counting(sqlite.url).run_sync()
-    edited = Migrations(sqlite.url)
-    edited.define("m", "items", ranges=Range("by_n"))(increment)
-    assert edited.run_sync()[0].state == "done"
-    assert "it ran with ranges=[]" in caplog.text
 
 
 @pytest.mark.parametrize(("edit", "left"), [("where", [1, 1, 1]), ("delete", [0])])
@@ -225,7 +205,7 @@ def packed(*parts):
 @pytest.mark.parametrize(
     ("change", "why"),
     [
-        ({0: 3}, "newer release"),
+        ({0: 4}, "newer release"),
         ({0: 1}, "another table"),
         ({0: 0}, "not a cursor"),
         ({0: "2"}, "not a cursor"),

@@ -1,13 +1,10 @@
 """Dry runs of every batch, and of a series."""
 
 from carpool.migrations import Limits, Migrations, Status
-from carpool.migrations._engine import dry_run as _dry_run
-from tests.migrations.helpers import AMPLE, counting, failure, increment
+from tests.migrations.helpers import AMPLE, counting, failure, increment, unhurried
 
 
-def test_a_dry_run_of_every_batch(db, migrations, monkeypatch):
-    monkeypatch.setattr(_dry_run, "_MOST_CHANGES", 12)
-    monkeypatch.setattr(_dry_run, "_MOST_FAILURES", 2)
+def test_a_dry_run_of_every_batch(db, migrations):
     db.items(50)
 
     @migrations.define("m", "items")
@@ -21,12 +18,30 @@ def test_a_dry_run_of_every_batch(db, migrations, monkeypatch):
     assert [(row.key, row.error.partition(":")[0]) for row in status.failures] == [
         (15, "ZeroDivisionError"),
         (30, "ZeroDivisionError"),
+        (45, "ZeroDivisionError"),
     ]
     assert [(change.key, change.before["n"]) for change in status.preview] == [
-        (key, 0) for key in range(1, 13)
+        (key, 0) for key in range(1, 51) if key % 15
     ]
     assert (db.column(), db.tables()) == ([0] * 50, {"items"})
     assert migrations.status_sync() == [Status(name="m")]
+
+
+def test_a_dry_run_of_every_batch_keeps_a_thousand_changes_and_failures(sqlite):
+    sqlite.items(2200)
+    migrations = unhurried(sqlite.url)
+    migrations.define("m", "items")(lambda ctx, row: {"n": 1 // (row["id"] % 2)})
+    (status,) = migrations.run_sync(dry_run="all")
+    assert (status.changed, status.skipped) == (1100, 1100)
+    assert len(status.preview) == len(status.failures) == 1000
+
+
+def test_a_preview_is_bounded_by_its_bytes(sqlite):
+    sqlite.items(40, body=lambda key: "x" * 2**20)
+    (status,) = counting(sqlite.url).run_sync(dry_run="all")
+    assert status.changed == 40
+    assert 1 <= len(status.preview) <= 40
+    assert sum(len(change.before.get("body", "")) for change in status.preview) <= 17 * 2**20
 
 
 def test_a_dry_run_of_every_batch_lists_rows_that_cannot_fit(db):

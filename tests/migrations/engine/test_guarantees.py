@@ -12,8 +12,6 @@ import pytest
 
 from carpool import Signal, current_context
 from carpool.migrations import Limits, MigrationIncompleteError, Migrations, Range
-from carpool.migrations._engine import lease as _lease
-from carpool.migrations._engine.session import connected
 from carpool.migrations.stores._sqlite import connection as _sqlite
 from carpool.resilience import Retry
 from tests.migrations.helpers import (
@@ -46,7 +44,7 @@ def test_kill_9_at_random_moments(db):
 
 
 def test_a_new_run_waits_out_a_dead_runners_lease(db):
-    assert _lease.LEASE_SECONDS < 10
+    assert Migrations.timings.lease < 10
     db.items(3000)
     with runner_process(db.url, 1):
         pass
@@ -120,8 +118,10 @@ def test_a_checkpoint_needs_the_token(server_db):
     @migrations.define("m", "items")
     async def usurped(ctx, row):
         if row[server_db.key] == 7:
-            async with connected(migrations._address(None)) as store:
-                await store.change("checkpoints", {"token": "another"}, name="m")
+            if server_db.key == "_id":
+                server_db.database.carpool_checkpoints.update_many({}, {"$set": {"token": "x"}})
+            else:
+                server_db.sql("UPDATE carpool_checkpoints SET token = 'x'")
         return increment(ctx, row)
 
     with pytest.raises(MigrationIncompleteError, match="taken over"):

@@ -9,7 +9,6 @@ import pytest
 
 from carpool import CarpoolError, Signal
 from carpool.migrations import DELETE, Change, MigrationIncompleteError, Migrations, Range, Status
-from carpool.migrations._engine.session import connected
 from tests.migrations.helpers import failure, increment, stop_after, unhurried
 
 
@@ -247,10 +246,9 @@ async def test_the_status_has_the_total_and_the_limits(counted):
 
 async def test_a_newer_format_is_refused(db, counted):
     await counted.run()
-    async with connected(counted._address(None)) as store:
-        await store.change("migrations", {"format_version": 3}, name="m")
+    db.add("carpool_migrations", "format_version")
     counted.define("other", "items")(increment)
     for call in counted.run("other"), counted.status():
-        with pytest.raises(CarpoolError, match=r"format version 3.*Upgrade"):
+        with pytest.raises(CarpoolError, match=r"format version 4.*Upgrade"):
             await call
     assert db.column() == [1] * 50

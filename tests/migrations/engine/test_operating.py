@@ -17,15 +17,13 @@ from carpool.migrations import (
     Status,
     observe_progress,
 )
-from carpool.migrations._engine import runner as _runner
-from carpool.migrations._engine import stopping as _stopping
 from tests.migrations.helpers import counting, failure, increment, runner_process, stop_after
 from tests.servers import wait_until
 
 
 @pytest.fixture
-def short_grace(monkeypatch):
-    monkeypatch.setattr(_stopping, "GRACE_SECONDS", 0.05)
+def short_grace(timings):
+    timings(grace=0.05)
 
 
 def status_of(db):
@@ -51,7 +49,8 @@ def test_pausing_a_run_in_another_process(db):
         operator.pause_sync("m")
         operator.cancel_sync("m")
         runner.communicate()
-    assert (operator.pause_sync("m").state, status_of(db).runner) == ("cancelled", None)
+    assert (status_of(db).state, status_of(db).runner) == ("paused", None)
+    assert (operator.resume_sync("m").state, status_of(db).stopped_by) == ("cancelled", "cancel")
     counting(db.url).run_sync()
     assert db.column() == [1] * 1500
 
@@ -222,8 +221,8 @@ def test_a_stop_reaches_a_start_that_waits_for_a_lock(postgres, short_grace):
             run.result()
 
 
-def test_the_status_shows_a_function_that_blocks_as_stuck(db, monkeypatch):
-    monkeypatch.setattr(_runner, "_STUCK_MARGIN_SECONDS", 0)
+def test_the_status_shows_a_function_that_blocks_as_stuck(db, timings):
+    timings(stuck_margin=0)
     db.items(2)
     migrations, seen = Migrations(db.url, limits=Limits(time="500ms")), []
 

@@ -1,6 +1,5 @@
 """Shards, on threads, on local processes and on a Dask cluster."""
 
-import asyncio
 import os
 import signal
 import threading
@@ -10,9 +9,6 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from carpool.migrations import Migrations, Range
-from carpool.migrations._engine import shards as _shards
-from carpool.migrations._engine.session import connected
-from carpool.migrations._engine.state import load_checkpoints
 from tests.migrations.helpers import failure, increment, runner_process, stop_after
 from tests.servers import wait_until
 
@@ -48,12 +44,9 @@ def dask():
         yield client
 
 
-def shares(migrations):
-    async def load():
-        async with connected(migrations._address(None)) as store:
-            return [part.processed for part in await load_checkpoints(store, "m")]
-
-    return asyncio.run(load())
+def shares(db):
+    parts = sorted(db.rows("carpool_checkpoints"), key=lambda part: part["part"])
+    return [part["processed"] for part in parts]
 
 
 def dying_once(marker, key_name, key):
@@ -67,8 +60,8 @@ def dying_once(marker, key_name, key):
 
 
 @pytest.mark.parametrize("keys", ["skewed", "uuid"])
-def test_shards_are_balanced(db, migrations, threads, keys, monkeypatch):
-    monkeypatch.setattr(_shards, "_STRETCH", 70)
+def test_shards_are_balanced(db, migrations, threads, keys, timings):
+    timings(shard_stretch=70)
     make = (
         (lambda i: i**3)
         if keys == "skewed"
@@ -78,7 +71,7 @@ def test_shards_are_balanced(db, migrations, threads, keys, monkeypatch):
     migrations.define("m", "items")(increment)
     (status,) = migrations.run_sync(shards=4, executor=threads)
     assert (db.column(), status.processed) == ([1] * 420, 420)
-    assert shares(migrations) == [105] * 4
+    assert shares(db) == [105] * 4
 
 
 def test_more_shards_than_rows(db, migrations, threads):
@@ -100,7 +93,7 @@ def test_every_shard_finishes_a_range_before_the_next_begins(db, migrations, thr
 
     (status,) = migrations.run_sync(shards=3, executor=threads, fixed_batch_size=7)
     assert (db.column(), status.processed) == ([1] * 120, 120)
-    assert len(shares(migrations)) == 6
+    assert len(shares(db)) == 6
 
 
 @pytest.mark.parametrize(("first", "then", "parts"), [(3, 1, 3), (3, 2, 3), (2, 4, 2), (1, 3, 3)])
@@ -111,7 +104,7 @@ def test_resuming_with_another_count(db, migrations, threads, first, then, parts
     (status,) = migrations.run_sync(shards=first, pause="1h", **options, **stop_after(1))
     assert (status.state, status.processed) == ("cancelled", sum(db.column()))
     migrations.run_sync(shards=then, **options)
-    assert (db.column(), len(shares(migrations))) == ([1] * 300, parts)
+    assert (db.column(), len(shares(db))) == ([1] * 300, parts)
 
 
 def test_a_cursor_covers_every_shard(db, migrations, threads):

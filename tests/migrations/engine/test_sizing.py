@@ -11,8 +11,6 @@ from carpool.migrations import (
     Limits,
     Migrations,
 )
-from carpool.migrations._engine import history as _history
-from carpool.migrations._engine import loop as _loop
 from carpool.migrations._kinds import meter as _meter
 from tests.migrations.helpers import AMPLE, failure, increment, stop_after, unhurried
 from tests.servers import wait_until
@@ -174,12 +172,12 @@ def test_the_function_may_report_a_limit_itself(db, migrations):
     assert (error.key, error.status.processed) == (3, 2)
 
 
-def test_history_is_bounded(db, migrations, monkeypatch):
-    monkeypatch.setattr(_history, "HISTORY_LENGTH", 5)
+def test_history_is_bounded(db, migrations, timings):
+    timings(history_length=5)
     db.items(23)
     migrations.define("m", "items")(increment)
     migrations.run_sync(fixed_batch_size=2)
-    monkeypatch.undo()
+    assert len(db.rows("carpool_history")) <= 6
     assert list(migrations.history_sync("m")["rows"]) == [2, 2, 2, 2, 1]
 
 
@@ -238,8 +236,8 @@ async def test_a_locked_row_halves_the_batch_until_it_is_free(server_db, short_l
     assert server_db.column() == [1] * 16
 
 
-def test_a_row_that_stays_locked_fails_after_a_few_tries(server_db, short_lock_waits, monkeypatch):
-    monkeypatch.setattr(_loop, "CONFLICT_BACKOFF", (0.01, 0.02))
+def test_a_row_that_stays_locked_fails_after_a_few_tries(server_db, short_lock_waits, timings):
+    timings(conflict_backoff=(0.01, 0.02))
     server_db.items(2)
     migrations = unhurried(server_db.url)
     migrations.define("m", "items")(increment)

@@ -9,7 +9,7 @@ import signal
 import sys
 from types import SimpleNamespace
 
-from carpool.migrations._engine import lease as _lease
+from carpool.migrations import Timings
 from tests.migrations.backends.base import SqlBackend
 from tests.migrations.format_1 import scenarios
 
@@ -30,11 +30,11 @@ def die_after(store, writes):
 
 
 def main(url):
-    _lease.LEASE_SECONDS = 0.3
     db = SimpleNamespace(url=url, key=SqlBackend.key)
     db.where_at_least = lambda column, value: f"{column} >= {value}"
     db.set_increment = lambda column: f"{column} = {column} + 1"
     migrations = scenarios.define(db, mended=True)
+    migrations.timings = Timings(lease=0.3)
     store = type(migrations._address(None).store())
     for line in sys.stdin:
         if not os.fork():

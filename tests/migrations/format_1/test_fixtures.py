@@ -91,7 +91,7 @@ def test_a_run_upgrades_only_its_own_migration(db, migrations, reported):
     assert (
         before.pop("ranged")[0]["format_version"],
         after.pop("ranged")[0]["format_version"],
-    ) == (1, 2)
+    ) == (1, 3)
     assert after == before
     assert str(status.started_at) == reported["ranged"]["started_at"]
     assert status.processed == reported["ranged"]["processed"] + 5
@@ -121,6 +121,6 @@ def test_an_upgrade_survives_kill_9_at_every_step(db, migrations, reported):
                 break
             assert dumps.report(migrations)["ranged"]["cursor"] == reported["ranged"]["cursor"]
     assert steps > 5
-    assert records(db)["ranged"][0]["format_version"] == 2
+    assert records(db)["ranged"][0]["format_version"] == 3
     assert migrations.run_sync("ranged")[0].processed == scenarios.ROWS
     assert db.column(table="ranged") == [1] * scenarios.ROWS

@@ -15,14 +15,14 @@ from carpool._core.signal import Signal
 from carpool.migrations._api import checks
 from carpool.migrations._api.configuration import Configuration
 from carpool.migrations._engine import control
-from carpool.migrations._engine.blocking import blocking, stopping_gently
-from carpool.migrations._engine.history import load_history
-from carpool.migrations._engine.options import RunOptions
+from carpool.migrations._engine.blocking import blocking
+from carpool.migrations._engine.database import Database, connected
+from carpool.migrations._engine.options import RunOptions, Timings
 from carpool.migrations._engine.recipe import Recipe
 from carpool.migrations._engine.series import run_series
-from carpool.migrations._engine.session import Session, connected
 from carpool.migrations._engine.skipped import load_skipped
-from carpool.migrations._engine.state import load_names
+from carpool.migrations._engine.state import load_history, load_names
+from carpool.migrations._engine.stopping import stopping_gently
 from carpool.migrations._model.definition import Definition
 from carpool.migrations._model.errors import (
     MigrationFailedError,
@@ -59,6 +59,8 @@ class Migrations(Configuration):
     migration as its definition or its name, and a `url` in place of the one given here.
     """
 
+    timings = Timings()
+
     async def run(
         self,
         *migrations: Definition | str,
@@ -68,9 +70,11 @@ class Migrations(Configuration):
         reset: bool = False,
         cursor: str | None = None,
         accept_skipped: bool = False,
+        accept_edit: bool = False,
         pause: Duration | None = None,
         throttle: Callable[[], object] | None = None,
         max_time: Duration | None = None,
+        max_rows: int | None = None,
         max_lag: Duration | None = None,
         replicas: Iterable[DatabaseUrl] | None = None,
         signal: Signal | None = None,
@@ -94,10 +98,15 @@ class Migrations(Configuration):
             reset: Start the named migrations over. It does not affect a live runner.
             cursor: Start one migration from a `Status.cursor`, even though its `where` or `set`
                 has been edited. The counts start from zero, and skipped rows stay listed.
-            accept_skipped: Become `done` without the skipped rows, and do not try them again.
+            accept_skipped: Do without the rows that `skipped` lists before this run, and never try
+                them again. Rows that this run skips leave it `partial`.
+            accept_edit: Record the named migrations' new `where`, `set` or `verify`, and take the
+                rows that they have passed as right. One that is done stays so, whatever its ranges.
             pause: Rest this long between batches.
             throttle: Wait between batches while this returns true, or raises. It may be async.
             max_time: Stop the series after this long, as `signal` would.
+            max_rows: Stop the series once exactly this many selected rows have been handled in this
+                call, as a canary. It bounds a dry run too. Not with shards or Convex.
             max_lag: Wait between batches while a replica is further behind than this.
             replicas: The URLs of the replicas to ask for `max_lag`, which MySQL needs. By default
                 the database itself is asked. A replica that goes down counts as behind.
@@ -118,14 +127,17 @@ class Migrations(Configuration):
         chosen = [self._definition(each) for each in migrations] or self._definitions.values()
         definitions = list({each.name: each for each in chosen}.values())
         options = RunOptions(
+            timings=self.timings,
             fixed_batch_size=checks.optional(whole_number, fixed_batch_size, "fixed_batch_size"),
             dry_run=checks.dry_run(dry_run),
             reset=flag(reset, "reset"),
             cursor=None if cursor is None else checks.instance(cursor, str, "cursor"),
             accept_skipped=flag(accept_skipped, "accept_skipped"),
+            accept_edit=flag(accept_edit, "accept_edit"),
             pause=checks.optional(to_seconds, pause, "pause") or 0,
             throttle=checks.optional(function, throttle, "throttle"),
             max_time=checks.optional(to_seconds, max_time, "max_time"),
+            max_rows=checks.optional(whole_number, max_rows, "max_rows"),
             max_lag=checks.optional(to_seconds, max_lag, "max_lag"),
             replicas=() if replicas is None else checks.replicas(replicas),
             shards=whole_number(shards, "shards"),
@@ -134,6 +146,10 @@ class Migrations(Configuration):
         )
         if reset and not migrations:
             raise SetupError("reset needs the names of the migrations to start over")
+        if accept_edit and not migrations:
+            raise SetupError("accept_edit needs the names of the migrations whose edits are right")
+        if max_rows is not None and (shards > 1 or executor is not None):
+            raise SetupError("max_rows counts rows in one process, so run it without shards")
         if cursor is not None and len(definitions) != 1:
             raise SetupError("cursor belongs to one migration, so name exactly one")
         if shards > _MOST_SHARDS:
@@ -150,7 +166,7 @@ class Migrations(Configuration):
 
         Otherwise nothing happens. Returns its status.
         """
-        options = RunOptions(only_if_empty=True)
+        options = RunOptions(timings=self.timings, only_if_empty=True)
         return (await self._run([self._definition(name)], url, options, None, check=True))[0]
 
     async def _run(
@@ -173,7 +189,7 @@ class Migrations(Configuration):
                 cleanup.callback(signal.add_callback(lambda: stop.abort()))
             try:
                 series = run_series(address, self._reconnect, stop, recipes, options)
-                return await stopping_gently(series, stop)
+                return await stopping_gently(series, stop, options.timings.grace)
             except (MigrationFailedError, MigrationIncompleteError) as error:
                 if check:
                     raise
@@ -187,14 +203,14 @@ class Migrations(Configuration):
         Those come oldest first, then the ones not started. `limit` keeps the latest to start.
         """
         most = checks.optional(whole_number, limit, "limit")
-        async with self._session(url, *names) as (session, started):
+        async with self._database(url, *names) as (database, started):
             wanted = names or self._with_unstarted(started[-most:] if most else started, started)
-            return [await control.status_of(session, *self._named(n)) for n in wanted[:most]]
+            return [await control.status_of(database, *self._named(n)) for n in wanted[:most]]
 
     async def require_done(
         self, *names: Definition | str, url: DatabaseUrl | None = None
     ) -> list[Status]:
-        """Raise unless these migrations are done, or every one that is stored or defined.
+        """Raise unless these migrations are done, or every one that does not recur.
 
         It runs and writes nothing. Call it before a step that relies on the data, such as dropping
         the old column. Returns the statuses.
@@ -202,13 +218,18 @@ class Migrations(Configuration):
         Raises:
             MigrationIncompleteError: One is not `done`, has a `verify` that no run has checked, or
                 there is none at all.
-            SetupError: One is done, but not for the table that its definition now means.
+            SetupError: One is done, but not for the table or the rows that are now meant.
         """
-        async with self._session(url) as (session, started):
-            wanted = names or self._with_unstarted(started, started)
-            statuses = [await control.trusted_status(session, *self._named(n)) for n in wanted]
-        if not statuses:
-            raise MigrationIncompleteError(f"{session.address} knows of no migration", [])
+        async with self._database(url) as (database, started):
+            wanted: Sequence[Definition | str]
+            wanted = known = names or self._with_unstarted(started, started)
+            if not names:
+                recurring = await control.recurring_names(database) - self._definitions.keys()
+                recurring |= {n for n, d in self._definitions.items() if d.settings.recurring}
+                wanted = [name for name in known if name not in recurring]
+            statuses = [await control.trusted_status(database, *self._named(n)) for n in wanted]
+        if not known:
+            raise MigrationIncompleteError(f"{database.address} knows of no migration", [])
         if left := [status for status in statuses if status.state != "done"]:
             states = "; ".join(f"{each.name} is {each.state.replace('_', ' ')}" for each in left)
             raise MigrationIncompleteError(f"not every migration is done: {states}.", statuses)
@@ -217,31 +238,28 @@ class Migrations(Configuration):
     async def cancel(self, name: Definition | str, *, url: DatabaseUrl | None = None) -> Status:
         """Ask the run of this moment, wherever it is, to stop after its batch.
 
-        Returns the status at the time of asking. If nothing is running, nothing happens.
+        The rest of its series is not begun. Returns the status at the time of asking. If nothing
+        is running, nothing happens.
         """
-        async with self._session(url, name) as (session, _):
-            status = await control.status_of(session, _name_of(name), None)
-            await control.cancel(session, status.name)
-            return status
+        async with self._database(url, name) as (database, _):
+            return await control.cancel(database, _name_of(name))
 
     async def pause(self, name: Definition | str, *, url: DatabaseUrl | None = None) -> Status:
-        """Have the run of this moment, wherever it is, wait after its batch until `resume`.
+        """Have a migration wait after its batch until `resume`, and return the new status.
 
-        It keeps its lease and holds no lock. Returns the new status. If nothing is running, nothing
-        happens, and a later run is not paused.
+        A pause lasts across restarts, and also holds a run that starts later. A run that waits
+        keeps its lease and holds no lock. If the migration is done and does not recur, nothing
+        happens.
         """
-        return await self._set_paused(name, url, True)
+        async with self._database(url, name) as (database, _):
+            await control.pause(database, *self._named(name))
+            return await control.status_of(database, _name_of(name), None)
 
     async def resume(self, name: Definition | str, *, url: DatabaseUrl | None = None) -> Status:
-        """Let a paused run go on, and return the new status. It starts no run."""
-        return await self._set_paused(name, url, False)
-
-    async def _set_paused(
-        self, name: Definition | str, url: DatabaseUrl | None, paused: bool
-    ) -> Status:
-        async with self._session(url, name) as (session, _):
-            await control.set_paused(session, _name_of(name), paused)
-            return await control.status_of(session, _name_of(name), None)
+        """End a pause, and return the new status. It starts no run."""
+        async with self._database(url, name) as (database, _):
+            await control.resume(database, _name_of(name))
+            return await control.status_of(database, _name_of(name), None)
 
     async def forget(self, name: Definition | str, *, url: DatabaseUrl | None = None) -> Status:
         """Remove all that the database remembers of a migration, so that it is not started.
@@ -251,17 +269,17 @@ class Migrations(Configuration):
         Raises:
             SetupError: It is running.
         """
-        async with self._session(url, name) as (session, _):
-            status = await control.status_of(session, _name_of(name), None)
-            await control.forget(session, status.name)
+        async with self._database(url, name) as (database, _):
+            status = await control.status_of(database, _name_of(name), None)
+            await control.forget(database, status.name)
             return status
 
     async def skipped(
         self, name: Definition | str, *, url: DatabaseUrl | None = None
     ) -> list[SkippedRow]:
         """The rows that a migration left out or that failed `verify`, in the order it met them."""
-        async with self._session(url, name) as (session, _):
-            skips = await session.retrying(lambda: load_skipped(session.store, _name_of(name)))
+        async with self._database(url, name) as (database, _):
+            skips = await database.retrying(lambda: load_skipped(database.store, _name_of(name)))
         return [SkippedRow(skip.key, skip.error) for skip in skips]
 
     async def history(
@@ -273,9 +291,10 @@ class Migrations(Configuration):
         `conflict`, `reconnect`, `replayed` or `error`. A step's metric that has one of the other
         three names is given as `usage_size` and so on.
         """
-        async with self._session(url, name) as (session, _):
-            stored = await session.load(_name_of(name))
-            return await session.retrying(lambda: load_history(session.store, stored))
+        async with self._database(url, name) as (database, _):
+            stored = await database.load(_name_of(name))
+            length = self.timings.history_length
+            return await database.retrying(lambda: load_history(database.store, stored, length))
 
     run_sync = blocking(run)
     mark_done_if_empty_sync = blocking(mark_done_if_empty)
@@ -289,22 +308,24 @@ class Migrations(Configuration):
     history_sync = blocking(history)
 
     @contextlib.asynccontextmanager
-    async def _session(
+    async def _database(
         self, url: DatabaseUrl | None, *known: Definition | str
-    ) -> AsyncIterator[tuple[Session, list[str]]]:
-        """A session and the stored migrations' names, once those in `known` are seen to exist."""
+    ) -> AsyncIterator[tuple[Database, list[str]]]:
+        """A database and the stored migrations' names, once those in `known` are seen to exist."""
         named = [_name_of(each) for each in known if not isinstance(each, Definition)]
         async with connected(address := self._address(url)) as store:
-            session = Session(store, address, self._reconnect)
-            with session.explained():
-                started = await session.retrying(lambda: load_names(store))
+            database = Database(store, address, self._reconnect)
+            with database.explained():
+                started = await database.retrying(lambda: load_names(store))
+                names = {*started, *self._definitions}
                 for name in named:
-                    if name not in started and name not in self._definitions:
+                    if name not in names:
                         raise unknown("migration", self.mask(name), [*started, *self._definitions])
-                yield session, started
+                yield database, started
 
     def _with_unstarted(self, names: list[str], started: list[str]) -> list[str]:
-        return names + [name for name in self._definitions if name not in started]
+        stored = set(started)
+        return names + [name for name in self._definitions if name not in stored]
 
     def _named(self, which: Definition | str) -> tuple[str, Recipe | None]:
         name = _name_of(which)

@@ -1,7 +1,6 @@
-"""Between blocking callers, cancellation and the coroutines that do the work."""
+"""Between blocking callers and the coroutines that do the work."""
 
 import asyncio
-import contextlib
 import contextvars
 import functools
 from collections.abc import Callable, Coroutine
@@ -9,14 +8,10 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from carpool._core.signal import Signal
-from carpool.migrations._engine.stopping import GRACE_SECONDS
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
 _S = TypeVar("_S")
-
-# How long a cancelled run has to end its batch, and then to give its lease back.
-_PATIENCE_SECONDS = GRACE_SECONDS + 2
 
 
 def block_on(coroutine: Coroutine[Any, Any, _R]) -> _R:
@@ -67,32 +62,3 @@ def blocking(
     twin.__qualname__ += "_sync"
     twin.__doc__ = f"`{method.__name__}` for code that is not async."
     return twin
-
-
-async def stopping_gently(coroutine: Coroutine[Any, Any, _R], stop: Signal) -> _R:
-    """Await a run. Cancellation, which is how Ctrl-C arrives, first asks it to stop."""
-    interrupts: list[BaseException] = []
-
-    async def contained() -> list[_R]:
-        try:
-            return [await coroutine]
-        except (KeyboardInterrupt, SystemExit) as interrupt:
-            # Leaving a task, these would stop the loop under the caller's feet.
-            interrupts.append(interrupt)
-            return []
-
-    task = asyncio.create_task(contained())
-    try:
-        results = await asyncio.shield(task)
-    except asyncio.CancelledError:
-        stop.abort()
-        try:
-            await asyncio.wait([task], timeout=_PATIENCE_SECONDS)
-        finally:
-            task.cancel()
-            with contextlib.suppress(Exception, asyncio.CancelledError):
-                await task
-        raise
-    if interrupts:
-        raise interrupts[0]
-    return results[0]

@@ -7,22 +7,16 @@ import secrets
 import threading
 import time
 from collections.abc import AsyncIterator, Callable, Coroutine
-from dataclasses import dataclass, field
 from typing import Any
 
 from carpool._core.signal import Signal
+from carpool.migrations._engine.options import Timings
 from carpool.migrations._engine.state import load_record
-from carpool.migrations._model.errors import RunCancelled
-from carpool.migrations._model.state import Record
+from carpool.migrations._model.errors import RunCancelled, Stopped
+from carpool.migrations._model.state import CANCEL_ASKED, Record
 from carpool.migrations._model.stored import Stored
 from carpool.migrations.stores._protocol import StateStore
 from carpool.migrations.stores._registry import Address
-
-LEASE_SECONDS = 8.0
-_RENEWALS_PER_LEASE = 8
-
-# The values of the record's `cancelled`. The second is from a runner to its shards.
-CANCEL_ASKED, SHARDS_CALLED_OFF = 1, 2
 
 _log = logging.getLogger("carpool")
 
@@ -32,12 +26,23 @@ class LeaseLost(RunCancelled):
         return "was taken over by another process"
 
 
-@dataclass
 class Lease:
-    name: str
-    token: str = field(default_factory=lambda: secrets.token_hex(16))
-    seconds: float = field(default_factory=lambda: LEASE_SECONDS)
-    _renewed_at: float = field(default_factory=time.monotonic)
+    """A shard has `borrowed` its runner's token, and never renews: it must not outlive that."""
+
+    def __init__(self, name: str, timings: Timings, *, borrowed: str | None = None) -> None:
+        self.name, self.token = name, borrowed or secrets.token_hex(16)
+        self._is_borrowed = borrowed is not None
+        self._seconds, self._interval = timings.lease, timings.lease / timings.renewals_per_lease
+        self._renewed_at = time.monotonic()
+        self._clock_offset = 0.0
+
+    def now(self) -> int:
+        """The database's clock, as carried forward from its last reading, to save a round trip."""
+        return round(1000 * time.monotonic() + self._clock_offset)
+
+    def set_clock(self, now: int) -> int:
+        self._clock_offset = now - 1000 * time.monotonic()
+        return now
 
     def owns(self, token: str | None) -> bool:
         """Whether a stored token is this run's."""
@@ -46,6 +51,7 @@ class Lease:
     async def take(self, store: StateStore, seen: Stored, values: Record, now: int) -> bool:
         """Write our token and `values`, unless the record has changed since it was `seen`."""
         values = values | {"token": self.token, "lease_expires": self._expiry(now)}
+        self._renewed_at = time.monotonic()
         if seen.record is not None:
             return await change_if_unchanged(store, seen.record, values)
         if await store.load("migrations", name=self.name):
@@ -60,17 +66,28 @@ class Lease:
             raise LeaseLost
         return record
 
-    async def note(self, store: StateStore, **values: object) -> None:
-        """Write to the migration's record, unless it is now another run's."""
-        await store.change("migrations", values, name=self.name, token=self.token)
+    async def note(self, store: StateStore, **values: object) -> bool:
+        """Write to the migration's record. False if it is now another run's."""
+        return await store.change("migrations", values, name=self.name, token=self.token) > 0
+
+    async def renew_if_due(self, store: StateStore) -> None:
+        """For the run's own connection, which renews where the second one cannot.
+
+        That one is locked out by a single writer, and is refused where only one is allowed.
+        """
+        is_due = self._is_older_than(0.1) if store.single_writer else self.is_overdue
+        if is_due and not self._is_borrowed:
+            await self._renew(store)
 
     @property
-    def is_fresh(self) -> bool:
-        """Whether it was renewed so lately that a quick batch need not spend a statement on it."""
-        return time.monotonic() < self._renewed_at + self._interval / 10
+    def is_overdue(self) -> bool:
+        return self._is_older_than(1.5)
 
-    async def renew(self, store: StateStore) -> None:
-        await self.note(store, lease_expires=self._expiry(await store.now()))
+    def _is_older_than(self, intervals: float) -> bool:
+        return time.monotonic() > self._renewed_at + intervals * self._interval
+
+    async def _renew(self, store: StateStore) -> None:
+        await self.note(store, lease_expires=self._expiry(self.set_clock(await store.now())))
         self._renewed_at = time.monotonic()
 
     def kept(self, address: Address, stop: Signal) -> contextlib.AbstractAsyncContextManager[None]:
@@ -78,11 +95,10 @@ class Lease:
 
         async def tick(store: StateStore) -> None:
             if (await self.check(store))["cancelled"] == CANCEL_ASKED:
-                stop.abort()
+                stop.abort(Stopped("cancel"))
             # With a single writer the batches renew, and we stay out of their gaps.
-            overdue = time.monotonic() > self._renewed_at + 2 * self._interval
-            if overdue or not store.single_writer:
-                await self.renew(store)
+            if not store.single_writer or self._is_older_than(2):
+                await self._renew(store)
 
         return self._in_background(address, stop, tick)
 
@@ -97,17 +113,13 @@ class Lease:
 
         return self._in_background(address, stop, tick)
 
-    @staticmethod
-    async def has_ended(store: StateStore, record: Record) -> bool:
+    async def has_ended(self, store: StateStore, record: Record) -> bool:
         """Nobody renews the lease of a dead runner, and its shards must not carry on alone."""
-        return bool(record["cancelled"]) or record["lease_expires"] <= await store.now()
-
-    @property
-    def _interval(self) -> float:
-        return self.seconds / _RENEWALS_PER_LEASE
+        now = self.set_clock(await store.now())
+        return bool(record["cancelled"] or record["lease_expires"] <= now)
 
     def _expiry(self, now: int) -> int:
-        return now + round(self.seconds * 1000)
+        return now + round(self._seconds * 1000)
 
     @contextlib.asynccontextmanager
     async def _in_background(

@@ -2,16 +2,17 @@
 
 import asyncio
 import contextlib
+import logging
 from collections.abc import Sequence
 from dataclasses import replace
 
 from carpool._core.signal import Signal
 from carpool.migrations._engine.control import status_of
+from carpool.migrations._engine.database import POLL_SECONDS, Database, connected
 from carpool.migrations._engine.options import RunOptions
 from carpool.migrations._engine.recipe import Recipe
-from carpool.migrations._engine.remote import RemoteRunner
-from carpool.migrations._engine.runner import Ending, Runner
-from carpool.migrations._engine.session import Session, connected
+from carpool.migrations._engine.run import Run
+from carpool.migrations._engine.runner import Ending, RemoteRunner, Runner
 from carpool.migrations._engine.state import load_names
 from carpool.migrations._engine.stopping import within_grace
 from carpool.migrations._model.errors import (
@@ -19,6 +20,7 @@ from carpool.migrations._model.errors import (
     MigrationIncompleteError,
     RunCancelled,
     SetupError,
+    Stopped,
 )
 from carpool.migrations._model.status import Status
 from carpool.migrations.stores._registry import Address
@@ -27,6 +29,8 @@ from carpool.resilience import Retry
 # The statuses of those that were not reached are not worth a long wait.
 _LAST_LOOK_SECONDS = 5
 
+_log = logging.getLogger("carpool")
+
 
 async def run_series(
     address: Address, reconnect: Retry, stop: Signal, recipes: Sequence[Recipe], options: RunOptions
@@ -34,53 +38,62 @@ async def run_series(
     """Raises `MigrationFailedError` or `MigrationIncompleteError`, with a status for each."""
     async with contextlib.AsyncExitStack() as cleanup:
         if options.max_time is not None:
-            reason, loop = RunCancelled("reached max_time"), asyncio.get_running_loop()
+            reason, loop = Stopped("max_time"), asyncio.get_running_loop()
             cleanup.callback(loop.call_later(options.max_time, stop.abort, reason).cancel)
         try:
-            async with within_grace(stop):
+            async with within_grace(stop, options.timings.grace):
                 store = await cleanup.enter_async_context(connected(address))
-                session = Session(store, address, reconnect, stop)
-                with session.explained():
-                    await session.retrying(lambda: load_names(store))
-        except RunCancelled:
+                database = Database(store, address, reconnect, stop)
+                with database.explained():
+                    await database.retrying(lambda: load_names(store))
+        except Stopped as error:
             note = f"the run was stopped before {address} had answered"
-            unknown = [Status(name=recipe.name, note=note) for recipe in recipes]
+            unknown = [Status(name=each.name, stopped_by=error.by, note=note) for each in recipes]
             raise MigrationIncompleteError(f"{note}.", unknown) from None
         if options.shards > 1 and store.single_writer:
             raise SetupError("shards do not work on SQLite, which has one writer at a time")
-        return await _run_each(session, recipes, options)
+        return await _run_each(database, recipes, options)
 
 
 async def _run_each(
-    session: Session, recipes: Sequence[Recipe], options: RunOptions
+    database: Database, recipes: Sequence[Recipe], options: RunOptions
 ) -> list[Status]:
     statuses: list[Status] = []
+    stopped: Stopped | None = None
     for place, recipe in enumerate(recipes, 1):
+        run = Run(database, recipe, options)
         try:
-            status, unfinished = await _run_one(session, recipe, options, statuses)
+            status, unfinished = await _run_one(run, stopped)
         except MigrationFailedError as error:
-            error.statuses = [*statuses, error.status, *await _look(session, recipes[place:])]
+            error.statuses = [*statuses, error.status, *await _look(database, recipes[place:])]
             raise
         statuses.append(status)
         if unfinished:
             message = f"{recipe.name} is not finished: it {unfinished}. {_advice(status)}"
-            statuses += await _look(session, recipes[place:])
+            statuses += await _look(database, recipes[place:])
             raise MigrationIncompleteError(message, statuses)
+        options = replace(options, max_rows=run.rows_left)
+        if options.dry_run:
+            if status.preview is not None:
+                options = replace(options, undone=(*options.undone, recipe.name))
+        elif status.stopped_by == "cancel":
+            stopped = Stopped("cancel")
+        elif run.rows_left == 0:
+            stopped = stopped or Stopped("max_rows")
+        elif run.stored.paused and place < len(recipes) and not stopped:
+            stopped = await _wait_for_resume(database, recipe.name)
+            statuses[-1] = status if stopped else replace(status, waiting_for=None)
     return statuses
 
 
-async def _run_one(
-    session: Session, recipe: Recipe, options: RunOptions, earlier: Sequence[Status]
-) -> Ending:
-    # Only a dry run leaves a preview.
-    undone = tuple(status.name for status in earlier if status.preview is not None)
-    runner = RemoteRunner if recipe.settings.remote else Runner
+async def _run_one(run: Run, stopped: Stopped | None) -> Ending:
+    runner = RemoteRunner if run.recipe.settings.remote else Runner
     try:
-        return await runner(session, recipe, replace(options, undone=undone)).run()
+        return await runner(run, stopped).run()
     except (MigrationFailedError, SetupError) as error:
-        if undone:
+        if undone := run.options.undone:
             excuse = (
-                f"In this dry run, {recipe.name} ran without the changes of {', '.join(undone)}. "
+                f"In this dry run, {run.name} ran without the changes of {', '.join(undone)}. "
                 "If it needs them, run those for real first."
             )
             error.args = (f"{error}\n{excuse}",)
@@ -89,19 +102,33 @@ async def _run_one(
         raise
 
 
+async def _wait_for_resume(database: Database, name: str) -> Stopped | None:
+    """A pause that came too late for its migration holds the series. Returns what ends the wait."""
+    _log.info("%s is done, and the migrations after it are waiting for its resume.", name)
+    try:
+        with database.explained():
+            while (await database.load(name)).paused:
+                await database.wait(POLL_SECONDS)
+    except RunCancelled as error:
+        return error if isinstance(error, Stopped) else Stopped("signal")
+    return None
+
+
 def _advice(status: Status) -> str:
+    if status.state == "paused":
+        return "It is paused, so resume it as well as running it again."
     if status.state != "partial":
         return "Run again to go on."
     return (
         "List them with skipped() or `carpool skipped`. Mend them and run again, or finish "
-        "without them with accept_skipped=True (--accept-skipped)."
+        "without those that are listed with accept_skipped=True (--accept-skipped)."
     )
 
 
-async def _look(session: Session, recipes: Sequence[Recipe]) -> list[Status]:
+async def _look(database: Database, recipes: Sequence[Recipe]) -> list[Status]:
     statuses = [Status(name=recipe.name) for recipe in recipes]
     with contextlib.suppress(Exception):
         async with asyncio.timeout(_LAST_LOOK_SECONDS):
             for place, recipe in enumerate(recipes):
-                statuses[place] = await status_of(session.hurried(), recipe.name, recipe)
+                statuses[place] = await status_of(database.hurried(), recipe.name, recipe)
     return statuses

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 from carpool.batching import BatchSizer
 from carpool.migrations._model.definition import Target
+from carpool.migrations._model.specs import CALLS
 
 _LARGEST = 1_000_000
 
@@ -33,7 +34,7 @@ class Sizing:
 
     @property
     def size(self) -> int:
-        return max(self._sizer.size, self._width if self.limiting == "lock_time" else 1)
+        return max(self._sizer.size, self._width if self.limiting in ("lock_time", CALLS) else 1)
 
     @property
     def limiting(self) -> str | None:

@@ -10,6 +10,7 @@ from uuid import UUID
 
 from carpool.migrations._kinds.protocol import Skip
 from carpool.migrations._model.errors import storable
+from carpool.migrations._model.state import ACCEPTED, DEPARTED, UNVERIFIED
 from carpool.migrations.stores._protocol import StateStore
 
 # The types of keys that JSON lacks: each one's tag, and the way to text and back.
@@ -35,7 +36,7 @@ async def add_skipped(store: StateStore, name: str, skips: Sequence[Skip], now: 
             "ordinal": ordinal,
             "row_key": json.dumps(_encode(skip.key)),
             "error": storable(skip.error),
-            "unverified": skip.unverified + skip.departed,
+            "unverified": DEPARTED if skip.departed else UNVERIFIED * skip.unverified,
         }
         for ordinal, skip in enumerate(skips, now << 20)
     }
@@ -47,7 +48,7 @@ async def remove_skipped(store: StateStore, name: str, skips: Iterable[Skip]) ->
         await store.remove("skipped", name=name, id=_id(skip))
 
 
-async def load_skipped(store: StateStore, name: str) -> list[Skip]:
+async def load_skipped(store: StateStore, name: str, *, accepted: bool = True) -> list[Skip]:
     """Range by range, in the order that they were met."""
     records = await store.load("skipped", name=name)
     records.sort(key=lambda each: (each["range_index"], each["ordinal"]))
@@ -57,10 +58,11 @@ async def load_skipped(store: StateStore, name: str) -> list[Skip]:
             each["range_index"],
             _decode(json.loads(each["row_key"])),
             each["error"],
-            unverified=each["unverified"] > 0,
-            departed=each["unverified"] > 1,
+            unverified=each["unverified"] in (UNVERIFIED, DEPARTED),
+            departed=each["unverified"] == DEPARTED,
         )
         for each in records
+        if accepted or each["unverified"] != ACCEPTED
     ]
 
 

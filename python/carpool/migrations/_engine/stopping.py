@@ -6,18 +6,22 @@ way after a grace period, such as a call that never returns, is cancelled and ro
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
+from typing import Any, TypeVar
 
 from carpool._core.signal import Signal
-from carpool.migrations._model.errors import RunCancelled
+from carpool.migrations._model.errors import RunCancelled, Stopped
 
-GRACE_SECONDS = 3.0
+_R = TypeVar("_R")
+
+# How long a run that is past its grace period has to give its lease back.
+_RELEASE_SECONDS = 2
 
 
 def cancellation(stop: Signal) -> RunCancelled:
     """What to raise for a stop. It is a new error each time, since several tasks may raise it."""
     reason = stop.reason
-    return type(reason)(*reason.args) if isinstance(reason, RunCancelled) else RunCancelled()
+    return type(reason)(*reason.args) if isinstance(reason, RunCancelled) else Stopped("signal")
 
 
 @contextlib.contextmanager
@@ -40,14 +44,43 @@ async def sleep(seconds: float, stop: Signal) -> None:
 
 
 @contextlib.asynccontextmanager
-async def within_grace(stop: Signal) -> AsyncIterator[None]:
+async def within_grace(stop: Signal, grace: float) -> AsyncIterator[None]:
     """Raise `RunCancelled` if the block is still running when a stop's grace period ends."""
     loop, deadline = asyncio.get_running_loop(), asyncio.timeout(None)
     try:
         async with deadline:
-            with _on_stop(stop, lambda: deadline.reschedule(loop.time() + GRACE_SECONDS)):
+            with _on_stop(stop, lambda: deadline.reschedule(loop.time() + grace)):
                 yield
     except Exception:
         if deadline.expired():
             raise cancellation(stop) from None
         raise
+
+
+async def stopping_gently(coroutine: Coroutine[Any, Any, _R], stop: Signal, grace: float) -> _R:
+    """Await a run. Cancellation, which is how Ctrl-C arrives, first asks it to stop."""
+    interrupts: list[BaseException] = []
+
+    async def contained() -> list[_R]:
+        try:
+            return [await coroutine]
+        except (KeyboardInterrupt, SystemExit) as interrupt:
+            # Leaving a task, these would stop the loop under the caller's feet.
+            interrupts.append(interrupt)
+            return []
+
+    task = asyncio.create_task(contained())
+    try:
+        results = await asyncio.shield(task)
+    except asyncio.CancelledError:
+        stop.abort()
+        try:
+            await asyncio.wait([task], timeout=grace + _RELEASE_SECONDS)
+        finally:
+            task.cancel()
+            with contextlib.suppress(Exception, asyncio.CancelledError):
+                await task
+        raise
+    if interrupts:
+        raise interrupts[0]
+    return results[0]

@@ -13,19 +13,19 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from multiprocessing.connection import Connection
 from types import ModuleType
-from typing import Any
+from typing import Any, Self
 
 import cloudpickle  # type: ignore[import-untyped]
 
 from carpool.migrations._engine.blocking import block_on
-from carpool.migrations._engine.gate import Gate
+from carpool.migrations._engine.database import Database
 from carpool.migrations._engine.lease import Lease, LeaseLost
-from carpool.migrations._engine.ledger import Ledger
-from carpool.migrations._engine.loop import BatchLoop, Scope
-from carpool.migrations._engine.opened import Opened, require_same_scan
+from carpool.migrations._engine.loop import BatchLoop
+from carpool.migrations._engine.options import RunOptions
 from carpool.migrations._engine.recipe import Recipe, Wrapper
-from carpool.migrations._engine.session import Session
+from carpool.migrations._engine.run import Run, require_same_scan
 from carpool.migrations._engine.stopping import within_grace
+from carpool.migrations._engine.throttle import Throttle
 from carpool.migrations._model.definition import Definition
 from carpool.migrations._model.errors import FatalError, RunCancelled, SetupError
 from carpool.migrations._model.plan import Plan
@@ -41,9 +41,22 @@ class Job:
     plan: Plan
     address: Address
     reconnect: Retry
-    lease: Lease
-    fixed_batch_size: int | None
-    pause: float
+    token: str
+    options: RunOptions
+
+    @classmethod
+    def of(cls, run: Run) -> Self:
+        given = run.options
+        return cls(
+            recipe=run.recipe,
+            plan=run.plan,
+            address=run.database.address,
+            reconnect=run.database.reconnect,
+            token=run.lease.token,
+            options=RunOptions(
+                fixed_batch_size=given.fixed_batch_size, pause=given.pause, timings=given.timings
+            ),
+        )
 
     def pack(self) -> bytes:
         """Pickle it with the code of the function's module, which a worker may not have."""
@@ -132,10 +145,12 @@ def work_on(packed: bytes, part: int) -> bytes | None:
 
 
 async def _run_shard(job: Job, part: int) -> None:
-    store, lease, kind = job.address.store(), job.lease, job.recipe.kind()
-    session = Session(store, job.address, job.reconnect)
+    store, name, timings = job.address.store(), job.recipe.name, job.options.timings
+    lease = Lease(name, timings, borrowed=job.token)
+    run = Run(Database(store, job.address, job.reconnect), job.recipe, job.options, lease)
+    stop = run.database.stop
 
-    async def control() -> str | None:
+    async def requests() -> str | None:
         record = await lease.check(store)
         if await lease.has_ended(store, record):
             raise RunCancelled
@@ -143,27 +158,20 @@ async def _run_shard(job: Job, part: int) -> None:
 
     async with contextlib.AsyncExitStack() as stack:
         stack.push_async_callback(store.close)
-        stack.push_async_callback(kind.close)
-        opened = await Opened.open(session, job.recipe, kind)
-        require_same_scan(job.plan, opened.plan)
-        if not opened.ends_in_time:
+        stack.push_async_callback(run.close)
+        await run.open()
+        require_same_scan(job.plan, run.plan)
+        if not run.ends_in_time:
             # It costs a connection, which a batch that ends by itself does not need.
-            await stack.enter_async_context(lease.watched(job.address, session.stop))
-            await stack.enter_async_context(within_grace(session.stop))
-        stored = await session.load(lease.name)
-        checkpoint = next((each for each in stored.checkpoints if each.part == part), None)
+            await stack.enter_async_context(lease.watched(job.address, stop))
+            await stack.enter_async_context(within_grace(stop, timings.grace))
+        await run.load()
+        checkpoint = next((each for each in run.stored.checkpoints if each.part == part), None)
         if checkpoint is None or not lease.owns(checkpoint.token):
             raise LeaseLost
-        loop = BatchLoop(
-            opened,
-            Gate(session, control, pause=job.pause),
-            Ledger(store, lease, job.recipe.settings.max_skipped),
-            checkpoint.batch_size or stored.batch_size,
-            job.fixed_batch_size,
-        )
-        scope = Scope(uppers=stored.uppers())
+        loop = BatchLoop(run, Throttle(run, requests), checkpoint.batch_size)
         while not checkpoint.done:
-            checkpoint, _ = await loop.advance(checkpoint, scope)
+            checkpoint, _ = await loop.advance(checkpoint)
 
 
 def _pack_failure(failure: FatalError) -> bytes:

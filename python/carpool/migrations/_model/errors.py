@@ -6,7 +6,7 @@ import reprlib
 from collections.abc import Iterable
 
 from carpool._core.errors import CarpoolError
-from carpool.migrations._model.status import Status
+from carpool.migrations._model.status import Status, StoppedBy
 
 _LONGEST_MESSAGE = 4000
 
@@ -81,6 +81,17 @@ class RunCancelled(Exception):
     """The run is to end unfinished. The message, if any, reads on from "it"."""
 
 
+class Stopped(RunCancelled):
+    """The run was told to stop."""
+
+    def __init__(self, by: StoppedBy) -> None:
+        super().__init__(by)
+        self.by = by
+
+    def __str__(self) -> str:
+        return "was cancelled" if self.by in ("cancel", "signal") else f"reached {self.by}"
+
+
 class RunningElsewhere(RunCancelled):
     """Somebody else is running the migration. The message, if any, says how to stop them."""
 
@@ -152,6 +163,4 @@ def resolve(what: str, name: str, known: Iterable[str], within: str = "") -> str
 
 
 def missing_extra(extra: str, needed_for: str) -> MissingExtraError:
-    return MissingExtraError(
-        f"{needed_for} needs the {extra!r} extra. Install it with: pip install 'carpool[{extra}]'"
-    )
+    return MissingExtraError(f"{needed_for} needs carpool's `{extra}` extra")

@@ -17,7 +17,8 @@ def plan_text(plan: Plan) -> str:
 
 
 def read_plan(text: str, current: Plan) -> Plan:
-    """The plan that `text` describes. What format 1 did not record is taken from `current`."""
+    """The plan that `text` describes. Its `where` and `set`, unrecorded, are `current`'s."""
+    current = replace(current, verify=None)
     if text == plan_text(current):
         return current
     stored = json.loads(text)

@@ -1,12 +1,15 @@
 """The small values that users hand to a migration: `Range`, `Limits` and `Progress`."""
 
+import functools
 import math
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, field, fields, replace
-from typing import Any, Self
+from typing import Any, TypeVar
 
 from carpool._core.durations import Duration, to_seconds
 from carpool._core.options import whole_number, wrong_type
+
+_T = TypeVar("_T")
 
 _LONGEST_NAME = 255
 _MIB = 1024 * 1024
@@ -71,6 +74,20 @@ def bounds_of(range_: Range) -> dict[str, Any]:
     return {name: value for name in names if (value := getattr(range_, name)) is not None}
 
 
+def _remembers_what_was_named(cls: type[_T]) -> type[_T]:
+    """A dataclass cannot tell a default from the same value given by name."""
+    init = cls.__init__
+
+    @functools.wraps(init)
+    def remembering(self: _T, *given: object, **named: object) -> None:
+        init(self, *given, **named)
+        vars(self)["_named"] = tuple(named)
+
+    cls.__init__ = remembering  # type: ignore[method-assign,assignment]
+    return cls
+
+
+@_remembers_what_was_named
 @dataclass(frozen=True, kw_only=True)
 class Limits:
     """What one transaction may use. None lifts a limit.
@@ -98,11 +115,6 @@ class Limits:
     queries: int | None = 4_096
     time: Duration | None = "1s"
     lock_time: Duration | None = "80ms"
-
-    def __new__(cls, /, *_: object, **named: object) -> Self:
-        limits = super().__new__(cls)
-        vars(limits)["_named"] = tuple(named)
-        return limits
 
     def __post_init__(self) -> None:
         for name in METRICS:

@@ -3,12 +3,19 @@
 from collections.abc import Mapping
 from typing import Any, Literal, TypeAlias
 
-StateTable: TypeAlias = Literal["migrations", "checkpoints", "history", "runs", "skipped"]
+StateTable: TypeAlias = Literal[
+    "migrations", "checkpoints", "history", "runs", "skipped", "controls", "undo"
+]
 Record: TypeAlias = dict[str, Any]
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
-# The records of each live in `carpool_<name>`. Values are text, 64-bit integers or None.
+# The values of `cancelled` in `migrations`. The second is from a runner to its shards.
+CANCEL_ASKED, SHARDS_CALLED_OFF = 1, 2
+# The values of `unverified` in `skipped`, beside 0 for a row that met an error.
+UNVERIFIED, DEPARTED, ACCEPTED = 1, 2, 3
+
+# The records of each live in `carpool_<name>`. Values are text, 64-bit integers, bytes or None.
 # A new format adds tables and alters none, so that it locks nothing that an older runner uses.
 STATE_FIELDS: Mapping[StateTable, Mapping[str, type]] = {
     "migrations": {
@@ -73,6 +80,22 @@ STATE_FIELDS: Mapping[StateTable, Mapping[str, type]] = {
         "error": str,
         "unverified": int,
     },
+    "controls": {
+        "name": str,
+        "paused": int,
+        "stopped_by": str,
+        "recurring": int,
+        "reversible": int,
+        "undoing": int,
+        "undo_progress": str,
+    },
+    "undo": {
+        "name": str,
+        "part": int,
+        "sequence": int,
+        "count": int,
+        "changes": bytes,
+    },
 }
 # Text in a key is at most 255 characters, and is compared exactly.
 STATE_KEYS: Mapping[StateTable, tuple[str, ...]] = {
@@ -81,4 +104,6 @@ STATE_KEYS: Mapping[StateTable, tuple[str, ...]] = {
     "history": ("name", "part", "attempt"),
     "runs": ("name",),
     "skipped": ("name", "id"),
+    "controls": ("name",),
+    "undo": ("name", "part", "sequence"),
 }

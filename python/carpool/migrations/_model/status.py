@@ -8,6 +8,7 @@ from typing import Any, Literal, TypeAlias
 State: TypeAlias = Literal[
     "not_started", "running", "paused", "done", "partial", "failed", "cancelled", "interrupted"
 ]
+StoppedBy: TypeAlias = Literal["max_time", "max_rows", "cancel", "signal"]
 
 
 @dataclass(frozen=True)
@@ -46,14 +47,17 @@ class SkippedRow:
 class Status:
     """Where a migration stands.
 
-    `limits`, `total`, `rate`, `eta`, `runner` and `waiting_for` describe the run and not its
-    result, so they are left out of `==`.
+    `stopped_by`, `limits`, `total`, `rate`, `eta`, `runner` and `waiting_for` describe the run and
+    not its result, so they are left out of `==`.
 
     Attributes:
         name: The migration's name.
         state: `not_started`, `running`, `paused`, `done`, `partial` (the scan has ended, with
             skipped rows), `failed`, `cancelled`, or `interrupted` once the lease of a runner that
             died has lapsed.
+        stopped_by: What stopped its last run early: `"max_time"`, `"max_rows"`, `"cancel"`,
+            `"signal"` (also Ctrl-C) or None. A series that is stopped between two migrations says
+            so in the statuses that `run` gives.
         processed: The rows scanned, whether or not `where` selected them.
         changed: The rows patched or deleted. None for Convex, which does not count them.
         skipped: The rows that `Migrations.skipped` lists.
@@ -74,13 +78,15 @@ class Status:
         waiting_for: Why nothing moves: `resume`, `the throttle`, `replica lag`, `the pause between
             batches`, `the cutting of shards`, or text that starts with `a batch that is stuck`.
             Otherwise None.
-        preview: After a dry run, the first of its changes.
+        preview: After a dry run, the first of its changes: about 16 MiB at most, and with
+            `dry_run="all"` 1,000 at most.
         failures: After `dry_run="all"`, the first 1,000 of the rows that would fail.
         note: What a dry run did or left out, or a caveat to the rest.
     """
 
     name: str
     state: State = "not_started"
+    stopped_by: StoppedBy | None = field(default=None, compare=False)
     processed: int = 0
     changed: int | None = 0
     skipped: int = 0

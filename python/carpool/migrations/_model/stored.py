@@ -1,7 +1,7 @@
 """A migration's stored state at one moment, and the status that follows from it."""
 
 import json
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime, timedelta
 from typing import Any, Self
 
@@ -20,7 +20,9 @@ class Stored:
     record: Record | None = None  # in `migrations`
     checkpoints: tuple[Checkpoint, ...] = ()  # in the order of their turns
     skipped: int = 0
+    accepted: int = 0  # of those that are skipped
     run: Record | None = None  # in `runs`
+    controls: Record = field(default_factory=dict)
     now: int = 0  # by the database's clock
     leased: bool = False
 
@@ -31,8 +33,17 @@ class Stored:
 
     @property
     def done(self) -> bool:
-        accepted = self.record is not None and self.record["state"] == "done"
-        return self.scanned and (accepted or not self.skipped)
+        return self.scanned and self.skipped == self.accepted
+
+    @property
+    def paused(self) -> bool:
+        return bool(self.controls.get("paused"))
+
+    @property
+    def verify(self) -> Any:
+        """The `verify` that its checkpoints check. Format 1 had none, whatever its plan says."""
+        checks = any(each.verifying for each in self.checkpoints)
+        return self.plan.get("verify") if checks else None
 
     @property
     def moved(self) -> bool:
@@ -94,13 +105,14 @@ class Stored:
     def status(self) -> Status:
         record, checkpoints = self.record, self.checkpoints
         if record is None or not checkpoints:
-            return Status(name=self.name)
+            return Status(name=self.name, state="paused" if self.paused else "not_started")
         state, latest = self._state(record["state"]), self._latest()
         # Skipped rows are accepted some time after the last checkpoint.
-        ended = record["ended_at"] if self.skipped else self._updated_at()
+        ended = (self.skipped and record["ended_at"]) or self._updated_at()
         status = Status(
             name=self.name,
             state=state,
+            stopped_by=self.controls.get("stopped_by"),
             processed=self.processed,
             changed=None if self.is_remote else sum(each.changed for each in checkpoints),
             skipped=self.skipped,
@@ -116,11 +128,16 @@ class Stored:
             finished_at=_moment(ended) if state == "done" else None,
             total=self.run["total"] if self.run else None,
         )
-        return self._with_runner(status, self.run) if self.run and state in _LIVE else status
+        if state == "done":
+            return replace(status, waiting_for="resume") if self.paused else status
+        live = self.leased and state in _LIVE
+        return self._with_runner(status, self.run) if self.run and live else status
 
     def _state(self, written: State) -> State:
         if self.done:
             return "done"
+        if self.paused:
+            return "paused"
         if written in _LIVE and not self.leased:
             return "partial" if self.scanned else "interrupted"
         return written

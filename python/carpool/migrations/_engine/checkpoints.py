@@ -1,9 +1,11 @@
 """Saving a checkpoint, with the history and the skipped rows that belong to it."""
 
-from collections.abc import Sequence
+import json
+import time
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
-from carpool.migrations._engine.history import Attempt, add_attempts
 from carpool.migrations._engine.lease import Lease, LeaseLost
 from carpool.migrations._engine.skipped import add_skipped, remove_skipped
 from carpool.migrations._engine.state import load_checkpoints
@@ -11,6 +13,17 @@ from carpool.migrations._kinds.protocol import Skip
 from carpool.migrations._model.checkpoint import Checkpoint
 from carpool.migrations._model.state import Record
 from carpool.migrations.stores._protocol import StateStore
+
+# The history is pruned whenever it has grown by this share of its length.
+_HISTORY_SLACK = 0.25
+
+
+class Attempt(NamedTuple):
+    started: float  # by `time.monotonic`
+    size: int
+    rows: int
+    usage: Mapping[str, float]
+    outcome: str
 
 
 class Superseded(Exception):
@@ -31,12 +44,13 @@ def fence(lease: Lease, checkpoint: Checkpoint) -> Record:
 
 
 @dataclass(frozen=True)
-class Ledger:
+class CheckpointWriter:
     """Every method that writes is called in a transaction."""
 
     store: StateStore
     lease: Lease
     max_skipped: int
+    history_length: int
 
     async def reload(self, checkpoint: Checkpoint) -> Checkpoint:
         found = await load_checkpoints(self.store, self.lease.name, part=checkpoint.part)
@@ -48,14 +62,34 @@ class Ledger:
         """Replace the stored checkpoint that has `new`'s version. Returns it as it is stored."""
         store, name = self.store, self.lease.name
         version = new.version + max(len(attempts), 1)
-        saved = replace(new, version=version, updated_at=await store.now())
+        saved = replace(new, version=version, updated_at=max(self.lease.now(), new.updated_at))
         matching = {"name": name, "part": new.part} | fence(self.lease, new)
         if not await store.change("checkpoints", saved.record(), **matching):
             raise Superseded
-        await add_attempts(store, name, saved, attempts)
-        if store.single_writer and not self.lease.is_fresh:
-            await self.lease.renew(store)
+        if attempts:
+            await self.add_history(saved, attempts)
+        await self.lease.renew_if_due(store)
         return saved
+
+    async def add_history(self, saved: Checkpoint, attempts: Sequence[Attempt]) -> None:
+        """Add the attempts that led to a checkpoint. Each has taken one of its versions."""
+        here, first = {"name": self.lease.name, "part": saved.part}, saved.version - len(attempts)
+        records = [
+            here
+            | {
+                "attempt": number,
+                "started_at": saved.updated_at - round(1000 * (time.monotonic() - attempt.started)),
+                "size": attempt.size,
+                "rows": attempt.rows,
+                "usage": json.dumps(attempt.usage),
+                "outcome": attempt.outcome,
+            }
+            for number, attempt in enumerate(attempts, first)
+        ]
+        await self.store.add("history", *records)
+        too_old, step = saved.version - self.history_length, _HISTORY_SLACK * self.history_length
+        if too_old > 0 and first // step != saved.version // step:
+            await self.store.remove("history", **here, attempt=range(too_old))
 
     async def add(self, checkpoints: Sequence[Checkpoint]) -> None:
         owned = {"name": self.lease.name, "token": self.lease.token}
@@ -70,11 +104,19 @@ class Ledger:
                 return
         raise TooManySkipped(skips[0], scanned)
 
-    async def revisited(self, tried: Sequence[Skip], failing: Sequence[Skip], now: int) -> None:
-        """Of the stored rows that were tried again, keep only those that are still `failing`."""
-        kept = {skip.row_id for skip in failing}
-        await remove_skipped(
-            self.store, self.lease.name, (s for s in tried if s.row_id not in kept)
-        )
+    async def revisited(
+        self, tried: Sequence[Skip], failing: Sequence[Skip], verification: Sequence[int], now: int
+    ) -> None:
+        """Of the stored rows that were tried again, keep only those that are still `failing`.
+
+        A row that leaves the list may only have changed its key, so the parts of the `verification`
+        then start again.
+        """
+        store, name, kept = self.store, self.lease.name, {skip.row_id for skip in failing}
+        if gone := [skip for skip in tried if skip.row_id not in kept]:
+            await remove_skipped(store, name, gone)
+            for part in verification:
+                afresh = {"position": "null", "upper": "null", "done": 0}
+                await store.change("checkpoints", afresh, name=name, part=part)
         if failing:
-            await add_skipped(self.store, self.lease.name, failing, now)
+            await add_skipped(store, name, failing, now)

@@ -1,4 +1,4 @@
-"""A store in the hands of one run: transactions, reconnecting, and waits that a stop ends."""
+"""A store with what every use of it needs: transactions, reconnecting, waits that a stop ends."""
 
 import asyncio
 import contextlib
@@ -67,12 +67,12 @@ async def transaction(
 
 
 @dataclass(frozen=True)
-class Session:
+class Database:
     store: Store
     address: Address
     reconnect: Retry
     stop: Signal = field(default_factory=Signal)
-    kind: Kind | None = None  # which has the first word on an error
+    kind: Kind | None = None  # is asked about an error before the store is
 
     def hurried(self) -> Self:
         """For the last steps of a run: it outlasts a stop, but gives up on a server soon."""
@@ -90,7 +90,7 @@ class Session:
         await stopping.sleep(seconds, self.stop)
 
     async def load(self, name: str) -> Stored:
-        return await self.retrying(lambda: load_stored(self.store, name))
+        return await self.retrying(lambda: self.store.hand_over(load_stored(self.store, name)))
 
     async def retrying(self, operation: Operation[_T]) -> _T:
         """Run `operation`, and again on a new connection for as long as `reconnect` allows."""
