@@ -137,7 +137,7 @@ class Server:
         self.stop()
         self.start()
 
-    def follow(self, primary):
+    def follow(self, primary, port=None):
         """Replicate whatever `primary` does from now on."""
         file, position, *_ = primary.sql("SHOW BINARY LOGS")[-1]
         word = "SOURCE" if self.scheme == "mysql" and self.version() >= (8, 0, 23) else "MASTER"
@@ -145,7 +145,7 @@ class Server:
         self.sql(
             f"{change} TO {word}_HOST = '127.0.0.1', {word}_PORT = %s, {word}_USER = 'root', "
             f"{word}_SSL = 0, {word}_LOG_FILE = %s, {word}_LOG_POS = %s; START REPLICA",
-            [primary.port, file, position],
+            [port or primary.port, file, position],
         )
 
     def seconds_behind(self):

@@ -13,6 +13,7 @@ from carpool.cli import _flags as flags
 from carpool.cli._choosing import knowing
 from carpool.cli._cluster import cluster
 from carpool.cli._series import run_command
+from carpool.cli._setup import setup_command
 from carpool.cli._status import status_command
 from carpool.cli._terminal import Exit, Terminal, printable, stdout_to_stderr
 from carpool.migrations import Migrations, SetupError, Status
@@ -192,13 +193,28 @@ def plot(
     Terminal().say(f"Wrote {output}")
 
 
+def setup(
+    context: typer.Context,
+    file: flags.File = None,
+    db: flags.Database = None,
+    state_schema: flags.StateSchema = None,
+    grant: Annotated[
+        list[str] | None,
+        typer.Option(metavar="ROLE", help="Let this role use the tables too. Repeatable."),
+    ] = None,
+    sql: Annotated[bool, typer.Option("--sql", help="Print the SQL, and run nothing.")] = False,
+) -> None:
+    """Create or upgrade carpool's own tables, and close them to other roles."""
+    setup_command(_find(context, file, db, state_schema, sql), grant or [], sql=sql)
+
+
 def demo() -> None:
     """Show a Batcher and a migration at work on real data."""
     _demo.run(Terminal())
 
 
 ON_MIGRATIONS: list[Callable[..., object]] = [
-    *(run, status, cancel, pause, resume, forget, skipped, plot)
+    *(run, status, cancel, pause, resume, forget, skipped, plot, setup)
 ]
 
 

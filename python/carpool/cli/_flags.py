@@ -88,7 +88,7 @@ MaxLag: TypeAlias = Annotated[
 ]
 Replicas: TypeAlias = Annotated[
     list[str] | None,
-    typer.Option("--replica", metavar="URL", help="A MySQL replica for --max-lag. Repeatable."),
+    typer.Option("--replica", metavar="URL", help="A replica for --max-lag. Repeatable."),
 ]
 Shards: TypeAlias = Annotated[
     int | None, typer.Option(metavar="N", min=1, help="Run this many key intervals at once.")

@@ -208,5 +208,5 @@ def test_a_missing_driver(tmp_path, monkeypatch, scheme, driver, error, extra):
     (tmp_path / f"{driver}.py").write_text(f"raise {error.__name__}")
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.delitem(sys.modules, driver, raising=False)
-    with pytest.raises(ImportError, match=rf"pip install 'carpool\[{extra}\]'"):
+    with pytest.raises(ImportError, match=f"`{extra}` extra"):
         Address.of(f"{scheme}://127.0.0.1/shop").store()

@@ -13,7 +13,7 @@ from carpool._core.durations import Duration, to_seconds
 from carpool._core.options import flag, function, whole_number, wrong_type
 from carpool._core.signal import Signal
 from carpool.migrations._api import checks
-from carpool.migrations._api.configuration import Configuration
+from carpool.migrations._api.setup import Setup
 from carpool.migrations._engine import control
 from carpool.migrations._engine.blocking import blocking
 from carpool.migrations._engine.database import Database, connected
@@ -52,7 +52,7 @@ def defining_only() -> Iterator[None]:
         _DEFINING_ONLY.reset(token)
 
 
-class Migrations(Configuration):
+class Migrations(Setup):
     """The migrations of one database, in the order that they were defined.
 
     Every async method has a twin for code that is not async, such as `run_sync`. Each takes a

@@ -19,8 +19,8 @@ from carpool.migrations._model.errors import (
     UnreachableError,
 )
 from carpool.migrations._model.stored import Stored
-from carpool.migrations.stores._protocol import Connection, ErrorClass, Mode, Store
-from carpool.migrations.stores._registry import Address
+from carpool.migrations.stores._protocol import Connection, ErrorClass, Mode
+from carpool.migrations.stores._registry import Address, AdministeredStore
 from carpool.resilience import Failure, Outcome, Pipeline, Retry, Success
 
 _T = TypeVar("_T")
@@ -38,7 +38,7 @@ _log = logging.getLogger("carpool")
 
 
 @contextlib.asynccontextmanager
-async def connected(address: Address) -> AsyncIterator[Store]:
+async def connected(address: Address) -> AsyncIterator[AdministeredStore]:
     store = address.store()
     try:
         await store.connect()
@@ -68,7 +68,7 @@ async def transaction(
 
 @dataclass(frozen=True)
 class Database:
-    store: Store
+    store: AdministeredStore
     address: Address
     reconnect: Retry
     stop: Signal = field(default_factory=Signal)

@@ -8,8 +8,7 @@ from typing import TypeAlias
 
 from carpool.migrations._engine.database import POLL_SECONDS, Database, Operation, connected
 from carpool.migrations._engine.run import LAG, THROTTLE, Run, call_hook
-from carpool.migrations._model.errors import SetupError
-from carpool.migrations.stores._protocol import ErrorClass
+from carpool.migrations.stores._lag import LagWatch
 from carpool.migrations.stores._registry import Address
 
 # Gives what the run has to wait for, or None if it may go on.
@@ -92,24 +91,10 @@ async def lag_check(
     """Raises `SetupError` on entering, if the lag cannot be known."""
     async with contextlib.AsyncExitStack() as stack:
         stores = [await stack.enter_async_context(connected(each)) for each in replicas]
-
-        async def lag() -> float:
-            if not stores:
-                return await database.retrying(database.store.replica_lag)
-            lags = []
-            for store in stores:
-                try:
-                    lags.append(await store.own_lag())
-                except Exception as error:
-                    if isinstance(error, SetupError) or store.classify(error) is ErrorClass.FATAL:
-                        raise
-                    # A replica that is down is falling behind.
-                    await store.close()
-                    return float("inf")
-            return max(lags)
+        watch = LagWatch(database.store, stores)
 
         async def check() -> str | None:
-            return LAG if await lag() > max_lag else None
+            return LAG if await database.retrying(watch.lag) > max_lag else None
 
-        await lag()
+        await check()
         yield check

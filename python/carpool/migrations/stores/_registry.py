@@ -7,12 +7,13 @@ import importlib
 import inspect
 import os
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from carpool._core.options import wrong_type
 from carpool.migrations._model.errors import SetupError, UnreachableError, missing_extra
+from carpool.migrations.stores._lag import Replicated
 from carpool.migrations.stores._protocol import Store
 from carpool.migrations.stores._secrets import mask
 from carpool.migrations.stores._settings import StoreSettings
@@ -80,11 +81,17 @@ _MISTAKES = {
 }
 
 
-class AdministeredStore(Store, Protocol):
+class AdministeredStore(Store, Replicated, Protocol):
     """What an operator may ask of a store, and a run does not."""
 
     async def schemas(self) -> list[str]:
         """All but the system's own, or a `SetupError` if the database has no such thing."""
+
+    async def set_up(self, roles: Sequence[str]) -> None:
+        """Create the missing tables of the state, wherever that is, and let these roles use all."""
+
+    def setup_script(self, roles: Sequence[str]) -> str:
+        """SQL that does the same, whichever tables exist. It needs no connection."""
 
 
 class _SqlAlchemyUrl(Protocol):
@@ -124,7 +131,7 @@ class Address:
     settings: StoreSettings = field(default_factory=StoreSettings)
 
     @classmethod
-    def of(cls, url: object, state_schema: str | None = None, **settings: str | None) -> "Address":
+    def of(cls, url: object, state_schema: str | None = None, **settings: Any) -> "Address":
         """`url` is what the user gave, checked or not, or None for the environment's."""
         if url is None and not (url := os.environ.get(ENVIRONMENT_VARIABLE)):
             raise SetupError(
@@ -134,7 +141,7 @@ class Address:
         source = UrlSource(functools.partial(_resolve, checked_url(url)))
         return cls(source, StoreSettings(state_schema=state_schema, **settings))
 
-    def using(self, **settings: str | None) -> "Address":
+    def using(self, **settings: Any) -> "Address":
         """A copy with those of these `StoreSettings` that are not None."""
         given = {name: value for name, value in settings.items() if value is not None}
         return replace(self, settings=replace(self.settings, **given))

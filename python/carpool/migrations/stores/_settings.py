@@ -1,6 +1,8 @@
 """Where a store works, and as whom: what may be said beside its URL."""
 
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
 
 from carpool.migrations._model.errors import SetupError
 
@@ -15,6 +17,8 @@ class StoreSettings:
     search_path: str | None = None  # as PostgreSQL shows it
     role: str | None = None
     time_zone: str | None = None
+    # SQL functions by name, for SQLite.
+    functions: Mapping[str, Callable[..., Any]] = field(default_factory=dict, compare=False)
 
     @property
     def home(self) -> str | None:

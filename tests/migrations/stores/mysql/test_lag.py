@@ -1,5 +1,7 @@
 """`max_lag`, with a real replica that is held back."""
 
+import contextlib
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -7,6 +9,7 @@ import pytest
 from carpool.migrations import SetupError
 from tests.migrations.helpers import increment
 from tests.servers import wait_until
+from tests.soak.proxy import Proxy
 
 
 @pytest.fixture
@@ -55,6 +58,39 @@ def test_stopped_replication_counts_as_lag(db, replica, migrations, thread):
         finally:
             replica.sql("START REPLICA")
     assert run.result()[0].state == "done"
+
+
+class Dam(Proxy):
+    """Holds the server's answers back while it is not open."""
+
+    def __init__(self, port):
+        self.is_open = threading.Event()
+        self.is_open.set()
+        super().__init__(port)
+
+    def _pass_answers(self, server, client, muted):
+        with contextlib.suppress(OSError):
+            while (answer := server.recv(1 << 16)) and self.is_open.wait():
+                client.sendall(answer)
+
+
+def test_a_replica_that_receives_nothing_is_not_current(db, second_server, migrations):
+    second_server.sql(f"CREATE DATABASE {db.database}")
+    migrations.define("m", "items")(increment)
+    replicas = [second_server.url(db.database)]
+    with contextlib.closing(Dam(db.server.port)) as proxy, ThreadPoolExecutor(1) as pool:
+        second_server.follow(db.server, port=proxy.port)
+        try:
+            wait_until(lambda: second_server.seconds_behind() == 0, "the replica")
+            proxy.is_open.clear()
+            db.items(6)
+            run = pool.submit(migrations.run_sync, max_lag="1h", replicas=replicas)
+            wait_until(lambda: waits_for_lag(migrations, run), "the run to wait")
+            assert (second_server.seconds_behind(), db.column()) == (0, [0] * 6)
+        finally:
+            proxy.is_open.set()
+        assert run.result()[0].state == "done"
+        second_server.sql(f"STOP REPLICA; RESET REPLICA ALL; DROP DATABASE {db.database}")
 
 
 def test_lag_that_cannot_be_seen_is_refused(db, replica, migrations, account):

@@ -1,21 +1,20 @@
 """How far a replica set's secondaries are behind its primary."""
 
+import math
 from typing import Any
 
 from pymongo.errors import OperationFailure
 
 from carpool.migrations._model.errors import SetupError
+from carpool.migrations.stores._lag import Replica
 from carpool.migrations.stores._mongodb import errors
 from carpool.migrations.stores._mongodb.client import Client
 from carpool.migrations.stores._protocol import ErrorClass
 
-# A member that is down, or is still making its first copy, would not gain from a wait.
-_CATCHING_UP = "SECONDARY", "RECOVERING", "ROLLBACK"
 
-
-async def replica_lag(client: Client) -> float:
+async def members(client: Client) -> list[Replica]:
     try:
-        members = (await client.admin.command("replSetGetStatus"))["members"]
+        listed = (await client.admin.command("replSetGetStatus"))["members"]
         config = (await client.admin.command("replSetGetConfig"))["config"]
     except OperationFailure as error:
         if errors.classify(error) is not ErrorClass.FATAL:
@@ -25,14 +24,17 @@ async def replica_lag(client: Client) -> float:
             f"max_lag cannot see the replica set: {errors.complaint(error)}. "
             + (advice if error.code == errors.UNAUTHORIZED else "Use throttle instead.")
         ) from error
-    delays = {each["_id"]: each.get("secondaryDelaySecs", 0) for each in config["members"]}
-    newest = next(_applied(each) for each in members if each.get("self"))
-    lags = [
-        (newest - _applied(each)).total_seconds() - delays.get(each["_id"], 0)
-        for each in members
-        if each["stateStr"] in _CATCHING_UP
-    ]
-    return float(max([0, *lags]))
+    # The configuration says which are arbiters, even while they are down.
+    holders = {each["_id"]: each for each in config["members"] if not each.get("arbiterOnly")}
+    newest = next(_applied(each) for each in listed if each.get("self"))
+
+    def behind(member: dict[str, Any]) -> float:
+        if not member["health"]:
+            return math.inf
+        delay = holders[member["_id"]].get("secondaryDelaySecs", 0)
+        return float(max((newest - _applied(member)).total_seconds() - delay, 0))
+
+    return [Replica(each["name"], behind(each)) for each in listed if each["_id"] in holders]
 
 
 def _applied(member: dict[str, Any]) -> Any:

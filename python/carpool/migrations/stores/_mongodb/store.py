@@ -1,9 +1,10 @@
 """MongoDB, through pymongo's async client. It needs a replica set, for transactions."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from carpool.migrations._model.errors import RefusedError, shown, unknown
+from carpool.migrations._model.errors import RefusedError, SetupError, shown, unknown
+from carpool.migrations.stores._lag import Primary, Replica
 from carpool.migrations.stores._mongodb import lag
 from carpool.migrations.stores._mongodb.collection import Collection
 from carpool.migrations.stores._mongodb.connection import OWN_TIME_LIMIT
@@ -86,8 +87,22 @@ class MongoStore(MongoState):
     async def check_deferred(self) -> None:
         """MongoDB defers no check."""
 
-    async def replica_lag(self) -> float:
-        return await lag.replica_lag((await self.database(OWN_TIME_LIMIT)).client)
+    async def as_primary(self, *, has_named_replicas: bool) -> Primary:
+        client = (await self.database(OWN_TIME_LIMIT)).client
+        # A router knows of no replicas, so those that are named stand for its shards.
+        if has_named_replicas and await client.is_mongos:
+            return Primary()
+        return Primary(await lag.members(client))
 
-    # A URL of any member leads to the primary, which knows of them all.
-    own_lag = replica_lag
+    async def as_replica(self, log: str) -> Replica:
+        """A URL of any member leads to the primary, which knows of them all."""
+        members = await lag.members((await self.database(OWN_TIME_LIMIT)).client)
+        return max(members, key=lambda each: each.reported)
+
+    async def set_up(self, roles: Sequence[str]) -> None:
+        if roles:
+            raise SetupError("on MongoDB, setup grants nothing. Give each user the role readWrite.")
+        await self.create_state()
+
+    def setup_script(self, roles: Sequence[str]) -> str:
+        raise SetupError("MongoDB takes no SQL. Run setup without asking for it.")

@@ -38,15 +38,21 @@ _ANSWER_TO_COMMIT = 30
 _PACKET_HEADROOM = 64
 _FACTS = """
 SELECT VERSION(), @@sql_mode, @@max_allowed_packet, @@character_set_client,
-  IF(@@time_zone = 'SYSTEM' AND @@system_time_zone = 'UTC', 'UTC', @@time_zone)"""
+  IF(@@time_zone = 'SYSTEM' AND @@system_time_zone = 'UTC', 'UTC', @@time_zone),
+  @@hostname, @@port, @@server_id, @@wait_timeout, @@net_write_timeout
+  /*M! , @@max_statement_time */ /*!80000 , @@max_execution_time */"""
 _WHICH_SERVER = "SELECT @@hostname, @@port, @@server_id"
 _TRUNCATED = 1265, 1292
+
+
+def _numbers(version: str) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", version)[:3]))
 
 
 def check_version(version: str) -> bool:
     """Refuse a server that is too old, and say whether it is MariaDB."""
     product = "MariaDB" if "mariadb" in version.lower() else "MySQL"
-    if tuple(map(int, re.findall(r"\d+", version)[:3])) < OLDEST[product]:
+    if _numbers(version) < OLDEST[product]:
         oldest = ".".join(map(str, OLDEST[product]))
         raise SetupError(f"this is {product} {version}, and carpool needs {oldest} or later")
     return product == "MariaDB"
@@ -74,6 +80,7 @@ class Session:
         self._watchdog = Watchdog()
         self._alarms: list[Alarm] = []
         self._killed: Exception | None = None
+        self._waits_seen = 0  # on the whole server, late in the running statement
         self.in_transaction = False
         self._may_idle = math.inf  # seconds, after which the server hangs up
         self._answered_at = time.monotonic()
@@ -93,21 +100,20 @@ class Session:
                 raise
             reason = f"the server rejects a parameter: {errors.message_of(error)}"
             raise self._source.last.cannot_connect(reason, SetupError) from None
-        ((version, mode, packet, charset, zone),) = _ask(link, _FACTS)
+        ((version, mode, packet, charset, zone, *facts),) = _ask(link, _FACTS)
         self.is_utc = zone in ("UTC", "+00:00")
         self.has_fixed_offset = self.is_utc or zone[0] in "+-"
-        self.is_mariadb = check_version(version)
+        self.is_mariadb, self.version = check_version(version), _numbers(version)
         self.syntax = Syntax(frozenset(mode.split(",")))
         self.longest_statement: int = packet - _PACKET_HEADROOM
         if charset != "utf8mb4":
             link.driver.set_character_set("utf8mb4", options.collation)
         self._id: int = link.driver.thread_id()  # type: ignore[no-untyped-call]
-        self._server = _ask(link, _WHICH_SERVER)
+        self._server = [tuple(facts[:3])]
         # What a transaction's limit sets, as the user has it.
         self._statement_time = "max_statement_time" if self.is_mariadb else "max_execution_time"
-        names = self._statement_time, "wait_timeout", "net_write_timeout"
-        (values,) = _ask(link, "SELECT " + ", ".join(f"@@{name}" for name in names))
-        self._unlimited = dict(zip(names, values, strict=True))
+        names = "wait_timeout", "net_write_timeout", self._statement_time
+        self._unlimited = dict(zip(names, facts[3:], strict=True))
         strict = ",".join(filter(None, [mode, "STRICT_ALL_TABLES"]))
         _ask(
             link,
@@ -200,7 +206,7 @@ class Session:
 
     @contextlib.contextmanager
     def _watched(self, alarms: list[Alarm]) -> Iterator[None]:
-        self._killed, idle = None, time.monotonic() - self._answered_at
+        self._killed, self._waits_seen, idle = None, 0, time.monotonic() - self._answered_at
         self._watchdog.set(alarms)
         try:
             try:
@@ -209,6 +215,8 @@ class Session:
                 self._watchdog.clear()
                 self._answered_at = time.monotonic()
         except pymysql.Error as error:
+            if errors.classify(error) is ErrorClass.TIMEOUT and self._ended_a_wait():
+                raise _waited_too_long() from None
             if self._killed is not None:
                 raise self._killed from None
             if idle >= self._may_idle and errors.classify(error) is ErrorClass.RECONNECT:
@@ -218,6 +226,12 @@ class Session:
         # A statement can outlive its killing: SLEEP, for one, just returns early.
         if self._killed is not None:
             raise self._killed
+
+    def _ended_a_wait(self) -> bool:
+        """Whether the server has one wait for a row fewer, now that the statement is stopped."""
+        with contextlib.suppress(pymysql.Error):
+            return self._waits_seen > 0 and _waits(self._link) < self._waits_seen
+        return False
 
     def _explained(self, error: pymysql.Error) -> Exception:
         number = errors.number_of(error)
@@ -250,8 +264,8 @@ class Session:
                 (2 * limit + _ANSWER_AFTER_KILL, self._link.cut),  # undoing may take as long again
             ]
         self.in_transaction = True
-        self._steadily(_set(settings))
-        self._steadily("START TRANSACTION")
+        # This begins the transaction too, which saves a round trip.
+        self._steadily(_set(settings | {"autocommit": 0}))
         self._may_idle = settings.get("wait_timeout", math.inf)
 
     def end(self, command: str) -> None:
@@ -259,11 +273,12 @@ class Session:
         self._may_idle = math.inf
         self._steadily(f"{command} AND NO CHAIN NO RELEASE")
         self.in_transaction = False
-        if self._alarms:
-            self._alarms = []
-            # The transaction has ended as asked. A lost connection will show at its next use.
-            with contextlib.suppress(pymysql.Error):
-                self._steadily(_set(self._unlimited))
+        self._alarms = []
+        try:
+            self._steadily(_set(self._unlimited | {"autocommit": 1}))
+        except pymysql.Error:
+            # The transaction has ended as asked. The lost connection will show at its next use.
+            self._link.close()
 
     def _steadily(self, sql: str) -> None:
         """Run a statement that is never killed, though a silent server is given up."""
@@ -303,17 +318,34 @@ class Session:
             self._link.cut()
 
     def _kill_if_blocked(self) -> None:
-        """Without the PROCESS privilege, a wait for a row shows only in the server's total."""
-        rows = "SHOW GLOBAL STATUS LIKE 'Innodb_row_lock_current_waits'"
-        tables = (
+        """Only with the PROCESS privilege can a wait for a row be seen to be this session's.
+
+        Without it the statement has its full time, and `_ended_a_wait` then tells why it took it.
+        """
+        for_table = (
             "SELECT 1 FROM information_schema.processlist "
             f"WHERE id = {self._id} AND state LIKE 'Waiting for%lock'"
         )
+        for_row = (
+            "SELECT 1 FROM information_schema.innodb_trx "
+            f"WHERE trx_mysql_thread_id = {self._id} AND trx_state = 'LOCK WAIT'"
+        )
         with contextlib.suppress(pymysql.Error, SetupError), self._beside() as link:
-            if any(int(waits) > 0 for _, waits in _ask(link, rows)) or _ask(link, tables):
-                reason = "the statement waited too long for another transaction's lock"
-                self._killed = pymysql.OperationalError(errors.LOCK_WAIT_TIMEOUT, reason)
+            self._waits_seen = _waits(link)
+            if _ask(link, for_table) or (self._waits_seen and _ask(link, for_row)):
+                self._killed = _waited_too_long()
                 _ask(link, f"KILL QUERY {self._id}")
+            self._waits_seen = 0
+
+
+def _waits(link: Link) -> int:
+    rows = _ask(link, "SHOW GLOBAL STATUS LIKE 'Innodb_row_lock_current_waits'")
+    return sum(int(waits) for _, waits in rows)
+
+
+def _waited_too_long() -> Exception:
+    reason = "the statement waited too long for another transaction's lock"
+    return pymysql.OperationalError(errors.LOCK_WAIT_TIMEOUT, reason)
 
 
 def _set(settings: dict[str, float]) -> str:

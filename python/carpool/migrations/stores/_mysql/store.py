@@ -7,9 +7,10 @@ import pymysql
 
 from carpool.migrations._model.dicts import Dicts
 from carpool.migrations._model.errors import RefusedError, SetupError
-from carpool.migrations.stores._mysql import catalog, errors
+from carpool.migrations._model.state import STATE_FIELDS, StateTable
+from carpool.migrations.stores._lag import Primary, Replica
+from carpool.migrations.stores._mysql import catalog, errors, lag
 from carpool.migrations.stores._mysql.connection import MysqlConnection
-from carpool.migrations.stores._mysql.lag import lag_of
 from carpool.migrations.stores._mysql.table import MysqlTable
 from carpool.migrations.stores._mysql.text import quote
 from carpool.migrations.stores._protocol import Found, ReadBudget
@@ -20,6 +21,8 @@ from carpool.migrations.stores._sql.store import SqlStore
 from carpool.migrations.stores._urls import UrlSource
 
 _SYSTEM_DATABASES = "information_schema", "mysql", "performance_schema", "sys"
+# Otherwise MariaDB may take a misspelt name for a new user, who needs no password.
+_TO_KNOWN_USERS = "/*M! SET STATEMENT sql_mode = 'NO_AUTO_CREATE_USER' FOR */"
 
 
 class MysqlStore(SqlStore):
@@ -43,8 +46,7 @@ class MysqlStore(SqlStore):
         names = self.connection.session.rows("SHOW DATABASES")
         return [name for (name,) in names if name not in _SYSTEM_DATABASES]
 
-    @threaded
-    def now(self) -> int:
+    def _clock(self) -> int:
         # Not UNIX_TIMESTAMP(NOW()), which goes back an hour when the clocks do.
         sql = "SELECT TIMESTAMPDIFF(MICROSECOND, '1970-01-01', UTC_TIMESTAMP(6)) DIV 1000"
         return int(self.connection.session.rows(sql)[0][0])
@@ -52,20 +54,37 @@ class MysqlStore(SqlStore):
     def _existing(self, names: Sequence[str]) -> Collection[str]:
         return catalog.existing(self.connection.session, self._home, names)
 
-    def _create(self, statements: Sequence[str]) -> None:
-        session = self.connection.session
+    def _script(
+        self, missing: Sequence[StateTable], tables: Sequence[StateTable], roles: Sequence[str]
+    ) -> list[str]:
+        home = self.settings.home
+        statements = [f"CREATE DATABASE IF NOT EXISTS {quote(home)}"] if home and missing else []
+        statements += map(self._definition, missing)
+        if accounts := ", ".join(map(_account, roles)):
+            grant = f"{_TO_KNOWN_USERS} GRANT SELECT, INSERT, UPDATE, DELETE"
+            statements += [f"{grant} ON {self._name(table)} TO {accounts}" for table in tables]
+        return statements
+
+    def _create(self, roles: Sequence[str], *, on_request: bool) -> None:
         try:
-            if not catalog.has_database(session, self._home):
-                session.run(f"CREATE DATABASE IF NOT EXISTS {quote(self._home)}")
-            for statement in statements:
-                session.run(statement)
+            for statement in self._script(self._missing(), [*STATE_FIELDS], roles):
+                self.connection.session.run(statement)
         except pymysql.Error as error:
             if errors.number_of(error) not in errors.DENIED:
                 raise
             raise SetupError(
                 f"cannot create carpool's tables in database {self._home!r}: "
-                f"{errors.message_of(error)}. Grant CREATE on it, or name another state_schema."
+                f"{errors.message_of(error)}. Grant CREATE on it, name another state_schema, or "
+                "have an administrator run: carpool setup --grant USER"
             ) from error
+
+    def _refusal(self, error: Exception) -> Exception | None:
+        if errors.number_of(error) not in errors.DENIED:
+            return None
+        return SetupError(
+            f"cannot use carpool's tables: {errors.message_of(error)}. "
+            "Have an administrator run: carpool setup --grant USER"
+        )
 
     def _name_of(self, place: catalog.Place) -> str:
         """Bare beside the state, so that it holds in a copy of the database under another name."""
@@ -117,12 +136,20 @@ class MysqlStore(SqlStore):
                 connection.written.add(place.sql)
             self._safe_to_write |= named
 
-    async def replica_lag(self) -> float:
-        raise SetupError(
-            "a MySQL or MariaDB primary does not know how far behind its replicas are. "
-            "Give max_lag their URLs, as replicas=[url, ...] or with --replica."
-        )
+    @threaded
+    def as_primary(self, *, has_named_replicas: bool) -> Primary:
+        if not has_named_replicas:
+            raise SetupError(
+                "a MySQL or MariaDB primary does not know how far behind its replicas are. "
+                "Give max_lag their URLs, as replicas=[url, ...] or with --replica."
+            )
+        return lag.as_primary(self.connection.session, self.connection.source)
 
     @threaded
-    def own_lag(self) -> float:
-        return lag_of(self.connection.session, self.connection.source)
+    def as_replica(self, log: str) -> Replica:
+        return lag.as_replica(self.connection.session, self.connection.source, log)
+
+
+def _account(role: str) -> str:
+    """From `user` or `user@host`, either part of which may be in quotes."""
+    return "@".join(quote(part.strip("'\"`")) for part in role.rsplit("@", 1))

@@ -77,8 +77,14 @@ class PostgresConnection(SqlConnection):
                 asked, options["options"] = split_options(text)
             self._prelude = settings.for_each_transaction(asked, self._given)
             self._driver = psycopg.connect(autocommit=True, prepare_threshold=None, **options)
+            role = self._given.role or asked.get("role", "none")
+            self.role = self._driver.info.user if role == "none" else role
             self.encoder = Encoder(self._driver, self.json)
         return self._driver
+
+    @property
+    def is_yugabyte(self) -> bool:
+        return "-YB-" in (self.driver.info.parameter_status("server_version") or "")
 
     def connect(self) -> None:
         try:

@@ -1,17 +1,19 @@
 """PostgreSQL as a store."""
 
 import contextlib
+import functools
 import itertools
+import shlex
 from collections.abc import Sequence
 from typing import Any
 
 import psycopg
 
 from carpool.migrations._model.errors import SetupError
-from carpool.migrations.stores._postgres import catalog, names
+from carpool.migrations._model.state import STATE_FIELDS, StateTable
+from carpool.migrations.stores._lag import Primary, Replica
+from carpool.migrations.stores._postgres import catalog, lag, names, setup
 from carpool.migrations.stores._postgres.connection import PostgresConnection
-from carpool.migrations.stores._postgres.dialect import quoted
-from carpool.migrations.stores._postgres.lag import LagWatch
 from carpool.migrations.stores._postgres.table import PostgresTable
 from carpool.migrations.stores._protocol import Found, ReadBudget
 from carpool.migrations.stores._settings import StoreSettings
@@ -32,7 +34,7 @@ class PostgresStore(SqlStore):
         super().__init__(PostgresConnection(source, settings), settings)
         self._schema = settings.home or "public"
         self._prefix = f"{self.dialect.quote(self._schema)}."
-        self._source, self._lag = source, LagWatch(self.connection)
+        self._source, self._replicas = source, lag.Replicas(self.connection)
 
     def another(self) -> "PostgresStore":
         return PostgresStore(self._source, self.settings)
@@ -41,35 +43,77 @@ class PostgresStore(SqlStore):
     def schemas(self) -> list[str]:
         return names.schemas(self.connection)
 
-    @threaded
-    def now(self) -> int:
+    def _clock(self) -> int:
         sql = "SELECT (extract(epoch FROM clock_timestamp()) * 1000)::bigint"
         return int(self.connection.run(sql).fetchall()[0][0])
 
     def _existing(self, tables: Sequence[str]) -> set[str]:
         return names.existing(self.connection, self._schema, tables)
 
-    def _create(self, statements: Sequence[str]) -> None:
-        run = self.connection.run
-        known = f"SELECT FROM pg_catalog.pg_namespace WHERE nspname = {quoted(self._schema)}"
+    def _script(
+        self, missing: Sequence[StateTable], tables: Sequence[StateTable], roles: Sequence[str]
+    ) -> list[str]:
+        return [
+            setup.create_schema(self._schema),
+            *map(self._definition, missing),
+            *setup.restrict(self._name("migrations"), [*map(self._name, tables)], roles),
+        ]
+
+    def setup_script(self, roles: Sequence[str]) -> str:
+        return f"BEGIN;\n{super().setup_script(roles)}COMMIT;\n"
+
+    def _create(self, roles: Sequence[str], *, on_request: bool) -> None:
         try:
             with self.connection.transaction():
                 # IF NOT EXISTS alone fails when two sessions create a table at once.
-                run(f"SELECT pg_advisory_xact_lock({_CREATE_STATE_LOCK})")
-                if not run(known).rowcount:
-                    run(f"CREATE SCHEMA IF NOT EXISTS {self.dialect.quote(self._schema)}")
-                run("; ".join(statements))
+                self.connection.run(f"SELECT pg_advisory_xact_lock({_CREATE_STATE_LOCK})")
+                missing = self._missing()
+                if missing and not on_request:
+                    setup.check_unpublished(self.connection, self._schema)
+                if tables := [*STATE_FIELDS] if on_request else missing:
+                    self.connection.run("; ".join(self._script(missing, tables, roles)))
         except psycopg.errors.InsufficientPrivilege as error:
             raise SetupError(
                 f"cannot create carpool's tables in schema {self._schema!r}: "
-                f"{error.diag.message_primary}. Grant CREATE on it, or name another state_schema."
+                f"{error.diag.message_primary}. Grant CREATE on it, name another state_schema, or "
+                f"have its owner run: {self._setup_command()}"
             ) from error
+
+    def _refusal(self, error: Exception) -> Exception | None:
+        if not isinstance(error, psycopg.errors.InsufficientPrivilege):
+            return None
+        return SetupError(
+            f"cannot use carpool's tables: {error.diag.message_primary}. "
+            f"Have their owner run: {self._setup_command()}"
+        )
+
+    def _setup_command(self) -> str:
+        place = [] if self._schema == "public" else ["--state-schema", self._schema]
+        return shlex.join(["carpool", "setup", "--grant", self.connection.role, *place])
 
     def _describe(self, name: str) -> PostgresTable:
         relation = names.find_table(self.connection, name)
         if self._schema != "public":
             self._check_state_schema(name, relation.schema, relation.bare_name)
+        self._check_locks_hold(relation)
         return PostgresTable(self.connection, catalog.Description(self.connection, relation))
+
+    @functools.cached_property
+    def _has_citus(self) -> bool:
+        return bool(names.existing(self.connection, "pg_catalog", ["pg_dist_partition"]))
+
+    def _check_locks_hold(self, relation: catalog.Relation) -> None:
+        if self.connection.is_yugabyte:
+            raise SetupError(
+                "YugabyteDB is not supported: a table can be altered under a batch, and a key that "
+                "is sharded by hash cannot be walked in order."
+            )
+        sql = f"SELECT FROM pg_catalog.pg_dist_partition WHERE logicalrelid = {relation.oid}::oid"
+        if self._has_citus and self.connection.run(sql).rowcount:
+            raise SetupError(
+                f"table {relation.name!r} is managed by Citus, which cannot lock rows across "
+                "shards or read them from one snapshot. Only its plain tables are supported."
+            )
 
     def _has_table(self, name: str) -> bool:
         return names.oid_of(self.connection, name) is not None
@@ -86,12 +130,12 @@ class PostgresStore(SqlStore):
         self.connection.write("SET CONSTRAINTS ALL IMMEDIATE; SET CONSTRAINTS ALL DEFERRED")
 
     @threaded
-    def replica_lag(self) -> float:
-        return self._lag.of_replicas()
+    def as_primary(self, *, has_named_replicas: bool) -> Primary:
+        return self._replicas.look(has_named_replicas=has_named_replicas)
 
     @threaded
-    def own_lag(self) -> float:
-        return self._lag.of_itself()
+    def as_replica(self, log: str) -> Replica:
+        return lag.as_replica(self.connection, self._source, log)
 
     def _raw(self, statement: Any, params: Any, budget: ReadBudget | None) -> Found:
         connection = self.connection

@@ -1,5 +1,7 @@
 """carpool's own tables in a SQL database, and the transaction that they share with the data."""
 
+import math
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Coroutine, Iterator, Sequence
 from typing import Any, TypeVar
@@ -14,6 +16,7 @@ _R = TypeVar("_R")
 
 _RECORDS_AT_ONCE = 50
 _BYTES_AT_ONCE = 1 << 19
+_CLOCK_SECONDS = 1  # how long a reading of the database's clock is counted on from
 
 
 def _in_groups(records: Sequence[Record]) -> Iterator[list[Record]]:
@@ -39,17 +42,39 @@ class SqlStateStore(ABC):
         self.connection, self.dialect = connection, connection.dialect
         self._prefix = "" if state_schema is None else f"{self.dialect.quote(state_schema)}."
         self._created: Collection[str] = ()
+        self._clock_offset, self._clock_expires = 0.0, -math.inf
 
     @abstractmethod
-    async def now(self) -> int: ...
+    def _clock(self) -> int:
+        """Ask the database for the time, in milliseconds since 1970."""
 
     @abstractmethod
     def _existing(self, names: Sequence[str], /) -> Collection[str]:
         """Those of these tables that exist where the state is kept."""
 
     @abstractmethod
-    def _create(self, statements: Sequence[str]) -> None:
-        """Run these CREATE TABLE IF NOT EXISTS statements, which another runner may be running."""
+    def _create(self, roles: Sequence[str], *, on_request: bool) -> None:
+        """Create the missing tables, which another runner may be doing. `setup` is a request."""
+
+    @abstractmethod
+    def _script(
+        self, missing: Sequence[StateTable], tables: Sequence[StateTable], roles: Sequence[str]
+    ) -> list[str]:
+        """The statements that create the `missing` tables, and settle who may use `tables`."""
+
+    def _refusal(self, error: Exception) -> Exception | None:
+        """What to raise instead, if the error says that this role may not use carpool's tables."""
+        return None
+
+    async def now(self) -> int:
+        """Counted on from the last reading, so that most batches need no round trip for it."""
+        if time.monotonic() >= self._clock_expires:
+            asked_at = time.monotonic()
+            reading = await self.call(self._clock)
+            self._clock_offset = reading - (asked_at + time.monotonic()) / 2 * 1000
+            self._clock_expires = asked_at + _CLOCK_SECONDS
+            return reading
+        return round(self._clock_offset + time.monotonic() * 1000)
 
     async def call(self, work: Callable[[], _R]) -> _R:
         return await self.connection.call(work)
@@ -78,9 +103,7 @@ class SqlStateStore(ABC):
         await self.connection.abandon()
 
     def _exists(self, table: StateTable) -> bool:
-        if f"carpool_{table}" not in self._created:
-            self._created = self._existing([f"carpool_{each}" for each in STATE_FIELDS])
-        return f"carpool_{table}" in self._created
+        return f"carpool_{table}" in self._created or table not in self._missing()
 
     def _name(self, table: StateTable) -> str:
         return f"{self._prefix}carpool_{table}"
@@ -96,10 +119,30 @@ class SqlStateStore(ABC):
             f"({columns}, PRIMARY KEY ({dialect.names(key)})){dialect.state_table_options}"
         )
 
+    def _missing(self) -> list[StateTable]:
+        self._created = self._existing([f"carpool_{each}" for each in STATE_FIELDS])
+        return [table for table in STATE_FIELDS if f"carpool_{table}" not in self._created]
+
     @threaded
     def create_state(self) -> None:
-        if missing := [table for table in STATE_FIELDS if not self._exists(table)]:
-            self._create(list(map(self._definition, missing)))
+        if len(self._created) < len(STATE_FIELDS) and self._missing():
+            self._create((), on_request=False)
+
+    @threaded
+    def set_up(self, roles: Sequence[str]) -> None:
+        self._create(roles, on_request=True)
+
+    def setup_script(self, roles: Sequence[str]) -> str:
+        statements = self._script([*STATE_FIELDS], [*STATE_FIELDS], roles)
+        return "".join(f"{statement};\n" for statement in statements)
+
+    def _run(self, sql: str, params: Params) -> Any:
+        try:
+            return self.connection.run(sql, params)
+        except self.connection.driver_error as error:
+            if refusal := self._refusal(error):
+                raise refusal from error
+            raise
 
     def _matching(self, params: Params, equal: Record) -> str:
         def test(value: Any) -> str:
@@ -114,7 +157,7 @@ class SqlStateStore(ABC):
             return []
         params: Params = {}
         sql = f"SELECT {what} FROM {self._name(table)}{self._matching(params, equal)}"
-        return list(self.connection.run(sql, params).fetchall())
+        return list(self._run(sql, params).fetchall())
 
     @threaded
     def load(self, table: StateTable, /, **equal: object) -> list[Record]:
@@ -138,7 +181,7 @@ class SqlStateStore(ABC):
                 f"INSERT INTO {self._name(table)} ({dialect.names(records[0])}) "
                 f"VALUES ({'), ('.join(rows)}){dialect.unless_taken}"
             )
-            if self.connection.run(sql, params).rowcount < len(rows):
+            if self._run(sql, params).rowcount < len(rows):
                 raise KeyTaken("another runner created the same record first")
 
     @threaded
@@ -151,11 +194,11 @@ class SqlStateStore(ABC):
             for name, value in values.items()
         )
         sql = f"UPDATE {self._name(table)} SET {assignments}{self._matching(params, equal)}"
-        return int(self.connection.run(sql, params).rowcount)
+        return int(self._run(sql, params).rowcount)
 
     @threaded
     def remove(self, table: StateTable, /, **equal: object) -> None:
         if self._exists(table):
             params: Params = {}
             sql = f"DELETE FROM {self._name(table)}{self._matching(params, equal)}"
-            self.connection.run(sql, params)
+            self._run(sql, params)

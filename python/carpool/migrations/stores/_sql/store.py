@@ -30,12 +30,6 @@ class SqlStore(SqlStateStore):
     @abstractmethod
     def _raw(self, statement: Any, params: Any, budget: ReadBudget | None) -> Found: ...
 
-    @abstractmethod
-    async def replica_lag(self) -> float: ...
-
-    @abstractmethod
-    async def own_lag(self) -> float: ...
-
     def _check_state_schema(self, name: str, schema: str, bare_name: str) -> None:
         """A state for each tenant, and one table found for all, would change it once for each."""
         home = self.settings.home

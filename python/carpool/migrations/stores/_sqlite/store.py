@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from carpool.migrations._model.errors import SetupError
+from carpool.migrations._model.state import StateTable
+from carpool.migrations.stores._lag import Primary, Replica
 from carpool.migrations.stores._protocol import Found, Mode, ReadBudget
 from carpool.migrations.stores._settings import StoreSettings, has_no_schemas
 from carpool.migrations.stores._sql.pages import Pager
@@ -29,14 +31,24 @@ class SqliteStore(SqlStore):
     async def schemas(self) -> list[str]:
         raise has_no_schemas("SQLite")
 
-    async def now(self) -> int:
-        # An embedded database's clock is the machine's.
+    def _clock(self) -> int:
         return time.time_ns() // 1_000_000
+
+    async def now(self) -> int:
+        return self._clock()  # An embedded database's clock is the machine's.
 
     def _existing(self, names: Sequence[str]) -> set[str]:
         return set(names).intersection(catalog.table_names(self.connection))
 
-    def _create(self, statements: Sequence[str]) -> None:
+    def _script(
+        self, missing: Sequence[StateTable], tables: Sequence[StateTable], roles: Sequence[str]
+    ) -> list[str]:
+        if roles:
+            raise SetupError("SQLite has no roles to grant to. The file's permissions decide.")
+        return list(map(self._definition, missing))
+
+    def _create(self, roles: Sequence[str], *, on_request: bool) -> None:
+        statements = self._script(self._missing(), (), roles)
         try:
             self.connection.begin(Mode.LOCKING, None)
             for statement in statements:
@@ -52,10 +64,10 @@ class SqliteStore(SqlStore):
     def _has_table(self, name: str) -> bool:
         return name in catalog.table_names(self.connection)
 
-    async def replica_lag(self) -> float:
-        return 0.0
+    async def as_primary(self, *, has_named_replicas: bool) -> Primary:
+        return Primary()
 
-    async def own_lag(self) -> float:
+    async def as_replica(self, log: str) -> Replica:
         raise SetupError("a SQLite file cannot be a replica. Leave it out of replicas.")
 
     def _raw(self, statement: Any, params: Any, budget: ReadBudget | None) -> Found:
