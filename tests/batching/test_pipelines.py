@@ -35,7 +35,7 @@ async def test_a_batch_times_out_for_all_its_callers(clock):
 
 
 async def test_a_rate_limit_counts_batches_or_their_cost(clock):
-    limit = RateLimit(6, max_wait="1h", cost=sum)
+    limit = RateLimit(6, burst=6, max_wait="1h", cost=sum)
     batcher = make(backend := Backend(), max_size=2, pipeline=Pipeline(limit, clock=clock))
     load = batcher.load_many([2, 3, 1, 3])
     await clock.advance("499ms")

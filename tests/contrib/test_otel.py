@@ -92,7 +92,7 @@ def test_a_failed_batch_records_its_retries_and_no_message(otel):
         StatusCode.ERROR,
         "KeyError",
     )
-    assert [event.name for event in batch.events] == ["carpool.retry"]
+    assert [event.name for event in batch.events] == ["carpool.retry", "carpool.gave_up"]
     assert SECRET not in otel.everything()
 
 

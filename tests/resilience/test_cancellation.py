@@ -47,7 +47,7 @@ async def test_after_a_timeouts_own_cancellation_it_is_retried(arig):
     pipeline = arig.pipeline(Retry(max_retries=1, delay=0), Timeout(1))
     with pytest.raises(TimeoutRejectedError):
         await finish(arig.clock, pipeline.execute(fails_to_close))
-    assert arig.kinds() == ["timeout", "retry", "timeout"]
+    assert arig.kinds() == ["timeout", "retry", "timeout", "gave_up"]
 
 
 async def test_a_childs_own_timeout_is_retried(arig):
@@ -60,7 +60,7 @@ async def test_a_childs_own_timeout_is_retried(arig):
             group.create_task(child())
 
     await arig.pipeline(Retry(delay=0)).settle(fan_out)
-    assert arig.kinds() == ["retry"] * 3
+    assert arig.kinds() == ["retry"] * 3 + ["gave_up"]
 
 
 async def test_the_clean_up_of_a_cancelled_task_can_retry(arig):

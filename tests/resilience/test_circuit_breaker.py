@@ -1,4 +1,5 @@
 import asyncio
+import math
 import threading
 
 import pytest
@@ -37,7 +38,7 @@ def play(rig, pipeline, pattern):
     ],
 )
 def test_it_opens_at_the_ratio_given_enough_calls(rig, pattern, state):
-    breaker = CircuitBreaker(failure_ratio=0.5, min_calls=4)
+    breaker = CircuitBreaker(failure_ratio=0.5, min_calls=4, consecutive_failures=math.inf)
     play(rig, rig.pipeline(breaker), pattern)
     assert breaker.state == state
 
@@ -52,7 +53,8 @@ def test_the_window_against_a_list_of_calls(calls):
         play(rig, pipeline, "F" if failed else "S")
         past.append((rig.clock.now(), failed))
         recent = [failed for moment, failed in past if moment > rig.clock.now() - 10]
-        if len(recent) >= 5 and sum(recent) / len(recent) >= 0.6:
+        in_a_row = [failed for _, failed in past[-5:]] == [True] * 5
+        if in_a_row or (len(recent) >= 5 and sum(recent) / len(recent) >= 0.6):
             assert breaker.state == "open"
             return
         assert breaker.state == "closed"

@@ -37,6 +37,7 @@ MAKERS = {
     "timeout": Timeout,
     "breaker": lambda n: CircuitBreaker(min_calls=1, break_for=n - 1),
     "rate": lambda n: RateLimit(1, burst=n, max_wait=3),
+    "quota": lambda n: RateLimit(n, max_wait=3, actual_cost=lambda _: 1),
     "bulkhead": lambda n: ConcurrencyLimit(n, max_queued=2),
     "hedging": lambda n: Hedging(delay=n - 1),
     "fallback": lambda _: Fallback(value=["spare"]),
@@ -126,7 +127,8 @@ async def churn(strategies, steps, moves):
         if isinstance(strategy, CircuitBreaker | RateLimit):
             assert await rig.pipeline(strategy).settle(int) == Success(0)
         if isinstance(strategy, RateLimit):
-            assert (strategy._state.permits, len(strategy._state.queue)) == (strategy.burst - 1, 0)
+            assert not strategy._state.queue
+            assert strategy.forgettable_at(0) == pytest.approx(rig.clock.now() + 1)
 
 
 @pytest.fixture

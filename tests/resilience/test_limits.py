@@ -48,10 +48,10 @@ def test_cost_comes_from_the_arguments(rig):
     script = rig.script("ok")
     for size in (50, 0, 30):
         rig.execute(pipeline, script, [None] * size)
-    assert script.times == [0, 0, 20]
-    with pytest.raises(RateLimitRejectedError, match="61 permits, and burst=60"):
+    assert script.times == [0, 0, 60]
+    with pytest.raises(RateLimitRejectedError, match="61 permits, and permits=60"):
         rig.execute(pipeline, script, [None] * 61)
-    assert rig.clock.now() == 20
+    assert rig.clock.now() == 60
 
 
 @pytest.mark.parametrize("cost", [-1, math.nan, math.inf, None, "1"])

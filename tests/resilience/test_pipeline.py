@@ -271,7 +271,7 @@ def test_the_builder_adds_in_order(rig):
     first = builder.add_fallback(value="spare").add_retry(max_retries=1).build()
     second = builder.add(Trace("own")).add_timeout("1s").build()
     assert rig.execute(first, rig.script(OSError)) == "spare"
-    assert rig.kinds() == ["retry", "fallback"]
+    assert rig.kinds() == ["retry", "gave_up", "fallback"]
     assert repr(second) == "<Pipeline ['Fallback', 'Retry', 'Trace', 'Timeout']>"
 
 

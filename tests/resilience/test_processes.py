@@ -1,7 +1,13 @@
-"""Copies in other processes have the same options and none of the state."""
+"""Copies in one process share their state. Another process starts afresh, but for orders."""
 
+import copy
+import functools
+import gc
+import multiprocessing
 import os
 import pickle
+import weakref
+from concurrent.futures import ProcessPoolExecutor
 
 import cloudpickle
 import pytest
@@ -11,6 +17,7 @@ from carpool.resilience import (
     AdaptiveConcurrency,
     Cache,
     CircuitBreaker,
+    CircuitOpenError,
     ConcurrencyLimit,
     Fallback,
     Hedging,
@@ -34,17 +41,50 @@ async def test_every_strategy_pickles():
         *(PerKey(CircuitBreaker, key=str), CircuitBreaker(on=OSError | KeyError), Timeout(60)),
     )
     await pipeline.execute(int, "1")
-    copy = pickle.loads(pickle.dumps(pipeline))
-    assert [await copy.execute(int, text) for text in ("7", "x")] == [7, "spare"]
+    packed = pickle.dumps(pipeline)
+    del pipeline
+    gc.collect()
+    assert [await pickle.loads(packed).execute(int, text) for text in ("7", "x")] == [7, "spare"]
 
 
-def test_state_is_fresh_and_what_was_shared_stays_shared():
-    limit = RateLimit(1, per="1d")
-    pipelines = Pipeline(limit), Pipeline(Retry(max_retries=0), limit)
-    pipelines[0].execute_sync(int)
-    first, second = pickle.loads(pickle.dumps(pipelines))
-    assert first.settle_sync(int) == Success(0)
-    assert isinstance(second.settle_sync(int).error, RateLimitRejectedError)
+def test_copies_share_the_state_of_the_original():
+    pipeline = Pipeline(RateLimit(2, per="1d"), name="api")
+    copies = pipeline, pickle.loads(pickle.dumps(pipeline)), copy.deepcopy(pipeline)
+    *passed, refused = (each.settle_sync(int) for each in copies)
+    assert (passed, refused.error.pipeline) == ([Success(0)] * 2, "api")
+
+
+def test_copies_share_their_state_when_the_original_is_gone():
+    packed = pickle.dumps(Pipeline(PerKey(functools.partial(RateLimit, per="1d"), key=int)))
+    outcomes = []
+    for _ in range(3):
+        gc.collect()
+        outcomes.append(pickle.loads(packed).settle_sync(int, 2))
+    assert isinstance(outcomes.pop().error, RateLimitRejectedError)
+    assert outcomes == [Success(2)] * 2
+
+
+def test_copies_with_nothing_to_remember_do_not_pile_up():
+    spent = pickle.dumps(Pipeline(RateLimit(1, per="1d")))
+    pickle.loads(spent).execute_sync(int)
+    copies = [weakref.ref(pickle.loads(pickle.dumps(ConcurrencyLimit(1)))) for _ in range(1000)]
+    assert sum(each() is not None for each in copies) < 200
+    assert isinstance(pickle.loads(spent).settle_sync(int).error, RateLimitRejectedError)
+
+
+@pytest.mark.parametrize("method", ["spawn", pytest.param("fork", marks=pytest.mark.posix)])
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_the_tasks_of_a_pool_share_a_limit_and_obey_the_latest_order(method):
+    breaker = CircuitBreaker()
+    limited, guarded = Pipeline(RateLimit(2, per="1h")), Pipeline(breaker)
+    with ProcessPoolExecutor(1, multiprocessing.get_context(method)) as pool:
+        tasks = [pool.submit(limited.execute_sync, int) for _ in range(50)]
+        assert [task.exception() for task in tasks].count(None) == 2
+        for _ in range(2):
+            breaker.isolate()
+            assert type(pool.submit(guarded.execute_sync, int).exception()) is CircuitOpenError
+            breaker.reset()
+            assert pool.submit(guarded.execute_sync, int).result() == 0
 
 
 async def test_a_decorated_function_is_copied_by_value():

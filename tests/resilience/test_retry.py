@@ -57,7 +57,7 @@ def test_jitter_draws_from_zero_to_the_delay(rig):
     random.seed(1)
     retry = Retry(max_retries=60, delay=1, backoff="constant")
     rig.settle(rig.pipeline(retry), rig.script(OSError))
-    delays = [event.delay for event in rig.events]
+    delays = [event.delay for event in rig.events[:-1]]
     assert 0 <= min(delays) < 0.2 < 0.8 < max(delays) <= 1
 
 

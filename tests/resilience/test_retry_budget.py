@@ -17,7 +17,7 @@ def test_when_it_is_spent_the_last_outcome_is_passed_on(rig):
     pipeline = rig.pipeline(Retry(budget=budget, on_result=bool))
     assert rig.settle(pipeline, rig.script(*errors)) == Failure(errors[1])
     assert rig.execute(pipeline, rig.script(1, 2, 3)) == 2
-    assert rig.kinds() == ["retry", "budget_spent"] * 2
+    assert rig.kinds() == ["retry", "budget_spent", "gave_up"] * 2
 
 
 @pytest.mark.parametrize(("later", "attempts"), [(9, 3), (10, 1)])

@@ -25,7 +25,15 @@ from carpool.resilience._strategies.rate_limit import RateLimit
 from carpool.resilience._strategies.retry import Retry
 from carpool.resilience._strategies.retry_budget import RetryBudget
 from carpool.resilience._strategies.timeout import Timeout
-from carpool.resilience._strategy import Call, Event, FastPath, Gate, Strategy, StrategyContext
+from carpool.resilience._strategy import (
+    Call,
+    Event,
+    FastPath,
+    Gate,
+    Strategy,
+    StrategyContext,
+    Tracker,
+)
 
 __all__ = [
     "AdaptiveConcurrency",
@@ -57,6 +65,7 @@ __all__ = [
     "Success",
     "Timeout",
     "TimeoutRejectedError",
+    "Tracker",
     "observe_events",
 ]
 

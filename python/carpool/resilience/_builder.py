@@ -21,7 +21,7 @@ from carpool.resilience._strategies.per_key import PerKey
 from carpool.resilience._strategies.rate_limit import RateLimit
 from carpool.resilience._strategies.retry import Retry
 from carpool.resilience._strategies.timeout import Timeout
-from carpool.resilience._strategy import Event, Strategy, check_strategy
+from carpool.resilience._strategy import Event, Strategy, check_name, check_strategy
 
 _P = ParamSpec("_P")
 
@@ -46,15 +46,20 @@ def _adder(
 class PipelineBuilder:
     """Collects strategies for a `Pipeline`, outermost first. Each `add` returns the builder.
 
-    There is an `add_` method for each strategy, with that strategy's arguments. `clock` and
-    `on_event` are as for `Pipeline`.
+    There is an `add_` method for each strategy, with that strategy's arguments. `clock`,
+    `on_event` and `name` are as for `Pipeline`.
     """
 
     def __init__(
-        self, *, clock: Clock | None = None, on_event: Callable[[Event], object] | None = None
+        self,
+        *,
+        clock: Clock | None = None,
+        on_event: Callable[[Event], object] | None = None,
+        name: str | None = None,
     ) -> None:
         self._clock = check_clock(clock)
         self._on_event = plain_function(on_event, "on_event")
+        self._name = check_name(name)
         self._strategies: list[Strategy] = []
 
     def add(self, strategy: Strategy) -> Self:
@@ -76,4 +81,6 @@ class PipelineBuilder:
 
     def build(self) -> Pipeline:
         """A pipeline of the strategies so far. Those of one builder share strategy objects."""
-        return Pipeline(*self._strategies, clock=self._clock, on_event=self._on_event)
+        return Pipeline(
+            *self._strategies, clock=self._clock, on_event=self._on_event, name=self._name
+        )

@@ -7,12 +7,14 @@ from typing import Any, NoReturn
 
 from carpool._core.clock import Clock
 from carpool._core.signal import AMBIENT, Ambient
-from carpool.resilience._attempt import invoke, invoke_in_branch
+from carpool.resilience._attempt import invoke
 from carpool.resilience._errors import Misuse, NeedsLoopError, Stopped, original
 from carpool.resilience._events import Listener
 from carpool.resilience._execution import Invocation, Mode
-from carpool.resilience._fast_path import Protected, TimedPath, WatchedPath, Watcher, protect
+from carpool.resilience._fast_path import TimedPath, WatchedPath, Watcher
 from carpool.resilience._frame import CANCELLATIONS, Frame
+from carpool.resilience._repeats import MARKS
+from carpool.resilience._running import Protected, invoke_in_branch, runner, whole_runner
 from carpool.resilience._strategy import Event, FastPath, Strategy
 
 _Link = Callable[[Frame], Awaitable[Any]]
@@ -30,9 +32,11 @@ class Chain:
         strategies: Sequence[Strategy],
         clock: Clock,
         on_event: Callable[[Event], object] | None,
+        name: str | None,
     ) -> None:
-        self.strategies, self.clock, self.on_event = strategies, clock, on_event
-        listener = None if on_event is None else Listener(on_event, strategies)
+        self.strategies, self.clock, self.on_event, self.name = strategies, clock, on_event, name
+        is_heard = on_event is not None or name is not None
+        listener = Listener(on_event, name, strategies) if is_heard else None
         self.awaiting = Mode(clock, listener, blocking=False)
         self.blocking = Mode(clock, listener, blocking=True)
         paths = [_fast_path(strategy) for strategy in strategies]
@@ -51,7 +55,7 @@ class Chain:
         self._whole = _link(strategies[: len(paths)], inner)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Chain, (self.strategies, self.clock, self.on_event)
+        return Chain, (self.strategies, self.clock, self.on_event, self.name)
 
     def protect(self, fn: Callable[..., Any] | None, blocking: bool) -> Protected:
         """A coroutine function whose every call is an execution of `fn`.
@@ -60,27 +64,46 @@ class Chain:
         """
         mode = self.blocking if blocking else self.awaiting
         if self._is_fast:
-            return protect(fn, mode, self._limit, self._watcher, self.run_whole)
-
-        async def execute(*args: Any, **kwargs: Any) -> Any:
-            root = Frame()
-            root.open(mode, args if fn is None else (fn, args, kwargs))
-            return await self.run_whole(root)
-
-        return execute
+            return runner(fn, mode, self._limit, self._watcher, self.run_whole)
+        return whole_runner(fn, mode, self.run_whole)
 
     async def run_whole(self, root: Frame) -> Any:
         """Run every strategy, from the root's failure if it has one, and end the execution."""
         try:
-            return await self._whole(root)
+            if root.parent is None or root.calls or (outer := _wrapper_of(root)) is None:
+                return await self._whole(root)
+            return await self._run_for(outer, root)
         except Misuse as misuse:
             raise misuse.args[0] from None
         except CANCELLATIONS:
             root.abandon()
             raise
+        except Exception as error:
+            if root.notes is not None and root.notes.bans and root.caller() is None:
+                MARKS.put_on(error)
+            raise
         finally:
             root.call = None
             root.end()
+
+    async def _run_for(self, outer: Frame, root: Frame) -> Any:
+        """This execution is all that the attempt in `outer` does, so it may spare that one too."""
+        with root.track() as tracker:
+            try:
+                return await self._whole(root)
+            finally:
+                if tracker.spared:
+                    outer.take_back_call()
+
+
+def _wrapper_of(root: Frame) -> Frame | None:
+    """The enclosing attempt, if that is of a decorated function or of `execute` itself."""
+    outer = root.caller()
+    if outer is None or outer.number is None or (call := (outer.root or outer).call) is None:
+        return None
+    fn, args, _ = call
+    is_direct = getattr(fn, "__wrapped__", None) is root.fn or (args and args[0] is root.fn)
+    return outer if is_direct else None
 
 
 def drive(execute: Protected, call: Invocation) -> Any:
@@ -140,6 +163,8 @@ def _replay(watcher: Watcher | None, call: _Link, root: Frame) -> Awaitable[Any]
 
 
 def _fail_again(root: Any) -> NoReturn:
+    if root.notes.spared:
+        root.spare()
     cause = root.notes.failure[0].__context__
     try:
         raise root.notes.failure[0]

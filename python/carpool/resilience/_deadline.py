@@ -9,8 +9,8 @@ from carpool.resilience._errors import TimeoutRejectedError
 class Expiry:
     """A deadline that has passed, and the one cancellation that it is answerable for."""
 
-    def __init__(self, seconds: float, task: Task[Any] | None) -> None:
-        self.error = TimeoutRejectedError(f"the call timed out after {seconds:g} s")
+    def __init__(self, error: TimeoutRejectedError, task: Task[Any] | None) -> None:
+        self.error = error
         self._task = task
         self._cancelled = False
 

@@ -1,10 +1,39 @@
 """The errors of pipelines, and the two exceptions that carry an error through one."""
 
+import functools
+
 from carpool._core.errors import CarpoolError
 
 
 class RejectedError(CarpoolError, RuntimeError):
-    """A strategy refused a call or gave up on it."""
+    """A strategy refused a call or gave up on it.
+
+    Attributes:
+        name: The strategy's `name=`, if it has one. The message starts with it too.
+        pipeline: The same for its pipeline.
+        from_strategy: False for one that the call itself made.
+    """
+
+    name: str | None = None
+    pipeline: str | None = None
+    from_strategy = False
+
+    def __str__(self) -> str:
+        names = label(self.pipeline, self.name)
+        return f"{names}: {super().__str__()}" if names else super().__str__()
+
+
+def label(*names: str | None) -> str:
+    return "/".join(name for name in names if name)
+
+
+def sign(error: RejectedError, strategy: object, pipeline: str | None) -> None:
+    error.name, error.pipeline, error.from_strategy = strategy_name(strategy), pipeline, True
+
+
+def strategy_name(strategy: object) -> str | None:
+    name = getattr(strategy, "name", None)
+    return name if isinstance(name, str) else None
 
 
 class TimeoutRejectedError(RejectedError, TimeoutError):
@@ -18,7 +47,10 @@ class _TryLaterError(RejectedError):
 
 
 class CircuitOpenError(_TryLaterError):
-    """The circuit is open. `retry_after` is the seconds until it may let a call through."""
+    """The circuit is open. `retry_after` is the seconds until it may let a call through.
+
+    Its `__cause__` is the error that opened the circuit, if an error did.
+    """
 
 
 class RateLimitRejectedError(_TryLaterError):
@@ -56,7 +88,11 @@ def original(error: Exception) -> Exception:
 
 
 def name_of(fn: object) -> str:
-    return getattr(fn, "__qualname__", None) or repr(fn)
+    """Never a repr, which could show arguments."""
+    while isinstance(fn, functools.partial):
+        fn = fn.func
+    name = getattr(fn, "__qualname__", None)
+    return name if isinstance(name, str) else type(fn).__qualname__
 
 
 def needs_a_loop(fn: object) -> NeedsLoopError:

@@ -1,10 +1,12 @@
 """Who hears of an event: a pipeline's `on_event`, and the observers of all pipelines."""
 
+import dataclasses
 import logging
 import weakref
 from collections.abc import Callable, Sequence
 
 from carpool._core.observers import Observers
+from carpool.resilience._errors import label, name_of
 from carpool.resilience._strategy import Event, Strategy
 
 _log = logging.getLogger("carpool.resilience")
@@ -22,39 +24,56 @@ def observe_events(observer: Callable[[Event], object]) -> Callable[[], None]:
 
 
 class Listener:
-    """The `on_event` of one pipeline."""
+    """The `on_event` and the name of one pipeline."""
 
-    def __init__(self, on_event: Callable[[Event], object], strategies: Sequence[Strategy]) -> None:
-        self.on_event = on_event
-        self.strategies = strategies
+    def __init__(
+        self,
+        on_event: Callable[[Event], object] | None,
+        name: str | None,
+        strategies: Sequence[Strategy],
+    ) -> None:
+        self.on_event, self.name, self.strategies = on_event, name, strategies
         _LISTENERS[id(self)] = self
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return Listener, (self.on_event, self.name, self.strategies)
 
     def hear(self, event: Event) -> None:
         try:
-            self.on_event(event)
+            if self.on_event is not None:
+                self.on_event(event)
         except Exception:
-            _log.exception("on_event failed on a %r event", event.kind)
+            source = label(event.pipeline, event.name) or type(event.strategy).__name__
+            _log.exception("on_event failed on a %r event from %s", event.kind, source)
 
 
 _LISTENERS: weakref.WeakValueDictionary[int, Listener] = weakref.WeakValueDictionary()
 
 
-def report(event: Event, *listeners: Listener | None) -> None:
-    for listener in listeners:
-        if listener is not None:
-            listener.hear(event)
-    if _OBSERVERS:
-        _OBSERVERS.notify(event)
+def report(event: Event, listener: Listener | None, fn: object) -> None:
+    """Report an event of a call of `fn`."""
+    if listener is None and not _OBSERVERS:
+        return
+    event = dataclasses.replace(
+        event,
+        pipeline=None if listener is None else listener.name,
+        function=None if fn is None else name_of(fn),
+    )
+    if listener is not None:
+        listener.hear(event)
+    _OBSERVERS.notify(event)
 
 
 def announce(event: Event) -> None:
     """Report an event that no call is behind, to every pipeline that holds its strategy."""
-    listeners: list[Listener] = []
-    for reference in _LISTENERS.valuerefs():
-        if (
-            (listener := reference()) is not None
-            and any(strategy is event.strategy for strategy in listener.strategies)
-            and all(listener.on_event != other.on_event for other in listeners)
-        ):
-            listeners.append(listener)
-    report(event, *listeners)
+    holders = [
+        listener
+        for reference in _LISTENERS.valuerefs()
+        if (listener := reference()) is not None
+        and any(strategy is event.strategy for strategy in listener.strategies)
+    ]
+    for place, listener in enumerate(holders):
+        if all(listener.on_event != other.on_event for other in holders[:place]):
+            listener.hear(dataclasses.replace(event, pipeline=listener.name))
+    name = next((listener.name for listener in holders if listener.name), None)
+    _OBSERVERS.notify(dataclasses.replace(event, pipeline=name))

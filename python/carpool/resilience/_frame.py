@@ -14,14 +14,23 @@ from carpool._core.context import AmbientContext
 from carpool._core.durations import Duration, to_seconds
 from carpool._core.errors import AbortedError
 from carpool._core.options import flag, function
-from carpool._core.signal import AMBIENT, SET_ONCE, Ambient, LinkedSignal, Signal
+from carpool._core.signal import SET_ONCE, Ambient, LinkedSignal, Signal
 from carpool._native import Timers
 from carpool.resilience._deadline import Expiry
-from carpool.resilience._errors import MisuseError, RejectedError, needs_a_loop
+from carpool.resilience._errors import (
+    MisuseError,
+    NotRepeatableError,
+    RejectedError,
+    name_of,
+    needs_a_loop,
+    sign,
+)
 from carpool.resilience._events import report
 from carpool.resilience._execution import Invocation, Mode, Notes
 from carpool.resilience._gate import LoopGate, ThreadGate
-from carpool.resilience._outcome import Failure
+from carpool.resilience._hints import asked_delay, is_about_the_quota
+from carpool.resilience._outcome import Failure, Outcome
+from carpool.resilience._repeats import has_one_shot_argument
 from carpool.resilience._strategy import Discard, Event, Gate, Origin, Strategy, StrategyContext
 
 _E = TypeVar("_E", bound=RejectedError)
@@ -29,7 +38,8 @@ _E = TypeVar("_E", bound=RejectedError)
 # The ways in which a caller stops waiting for a call.
 CANCELLATIONS = (CancelledError, KeyboardInterrupt, GeneratorExit)
 
-_get_ambient = AMBIENT.get  # calling a method of an imported name binds it anew each time
+# One wrong Retry-After must not stop a whole service for good.
+_LONGEST_HOLD = 3600.0
 
 _log = logging.getLogger("carpool.resilience")
 
@@ -37,8 +47,9 @@ _log = logging.getLogger("carpool.resilience")
 class Frame(AmbientContext, StrategyContext):
     """One node of the tree. Users and strategies know it only by its two public bases.
 
-    One is made for every call, so it has no `__init__` and no signal until someone asks. Root and
-    branch are one class, because the interpreter's caches hold one type each.
+    One is made for every call, so it has no `__init__` (`runner` fills a root in) and no signal
+    until someone asks. Root and branch are one class, because the interpreter's caches hold one
+    type each.
     """
 
     __slots__ = (
@@ -49,6 +60,7 @@ class Frame(AmbientContext, StrategyContext):
         "enclosing",
         "ended",
         "expiry",
+        "marks_before",
         "mode",
         "notes",
         "number",
@@ -59,6 +71,7 @@ class Frame(AmbientContext, StrategyContext):
         "task",
         "timer",
         "timers",
+        "trackers",
     )
 
     mode: Mode
@@ -72,6 +85,7 @@ class Frame(AmbientContext, StrategyContext):
     expiry: Expiry | None
     timers: Timers  # with `timer`, only where there has been a deadline
     timer: int
+    trackers: tuple[CallTracker, ...]
     # The task that runs in this frame, and its count of cancellations from before.
     task: Task[Any] | None
     cancelling: int
@@ -79,24 +93,13 @@ class Frame(AmbientContext, StrategyContext):
     call: Invocation | None  # until the execution ends
     calls: int
     enclosing: Signal | None  # what the caller obeys
+    marks_before: int
     notes: Notes | None
 
     # The tree
 
-    def open(self, mode: Mode, call: Invocation) -> None:
-        """Make this the root of a new execution. Raises if the caller has already given up."""
-        self.mode = mode
-        self.call = call
-        self.calls = 0
-        self.ended = False
-        self.root = self.number = self.reason = self.own_signal = self._obeyed = self.notes = None
-        self.on_commit = self.deadline = self.expiry = self.task = self.enclosing = None
-        self.parent = ambient = _get_ambient()
-        if ambient is not None:
-            self.nest_in(ambient)
-
     def nest_in(self, ambient: Ambient | None) -> None:
-        """Make this root obey what its caller runs inside."""
+        """Make this root obey what its caller runs inside. Raises if that has given up."""
         while isinstance(ambient, Frame) and not ambient.is_live():
             ambient = ambient.parent
         self.parent = ambient
@@ -114,6 +117,7 @@ class Frame(AmbientContext, StrategyContext):
         branch.parent = self
         branch.mode = self.mode
         branch.ended = False
+        branch.trackers = ()
         branch.number = branch.reason = branch.own_signal = branch._obeyed = None
         branch.on_commit = branch.deadline = branch.expiry = branch.task = None
         return branch
@@ -123,6 +127,7 @@ class Frame(AmbientContext, StrategyContext):
         root = self.branch()
         root.root, root.parent, root.enclosing = None, self.parent, self.enclosing
         root.call, root.calls, root.notes = self.call, self.calls, self.notes
+        root.marks_before = self.marks_before
         if root.enclosing is not None:
             Frame._make_signal(root)  # takes over from this one's as a listener; see `nest_in`
         self.parent = self.root = root
@@ -146,6 +151,20 @@ class Frame(AmbientContext, StrategyContext):
             frame = cast("Frame", frame.parent)
         yield frame
 
+    def caller(self) -> Frame | None:
+        """The frame of an enclosing execution that this one was started in."""
+        node = (self.root or self).parent
+        while node is not None and not isinstance(node, Frame):
+            node = node.parent
+        return node
+
+    def outward(self) -> Iterator[Frame]:
+        """This frame, and that of each enclosing execution."""
+        frame: Frame | None = self
+        while frame is not None:
+            yield frame
+            frame = frame.caller()
+
     def is_live(self) -> bool:
         """Whether tasks started here are still inside. Those of an abandoned attempt stay, and
         so stay aborted, until the whole execution is over.
@@ -166,8 +185,7 @@ class Frame(AmbientContext, StrategyContext):
 
     def commit(self) -> None:
         """A stream has its first item: no deadline applies now, and no other attempt may follow."""
-        notes = self.noted()
-        notes.committed, notes.repeatable = True, False
+        self.noted().committed_at = self.now()
         for frame in self.lineage():
             frame.deadline = None
             if frame.on_commit is not None:
@@ -243,11 +261,49 @@ class Frame(AmbientContext, StrategyContext):
 
     @property
     def repeatable(self) -> bool:
-        notes = (self.root or self).notes
-        return notes is None or notes.repeatable
+        notes, call = self.noted(), (self.root or self).call
+        if notes.bans or notes.committed_at is not None:
+            return False
+        if notes.reusable is None and call is not None:
+            notes.reusable = not has_one_shot_argument(*call)
+        return notes.vouched or notes.reusable is not False
 
     def set_repeatable(self, repeatable: bool, /) -> None:
-        self.noted().repeatable = flag(repeatable, "repeatable") and not self.committed
+        flag(repeatable, "repeatable")
+        with SET_ONCE:
+            if not repeatable:
+                self._yield_to_another_attempt()
+            self.ban(-math.inf if repeatable else math.inf)
+            self.noted().vouched = repeatable
+
+    def ban(self, count: float) -> None:
+        """Add to what forbids a repeat. To repeat an enclosing execution would repeat this one."""
+        with SET_ONCE:
+            for frame in self.outward():
+                if not (count := frame.noted().bans.change(frame.number, count)):
+                    return
+
+    def _yield_to_another_attempt(self) -> None:
+        """Of attempts that run side by side, only the first may take a step that happens once."""
+        passed = []
+        for frame in self.outward():
+            passed.append(frame.noted())
+            if passed[-1].bans.by_another(frame.number):
+                error = frame.refusal()
+                for notes in passed:
+                    notes.interruption = error
+                raise error
+
+    def refusal(self) -> NotRepeatableError:
+        notes = self.noted()
+        if notes.reusable is False and not notes.bans:
+            why = "an argument is a one-shot iterator, which an earlier attempt may have used up"
+        else:
+            why = "an earlier attempt may have taken effect"
+        error = NotRepeatableError(f"{why}, so no other attempt is made")
+        sign(error, None, self.mode.name)
+        notes.record(error, "rejection")
+        return error
 
     def on_discard(self, callback: Discard, /) -> None:
         self.noted().on_discard = function(callback, "callback")
@@ -277,7 +333,7 @@ class Frame(AmbientContext, StrategyContext):
     @property
     def committed(self) -> bool:
         notes = (self.root or self).notes
-        return notes is not None and notes.committed
+        return notes is not None and notes.committed_at is not None
 
     @property
     def data(self) -> dict[object, Any]:
@@ -302,9 +358,12 @@ class Frame(AmbientContext, StrategyContext):
         try:
             signal.subscribe(own, own.interrupt)
             await own.wait(self.mode.clock, seconds)
+            signal.raise_if_aborted()
+        except BaseException:
+            self.spare()
+            raise
         finally:
             signal.unsubscribe(own)
-        signal.raise_if_aborted()
 
     def origin(self, error: Exception) -> Origin:
         notes = (self.root or self).notes
@@ -315,10 +374,47 @@ class Frame(AmbientContext, StrategyContext):
             return "call"
         return notes.origins.get(error, "call")
 
+    def track(self, on_start: Callable[[], object] | None = None) -> CallTracker:
+        return CallTracker(self, on_start)
+
+    def start_call(self) -> None:
+        """Tell the trackers around this frame that the service is about to be called."""
+        for frame in self.lineage():
+            for tracker in frame.trackers:
+                tracker.start()
+
+    def spare(self, calls: int = 0) -> None:
+        """Tell them that the call ends short of the service, or that `calls` did after all."""
+        for frame in self.lineage():
+            for tracker in frame.trackers:
+                tracker.calls -= calls
+                tracker.is_explained = True
+
+    def take_back_call(self) -> None:
+        """This frame's attempt was counted as a call, but left the service alone."""
+        self.spare(1)
+        if self.root is None:
+            self.noted().spared = True
+
+    def on_retry_after(self, callback: Callable[[float], object], /) -> None:
+        notes = self.noted()
+        if callback not in notes.on_retry_after:
+            notes.on_retry_after += (callback,)
+
+    def report_retry_after(self, outcome: Outcome[Any], seconds: float | None = None) -> None:
+        seconds = asked_delay(outcome) if seconds is None else seconds
+        if seconds and seconds < math.inf and is_about_the_quota(outcome):
+            for frame in self.outward():
+                for callback in frame.noted().on_retry_after:
+                    callback(min(seconds, _LONGEST_HOLD))
+
     def emit(self, event: Event) -> None:
-        report(event, self.mode.listener)
+        call = (self.root or self).call
+        report(event, self.mode.listener, call and call[0])
 
     def reject(self, strategy: Strategy, error: _E) -> _E:
+        sign(error, strategy, self.mode.name)
+        self.spare()
         self.noted().record(error, "rejection")
         self.emit(Event("rejection", strategy, outcome=Failure(error)))
         return error
@@ -336,5 +432,47 @@ class Frame(AmbientContext, StrategyContext):
                         closing.close()
                         raise needs_a_loop(callback)
             except Exception:
-                _log.exception("on_discard failed")
+                _log.exception("on_discard failed in %s", self.mode.name or name_of(self.fn))
         return bool(callbacks)
+
+
+class CallTracker:
+    """A strategy of the user's may call the service in a way of its own. So a call is spared only
+    if the function did not start, and something has said why.
+    """
+
+    __slots__ = ("_frame", "_on_start", "_started", "calls", "is_explained")
+
+    def __init__(self, frame: Frame, on_start: Callable[[], object] | None) -> None:
+        self._frame, self._on_start = frame, on_start
+        self._started = frame.mode.clock.now()
+        self.calls = 0
+        self.is_explained = False
+
+    def __enter__(self) -> CallTracker:
+        self._frame.trackers += (self,)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        frame = self._frame
+        if frame.trackers[-1] is self:
+            frame.trackers = frame.trackers[:-1]
+        else:
+            frame.trackers = tuple(each for each in frame.trackers if each is not self)
+
+    def start(self) -> None:
+        self.calls += 1
+        if self.calls == 1:
+            self._started = self._frame.mode.clock.now()
+        if self._on_start is not None:
+            self._on_start()
+
+    @property
+    def spared(self) -> bool:
+        return self.is_explained and self.calls <= 0
+
+    @property
+    def latency(self) -> float:
+        notes = (self._frame.root or self._frame).notes
+        first_item = None if notes is None else notes.committed_at
+        return (self._frame.now() if first_item is None else first_item) - self._started

@@ -5,6 +5,7 @@ from typing import Any, TypeAlias
 
 from carpool._core.options import ErrorFilter, ErrorTypes, error_filter, plain_function
 from carpool.resilience._errors import RejectedError, original
+from carpool.resilience._outcome import Failure
 from carpool.resilience._strategy import StrategyContext
 
 ResultFilter: TypeAlias = Callable[[Any], object]
@@ -34,15 +35,18 @@ class Judge:
         context.raise_if_aborted()
         if context.committed or context.origin(error) == "caller":
             return False
+        context.report_retry_after(Failure(error))
         return bool(self._on(original(error)))
 
-    def blames(self, error: Exception, context: StrategyContext) -> bool | None:
+    def blames(self, error: Exception, context: StrategyContext, spared: bool) -> bool | None:
         """Whether `error` shows that the service is unwell. None if it shows nothing either way."""
         origin = context.origin(error)
-        if origin == "caller":
+        if spared and isinstance(error, RejectedError) and not isinstance(error, TimeoutError):
+            origin = "rejection" if origin == "call" else origin  # of a pipeline further in
+        if origin == "caller" or (spared and origin != "rejection"):
             return None
         if origin == "call" or not isinstance(self._on, ErrorTypes):
-            return bool(self._on(original(error)))
+            return bool(self._on(original(error))) or (None if spared else False)
         if origin == "timeout":
             return True
         # The call never reached the service, so it counts only if `on` names rejections.

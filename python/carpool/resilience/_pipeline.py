@@ -11,18 +11,22 @@ from collections.abc import (
     Callable,
     Generator,
     Iterable,
+    Sequence,
 )
 from typing import Any, ParamSpec, TypeVar, cast, overload
 
 from carpool._core.clock import Clock, check_clock
+from carpool._core.context import current_context
 from carpool._core.options import function, is_kind, plain_function, wrong_type
 from carpool._core.signal import obeyed_signal
-from carpool.resilience._attempt import is_generator_function
+from carpool.resilience._attempt import is_generator
 from carpool.resilience._chain import Chain, drive
 from carpool.resilience._errors import MisuseError, needs_a_loop, needs_a_stream, original
+from carpool.resilience._frame import Frame
 from carpool.resilience._outcome import Failure, Outcome, Success
-from carpool.resilience._strategy import Event, Strategy, check_strategy
+from carpool.resilience._strategy import Event, Strategy, check_name, check_strategy
 from carpool.resilience._stream import stream, stream_sync
+from carpool.resilience._wrapped import either_kind, wraps_kind
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
@@ -34,13 +38,15 @@ class Pipeline:
 
     It can be shared between tasks, threads and event loops, and used as a decorator. A breaker or
     a limit keeps its state in the strategy object, so pipelines that hold the same object share it.
-    A pickled copy, and the pipeline in a forked child, have the same options and fresh state.
+    So do all its pickled copies in one process. Another process starts with fresh state.
 
     Args:
         strategies: The rules to apply, from the outside in.
         clock: A `carpool.testing.FakeClock`, for tests.
         on_event: Called with each `Event`. An error in it is logged to `carpool.resilience`, and
             changes nothing.
+        name: Tells it from other pipelines, in events, errors, logs and metrics. Each strategy
+            takes a `name` too.
     """
 
     __slots__ = ("__weakref__", "_chain", "_execute", "_execute_sync")
@@ -50,13 +56,20 @@ class Pipeline:
         *strategies: Strategy,
         clock: Clock | None = None,
         on_event: Callable[[Event], object] | None = None,
+        name: str | None = None,
     ) -> None:
         chain = Chain(
             tuple(map(check_strategy, strategies)),
             check_clock(clock),
             plain_function(on_event, "on_event"),
+            check_name(name),
         )
         Pipeline.__setstate__(self, chain)
+
+    @property
+    def name(self) -> str | None:
+        """The `name` that it was given."""
+        return self._chain.name
 
     def __getstate__(self) -> Chain:
         return self._chain
@@ -148,11 +161,13 @@ class Pipeline:
         if isinstance(fn, staticmethod | classmethod):
             return cast("_F", type(fn)(self(fn.__func__)))
         function(fn, "the decorated object")
-        if is_generator_function(fn):
+        if is_kind(is_generator, fn):
             raise needs_a_stream(fn)
         if is_kind(inspect.iscoroutinefunction, fn):
             return cast("_F", functools.wraps(fn)(self._chain.protect(fn, blocking=False)))
-        self._check_blocking(fn)
+        if wraps_kind(inspect.iscoroutinefunction, fn):
+            protected = either_kind(fn, self.execute, self.execute_sync, _take_back_call)
+            return cast("_F", functools.wraps(fn)(protected))
 
         def blocking(*args: Any, **kwargs: Any) -> Any:
             return drive(self._execute_sync, (fn, args, kwargs))
@@ -160,7 +175,8 @@ class Pipeline:
         return cast("_F", functools.wraps(fn)(blocking))
 
     def __repr__(self) -> str:
-        return f"<Pipeline {[type(strategy).__name__ for strategy in self._chain.strategies]}>"
+        kinds = [type(strategy).__name__ for strategy in self._chain.strategies]
+        return f"<Pipeline {kinds}>" if self.name is None else f"<Pipeline {self.name!r} {kinds}>"
 
     def _check_blocking(self, fn: object) -> None:
         if not callable(fn):
@@ -173,7 +189,15 @@ def with_each(pipeline: Pipeline, strategy: Strategy) -> Pipeline:
     """A copy of `pipeline`, with `strategy` just inside each of its own."""
     chain = pipeline.__getstate__()
     woven = (each for own in chain.strategies for each in (own, strategy))
-    return Pipeline(*woven, clock=chain.clock, on_event=chain.on_event)
+    return Pipeline(*woven, clock=chain.clock, on_event=chain.on_event, name=chain.name)
+
+
+def strategies_of(pipeline: Pipeline) -> Sequence[Strategy]:
+    return pipeline.__getstate__().strategies
+
+
+def _take_back_call() -> None:
+    cast("Frame", current_context()).take_back_call()
 
 
 def _not_a_function(fn: object) -> TypeError:

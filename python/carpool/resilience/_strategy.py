@@ -11,7 +11,7 @@ from carpool._core.clock import Clock
 from carpool._core.context import ExecutionContext
 from carpool._core.durations import Duration
 from carpool._core.options import wrong_type
-from carpool.resilience._errors import RejectedError
+from carpool.resilience._errors import RejectedError, strategy_name
 from carpool.resilience._outcome import Outcome
 
 _E = TypeVar("_E", bound=RejectedError)
@@ -31,10 +31,13 @@ class Event:
         kind: What happened. Each strategy lists its kinds, and your own may add more.
         strategy: The strategy that did it.
         outcome: What is being retried or replaced, or the error of a timeout or rejection.
-        attempt: Which retry or hedge is about to start, from 1.
+        attempt: Which retry or hedge is about to start, from 1. On giving up, the attempts made.
         delay: Seconds until the retry.
         state: The circuit's new state.
         limit: The new limit of an `AdaptiveConcurrency`.
+        reason: Why a `Retry` gave up.
+        pipeline: The `name=` of the pipeline. `emit` fills this in, and the next.
+        function: The qualified name of the function that was called.
     """
 
     kind: str
@@ -45,6 +48,30 @@ class Event:
     delay: float | None = None
     state: str | None = None
     limit: int | None = None
+    reason: str | None = None
+    pipeline: str | None = None
+    function: str | None = None
+
+    @property
+    def name(self) -> str | None:
+        """The `name=` of the strategy."""
+        return strategy_name(self.strategy)
+
+
+class Tracker(Protocol):
+    """What became of the calls in a `with context.track()` block."""
+
+    @property
+    def spared(self) -> bool:
+        """Whether the service was left alone: the call was rejected, answered by a `Cache`, or
+        given up in a queue."""
+
+    @property
+    def latency(self) -> float:
+        """Seconds from the function's first start until now, or until a stream's first item."""
+
+    def __enter__(self) -> Tracker: ...
+    def __exit__(self, *_: object) -> None: ...
 
 
 class Gate(Protocol):
@@ -130,6 +157,24 @@ class StrategyContext(ExecutionContext):
         """
 
     @abstractmethod
+    def track(self, on_start: Callable[[], object] | None = None) -> Tracker:
+        """Follow a `call`, to count or charge only one that reached the service.
+
+        `on_start` is called just before the function, which may be after further queues.
+        """
+
+    @abstractmethod
+    def on_retry_after(self, callback: Callable[[float], object], /) -> None:
+        """Have `callback` get the seconds of each `Retry-After` that this execution learns of."""
+
+    @abstractmethod
+    def report_retry_after(self, outcome: Outcome[Any], seconds: float | None = None) -> None:
+        """Tell the limits around this call of the wait that `outcome` asks for, if any.
+
+        Pass `seconds` if you have read that yourself. A wait counts for an hour at most.
+        """
+
+    @abstractmethod
     def emit(self, event: Event) -> None:
         """Hand `event` to the pipeline's `on_event`."""
 
@@ -151,7 +196,8 @@ Call: TypeAlias = Callable[[StrategyContext], Awaitable[Any]]
 class Strategy(Protocol):
     """A rule around a call. Any object with this one method can go in a pipeline.
 
-    A class may also define `fast_path()` beside `run`; see `FastPath`.
+    It may also have a `name`, for events and errors, and define `fast_path()` beside `run`; see
+    `FastPath`. `PerKey` looks for a `forgettable_at` method.
     """
 
     async def run(self, call: Call, context: StrategyContext, /) -> Any:
@@ -170,6 +216,14 @@ class FastPath:
     first attempt is made without them. Should it raise, they all run, and their first `call` raises
     that error. They may be followed by a `CircuitBreaker`, and then by a `Timeout`.
     """
+
+
+def check_name(name: object) -> str | None:
+    if name is None or (isinstance(name, str) and name.strip() and name.isprintable()):
+        return name
+    if isinstance(name, str):
+        raise ValueError(f"name must be printable text that is not blank, not {name!r}")
+    raise wrong_type("name", "text", name)
 
 
 def check_strategy(strategy: Strategy, name: str = "a strategy") -> Strategy:

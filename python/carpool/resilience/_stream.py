@@ -14,12 +14,13 @@ import types
 from collections.abc import AsyncGenerator, AsyncIterable, Generator, Iterable
 from typing import Any
 
-from carpool.resilience._attempt import call_function, refusal
+from carpool.resilience._attempt import call_function
 from carpool.resilience._chain import Chain, refuse_to_wait
 from carpool.resilience._errands import Errand, see_out
 from carpool.resilience._errors import Misuse, MisuseError, name_of
 from carpool.resilience._execution import Invocation
 from carpool.resilience._frame import Frame
+from carpool.resilience._running import whole_runner
 
 
 @dataclasses.dataclass(slots=True)
@@ -32,10 +33,9 @@ async def stream(chain: Chain, call: Invocation) -> AsyncGenerator[Any, None]:
     # neither its context nor a timeout's cancellation reaches the consumer's code.
     items: asyncio.Queue[_Item | None] = asyncio.Queue()
     wanted: asyncio.Queue[bool] = asyncio.Queue()
-    root = Frame()
     pump = functools.partial(_pump, items, wanted)
-    root.open(dataclasses.replace(chain.awaiting, pump=pump), call)
-    execution = Errand(functools.partial(chain.run_whole, root))
+    execute = whole_runner(None, dataclasses.replace(chain.awaiting, pump=pump), chain.run_whole)
+    execution = Errand(functools.partial(execute, *call))
     execution.task.add_done_callback(lambda _: items.put_nowait(None))
     try:
         while (item := await items.get()) is not None:
@@ -72,7 +72,7 @@ async def _pump(
         async for value in values:
             if is_first:
                 if frame.committed:
-                    raise refusal(frame)  # a hedged attempt got there first
+                    raise frame.refusal()  # a hedged attempt got there first
                 frame.commit()
                 is_first = False
             items.put_nowait(_Item(value))
@@ -90,14 +90,14 @@ async def _closing(values: Any) -> AsyncGenerator[Any, None]:
 
 
 def stream_sync(chain: Chain, call: Invocation) -> Generator[Any, None, None]:
-    root = Frame()
-    root.open(dataclasses.replace(chain.blocking, pump=_pump_sync), call)
-    steps = chain.run_whole(root)
+    mode = dataclasses.replace(chain.blocking, pump=_pump_sync)
+    steps, is_committed = whole_runner(None, mode, chain.run_whole)(*call), False
     # In a context of its own, so that the consumer's code is not inside the execution.
     context = contextvars.copy_context()
     try:
         item = context.run(steps.send, None)
         while isinstance(item, _Item):
+            is_committed = True
             try:
                 yield item.value
             except GeneratorExit:
@@ -109,7 +109,7 @@ def stream_sync(chain: Chain, call: Invocation) -> Generator[Any, None, None]:
         replacement = done.value
     finally:
         context.run(steps.close)
-    if not root.committed:
+    if not is_committed:
         yield from _replacement(replacement)
 
 

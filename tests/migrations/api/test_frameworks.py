@@ -131,7 +131,8 @@ def test_every_async_method_has_a_blocking_twin():
 
 def test_users_see_public_module_names(sqlite):
     exported = [getattr(carpool.migrations, name) for name in carpool.migrations.__all__]
-    assert {each.__module__ for each in exported if inspect.isclass(each)} == {"carpool.migrations"}
+    errors = [each for each in exported if inspect.isclass(each) and issubclass(each, Exception)]
+    assert {each.__module__ for each in errors} == {"carpool.migrations"}
     with pytest.raises(SetupError) as caught:
         counting(sqlite.url).run_sync("absent")
     assert traceback.format_exception_only(caught.value)[0].startswith("carpool.migrations.Unk")

@@ -10,8 +10,8 @@ from typing import Any
 from carpool._core.options import ErrorFilter, whole_number
 from carpool.resilience._judge import Judge, ResultFilter
 from carpool.resilience._places import Places, queue_size
-from carpool.resilience._state import Stateful, releasing
-from carpool.resilience._strategy import SLACK, Call, Event, StrategyContext
+from carpool.resilience._state import STALE_AFTER, Stateful, releasing
+from carpool.resilience._strategy import SLACK, Call, Event, StrategyContext, check_name
 
 # The limit settles where latency is this many times the baseline: a short queue keeps it busy.
 _TOLERANCE = 1.4
@@ -22,6 +22,8 @@ _ROUGH = 0.14
 _FEWEST_CALLS = 8
 # A round that is surely this many times slower than the baseline ends at once.
 _SLOW = 1.7
+# A limit that holds no call back falls only for a round that is surely this many times slower.
+_FAR_SLOWER = 2.5
 # Overload errors up to this share are noise. After more, growth is slow for some rounds.
 _NOISE, _WARY_ROUNDS = 0.05, 10
 # A limit that is in use is halved for one round in this many, to measure the baseline again.
@@ -35,6 +37,7 @@ class _Round:
     """The calls that have ended under one value of the limit."""
 
     peak: int = 0  # the most that ran at once
+    is_binding: bool = False  # whether a call was rejected or queued
     overloads: int = 0
     overloaded_at: float = math.inf  # the fewest that were running when one of those began
     timed: int = 0
@@ -106,6 +109,8 @@ class _Controller:
             self._end_dip(ended, before_dip)
         elif ended.peak * 2 < self.limit:
             self._idle(ended)
+        elif not ended.is_binding and not self._is_far_slower(ended):
+            self._make_room(ended)
         else:
             self._steer(ended, cut_at)
         self._spread += (ended.spread - self._spread) * weight
@@ -116,6 +121,20 @@ class _Controller:
             self._set(max(self.limit / 2, _SMALL))
         elif ended.latency < self.baseline or self.limit <= _SMALL:
             self._learn(ended)
+
+    def _is_far_slower(self, ended: _Round) -> bool:
+        return ended.latency * (1 - 2 * self._error(ended)) > self.baseline * _FAR_SLOWER
+
+    def _make_room(self, ended: _Round) -> None:
+        """The callers are near the limit, and all get in. A service that were overloaded would
+        soon have more of them waiting, so what looks like slowness is no reason to turn any away.
+        """
+        if ended.latency < self.baseline * _TOLERANCE:
+            if ended.latency * (1 - self._error(ended)) < self.baseline:
+                self._learn(ended)
+            if self._wary_rounds <= 0:
+                self._set(max(self.limit, ended.peak * _TOLERANCE + 1))
+        self._wary_rounds -= 1
 
     def _steer(self, ended: _Round, cut_at: float | None) -> None:
         latency, error = ended.latency, self._error(ended)
@@ -207,9 +226,9 @@ class AdaptiveConcurrency(Stateful[_Limiter]):
     """A `ConcurrencyLimit` that finds its limit from latency and overload errors.
 
     The limit grows while it is in use and calls stay quick, and falls when they slow down or meet
-    overload. Now and then it is halved for a moment, to see how quick the service is without a
-    queue. The more the latencies differ, the more calls it takes to see a change, so give quick and
-    slow kinds of call a limit each. It emits `"limit_change"` and `"rejection"`.
+    overload. While it holds calls back, it is now and then halved for a moment, to see how quick
+    the service is without a queue. A stream's latency is the time to its first item. It emits
+    `"limit_change"` and `"rejection"`.
 
     Args:
         initial: The limit to start from, brought within the next two.
@@ -219,6 +238,7 @@ class AdaptiveConcurrency(Stateful[_Limiter]):
         on: The errors that mean overload: exception types, or a predicate. With types, a `Timeout`
             further in always does. Other errors say nothing about the limit.
         on_result: A predicate that picks results that mean overload, such as a 429 response.
+        name: Tells it from others, in events, errors and metrics.
     """
 
     def __init__(
@@ -230,7 +250,9 @@ class AdaptiveConcurrency(Stateful[_Limiter]):
         on: ErrorFilter = TimeoutError,
         *,
         on_result: ResultFilter | None = None,
+        name: str | None = None,
     ) -> None:
+        self.name = check_name(name)
         self._lowest = whole_number(min_limit, "min_limit")
         self._highest = whole_number(max_limit, "max_limit", least=self._lowest)
         self._initial = min(max(whole_number(initial, "initial"), self._lowest), self._highest)
@@ -246,6 +268,9 @@ class AdaptiveConcurrency(Stateful[_Limiter]):
         """How many calls may run at once just now."""
         return self._state.places.limit
 
+    def forgettable_at(self, last_call: float) -> float:
+        return last_call + STALE_AFTER if self.limit < self._initial else -math.inf
+
     async def run(self, call: Call, context: StrategyContext, /) -> Any:
         limiter = self._state
         return await releasing(limiter.places.leave, object(), self._hold, limiter, call, context)
@@ -253,24 +278,27 @@ class AdaptiveConcurrency(Stateful[_Limiter]):
     async def _hold(
         self, ticket: object, limiter: _Limiter, call: Call, context: StrategyContext
     ) -> Any:
+        if len(limiter.places.holders) >= limiter.places.limit:
+            limiter.round.is_binding = True
         if (gate := limiter.places.take(ticket, self, context)) is not None:
             await context.wait(gate)
-        began_in, began_at, running = limiter.round, context.now(), len(limiter.places.holders)
+        began_in, running = limiter.round, len(limiter.places.holders)
         began_in.peak = max(began_in.peak, running)
         overloaded: bool | None = None
-        try:
-            result = await call(context)
-        except Exception as error:
-            overloaded = self._judge.blames(error, context) or None
-            raise
-        else:
-            overloaded = self._judge.rejects(result, context)
-            return result
-        finally:
-            latency = context.now() - began_at
-            # A quick failure says nothing of latency, but a caller who waited long and left does.
-            is_timed = overloaded is False or latency > 2 * limiter.controller.baseline
-            if overloaded or (is_timed and not context.streaming):
-                limit = limiter.record(began_in, running, None if overloaded else latency)
-                if limit is not None:
-                    context.emit(Event("limit_change", self, limit=limit))
+        with context.track() as tracker:
+            try:
+                result = await call(context)
+            except Exception as error:
+                overloaded = self._judge.blames(error, context, tracker.spared) or None
+                raise
+            else:
+                overloaded = None if tracker.spared else self._judge.rejects(result, context)
+                return result
+            finally:
+                latency = tracker.latency
+                # A quick failure says nothing of latency, but a caller who waited long does.
+                is_long = latency > 2 * limiter.controller.baseline and not tracker.spared
+                if overloaded is not None or is_long or context.committed:
+                    limit = limiter.record(began_in, running, None if overloaded else latency)
+                    if limit is not None:
+                        context.emit(Event("limit_change", self, limit=limit))

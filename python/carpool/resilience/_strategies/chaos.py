@@ -1,14 +1,16 @@
 """Inject faults. It is exported by `carpool.testing`."""
 
+import math
 import random
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 from carpool._core.durations import Duration, to_seconds
 from carpool._core.options import non_negative_number, plain_function, whole_number, wrong_type
+from carpool.resilience._frame import Frame
 from carpool.resilience._outcome import Failure
 from carpool.resilience._state import Stateful
-from carpool.resilience._strategy import Call, Event, StrategyContext
+from carpool.resilience._strategy import Call, Event, StrategyContext, check_name
 
 
 class Chaos(Stateful[random.Random]):
@@ -22,6 +24,7 @@ class Chaos(Stateful[random.Random]):
             makes one.
         latency: How long to wait first, on the pipeline's clock.
         seed: Makes it pick the same attempts in every run.
+        name: Tells it from others, in events, errors and metrics.
     """
 
     def __init__(
@@ -31,7 +34,9 @@ class Chaos(Stateful[random.Random]):
         error: Exception | Callable[[], Exception] | None = None,
         latency: Duration | None = None,
         seed: int | None = None,
+        name: str | None = None,
     ) -> None:
+        self.name = check_name(name)
         self._rate = non_negative_number(rate, "rate")
         if self._rate > 1:
             raise ValueError(f"rate must be at most 1, not {rate!r}")
@@ -45,12 +50,16 @@ class Chaos(Stateful[random.Random]):
     def _new_state(self) -> random.Random:
         return random.Random(self._seed)
 
+    def forgettable_at(self, last_call: float) -> float:
+        return -math.inf
+
     async def run(self, call: Call, context: StrategyContext, /) -> Any:
         if self._state.random() >= self._rate:
             return await call(context)
         error = self._make_error()
         outcome = None if error is None else Failure(error)
         context.emit(Event("chaos", self, outcome=outcome, delay=self._latency))
+        cast("Frame", context).start_call()  # its faults stand for the service's
         if self._latency is not None:
             await context.sleep(self._latency)
         if error is not None:

@@ -2,21 +2,22 @@
 
 from __future__ import annotations
 
-import functools
 import math
 import threading
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
 from carpool._core.durations import Duration, to_seconds
 from carpool._core.options import ErrorFilter, positive_number, whole_number
-from carpool.resilience._errors import CircuitOpenError
+from carpool.resilience._errors import CircuitOpenError, original
 from carpool.resilience._events import announce
 from carpool.resilience._fast_path import Tally, WatchedPath, Watcher
 from carpool.resilience._judge import Judge, ResultFilter
-from carpool.resilience._state import Stateful
-from carpool.resilience._strategy import SLACK, Call, Event, FastPath, StrategyContext
+from carpool.resilience._outcome import Failure
+from carpool.resilience._state import STALE_AFTER, Stateful
+from carpool.resilience._strategy import SLACK, Call, Event, FastPath, StrategyContext, check_name
 from carpool.resilience._window import Window
 
 State: TypeAlias = Literal["closed", "open", "half_open", "isolated"]
@@ -25,37 +26,39 @@ State: TypeAlias = Literal["closed", "open", "half_open", "isolated"]
 class _Closed(Tally):
     """One period of being closed, and its calls."""
 
-    def __init__(self, seconds: float, min_calls: int, failure_ratio: float) -> None:
+    def __init__(self, seconds: float) -> None:
         super().__init__()
-        self._window = Window(seconds)
-        self._min_calls = min_calls
-        self._failure_ratio = failure_ratio
+        self.window = Window(seconds)
+        self.streak = 0  # failures since the last success
+        self.last_error: Exception | None = None
         self._tallied = 0
 
-    def count(self, now: float, failed: bool) -> bool:
-        """Count one call, and the successes tallied before it. True if the circuit should open."""
-        window, number = self._window, next(self.numbers)
-        window.add(number - self._tallied - 1, 0)
-        self._tallied = number
+    def count(self, now: float, failed: bool) -> None:
+        """Count one call, and the successes tallied before it."""
+        window, number = self.window, next(self.numbers)
+        successes, self._tallied = number - self._tallied - 1, number
+        window.add(successes, 0)
         window.slide(now)
         window.add(1, failed)
-        enough = window.calls >= self._min_calls
-        self.calm_until = window.next_step if enough or not window.marks else -math.inf
-        return enough and window.marks / window.calls >= self._failure_ratio
+        self.streak = (1 if successes else self.streak + 1) if failed else 0
 
 
 class _Open:
     """One period of being open, and then half open."""
 
-    def __init__(self, now: Callable[[], float], seconds: float) -> None:
+    def __init__(
+        self, now: Callable[[], float], seconds: float, patience: float, cause: Exception | None
+    ) -> None:
         self._now = now
-        self._until = now() + seconds
+        self.until = now() + seconds
+        self.cause = cause
         self.probe: _Probe | None = None
-        self.patience = seconds  # with a probe, before another takes its place
+        self.patience = patience  # with a probe, before another takes its place
+        self.successes = 0
         self.announced = False
 
     def left(self) -> float:
-        seconds = self._until - self._now()
+        seconds = self.until - self._now()
         return seconds if seconds > SLACK else 0.0
 
 
@@ -82,13 +85,19 @@ class CircuitBreaker(Stateful[_Circuit]):
     """Rejects calls with `CircuitOpenError` while a service is failing.
 
     A closed circuit lets calls through and counts them. When too many fail it opens. After a break
-    it is half open: one call, the probe, goes through, and closes or reopens it. It emits
+    it is half open: one call at a time, a probe, goes through, until they close or reopen it. A
+    call that did not reach the service, as when a `Cache` answered it, is not counted. It emits
     `"state_change"` and `"rejection"`.
 
     Args:
-        failure_ratio: The share of failures at which it opens.
-        min_calls: It does not open until the window holds this many calls.
-        window: How long a call counts.
+        consecutive_failures: It opens after this many failures in a row, however slowly they come.
+            By default 10, or `min_calls` if that is given. `math.inf` leaves it to the ratio.
+        failure_ratio: It also opens when this share of the calls in the window have failed.
+        min_calls: The ratio applies once the window holds this many calls. By default 100.
+        window: How long a call counts toward the ratio.
+        probes: How many probes must succeed to close it.
+        slow_call: A call that takes this long is a failure, though its caller gets its result. For
+            a stream, it is the time to the first item.
         break_for: How long it stays open. A probe that takes this long is replaced by another, and
             its answer decides nothing. If that late answer is a success, the next probe is given
             twice the time that it took, so that a slow service can close the circuit too.
@@ -96,38 +105,53 @@ class CircuitBreaker(Stateful[_Circuit]):
             With exception types, a `Timeout` further in is always a failure, and a rejection by a
             strategy further in is not counted unless its type is named. A predicate decides alone.
         on_result: A predicate that picks results that are failures.
+        name: Tells it from others, in events, errors and metrics.
     """
 
     def __init__(
         self,
         *,
+        consecutive_failures: int | float | None = None,
         failure_ratio: float = 0.1,
-        min_calls: int = 100,
+        min_calls: int | None = None,
         window: Duration = "30s",
         break_for: Duration = "5s",
+        probes: int = 1,
+        slow_call: Duration | None = None,
         on: ErrorFilter | None = None,
         on_result: ResultFilter | None = None,
+        name: str | None = None,
     ) -> None:
-        self._judge = Judge(on, on_result)
-        ratio = positive_number(failure_ratio, "failure_ratio")
-        if ratio > 1:
-            raise ValueError(f"failure_ratio must be at most 1, not {failure_ratio!r}")
-        seconds = to_seconds(window, "window")
-        if not seconds:
-            raise ValueError("window must be longer than zero")
-        self._close = functools.partial(
-            _Closed, seconds, whole_number(min_calls, "min_calls"), ratio
+        self.name = check_name(name)
+        # What is not worth a retry may still be a failure, so a predicate can have a twin for this.
+        self._judge = Judge(
+            getattr(on, "carpool_failure", on), getattr(on_result, "carpool_failure", on_result)
         )
+        self._ratio = positive_number(failure_ratio, "failure_ratio")
+        if self._ratio > 1:
+            raise ValueError(f"failure_ratio must be at most 1, not {failure_ratio!r}")
+        self._min_calls = 100 if min_calls is None else whole_number(min_calls, "min_calls")
+        if consecutive_failures is None:
+            consecutive_failures = 10 if min_calls is None else min_calls
+        self._longest_streak = (
+            math.inf
+            if consecutive_failures == math.inf
+            else whole_number(consecutive_failures, "consecutive_failures")
+        )
+        self._window = to_seconds(window, "window")
+        self._slow_call = math.inf if slow_call is None else to_seconds(slow_call, "slow_call")
+        if not (self._window and self._slow_call):
+            which = "slow_call" if self._window else "window"
+            raise ValueError(f"{which} must be longer than zero")
         self._break_for = to_seconds(break_for, "break_for")
+        self._probes = whole_number(probes, "probes")
         self._start()
 
     def _new_state(self) -> _Circuit:
-        # Isolation is an order, not something learned, so it holds in a forked child.
-        is_isolated = False
         if hasattr(self, "_state"):
-            is_isolated = self._state.period is None
             self._state.begin(None)
-        return _Circuit(None if is_isolated else self._close())
+        # Isolation is an order, not something learned, so it holds in another process.
+        return _Circuit(None if self._order[1] == "isolated" else _Closed(self._window))
 
     @property
     def state(self) -> State:
@@ -139,17 +163,27 @@ class CircuitBreaker(Stateful[_Circuit]):
 
     def isolate(self) -> None:
         """Reject every call until `reset`."""
-        self._force(None, "isolated")
+        self._give_order("isolated")
 
     def reset(self) -> None:
         """Close the circuit and forget past calls."""
-        self._force(self._close(), "closed")
+        self._give_order("closed")
+
+    def forgettable_at(self, last_call: float) -> float:
+        period = self._state.period
+        if period is None:
+            return math.inf
+        if isinstance(period, _Open):
+            return max(period.until, last_call) + STALE_AFTER
+        if period.streak:
+            return last_call + max(self._window, STALE_AFTER)
+        return last_call + self._window if period.window.marks else -math.inf
 
     async def run(self, call: Call, context: StrategyContext, /) -> Any:
         return await self._watch(self._closed_period() or self._admit(context), call, context)
 
     def fast_path(self) -> FastPath | None:
-        if self._judge.reads_results:
+        if self._judge.reads_results or self._slow_call < math.inf:
             return None
         return WatchedPath(watcher=Watcher(self._closed_period, self._succeeded, self._watch))
 
@@ -158,7 +192,7 @@ class CircuitBreaker(Stateful[_Circuit]):
         return period if type(period) is _Closed else None
 
     def _succeeded(self, period: _Closed, context: StrategyContext) -> None:
-        self._record(period, False, context)
+        self._record(period, False, None, context)
 
     def _admit(self, context: StrategyContext) -> _Closed | _Probe:
         """Let a call in, perhaps as the probe, or reject it."""
@@ -175,37 +209,58 @@ class CircuitBreaker(Stateful[_Circuit]):
             else:
                 period.probe = _Probe(period, now)
                 return period.probe
+        error.__cause__ = None if period is None else period.cause
         raise context.reject(self, error)
 
     async def _watch(self, ticket: _Closed | _Probe, call: Call, context: StrategyContext) -> Any:
-        failed = None
-        try:
-            if isinstance(ticket, _Probe) and not ticket.period.announced:
-                ticket.period.announced = True
-                context.emit(Event("state_change", self, state="half_open"))
-            result = await call(context)
-        except Exception as error:
-            failed = self._judge.blames(error, context)
-            raise
-        else:
-            failed = self._judge.rejects(result, context)
-            return result
-        finally:
-            if failed is False and type(ticket) is _Closed and context.now() < ticket.calm_until:
-                next(ticket.numbers)
+        failed = cause = None
+        with context.track() as tracker:
+            try:
+                if isinstance(ticket, _Probe) and not ticket.period.announced:
+                    ticket.period.announced = True
+                    context.emit(Event("state_change", self, state="half_open"))
+                result = await call(context)
+            except Exception as error:
+                if failed := self._judge.blames(error, context, tracker.spared):
+                    cause = original(error)
+                raise
             else:
-                self._record(ticket, failed, context)
+                failed = None if tracker.spared else self._judge.rejects(result, context)
+                return result
+            finally:
+                if not (failed or tracker.spared) and tracker.latency >= self._slow_call - SLACK:
+                    failed = True
+                    cause = TimeoutError(f"a call took slow_call={self._slow_call:g} s or longer")
+                if (
+                    failed is False
+                    and type(ticket) is _Closed
+                    and context.now() < ticket.calm_until
+                ):
+                    next(ticket.numbers)
+                else:
+                    self._record(ticket, failed, cause, context)
+                del cause  # its traceback holds this frame
 
     def _record(
-        self, ticket: _Closed | _Probe, failed: bool | None, context: StrategyContext
+        self,
+        ticket: _Closed | _Probe,
+        failed: bool | None,
+        cause: Exception | None,
+        context: StrategyContext,
     ) -> None:
         """Take note of how a call ended: None is neither success nor failure."""
         circuit, now = self._state, context.now()
         with circuit.lock:
             if isinstance(ticket, _Closed):
-                if failed is None or ticket is not circuit.period or not ticket.count(now, failed):
+                if failed is None or ticket is not circuit.period:
                     return
-                failed = True
+                if not self._count(ticket, now, failed):
+                    # A success may be what opens it, by being the last of `min_calls`. An error
+                    # holds its call's arguments, so it is kept only if that can happen.
+                    may_open = ticket.window.marks >= self._ratio * self._min_calls - SLACK
+                    ticket.last_error = (cause or ticket.last_error) if may_open else None
+                    return
+                cause, failed = cause if failed else ticket.last_error, True
             elif ticket is not ticket.period.probe:
                 if failed is False:
                     ticket.period.patience = max(ticket.period.patience, 2 * (now - ticket.started))
@@ -214,12 +269,54 @@ class CircuitBreaker(Stateful[_Circuit]):
                 ticket.period.probe = None
                 if failed is None or ticket.period is not circuit.period:
                     return
-            circuit.begin(_Open(context.clock.now, self._break_for) if failed else self._close())
-        context.emit(Event("state_change", self, state="open" if failed else "closed"))
+                ticket.period.successes += 1
+                if not failed and ticket.period.successes < self._probes:
+                    return
+            state: State = "open" if failed else "closed"
+            self._begin(state, context.clock.now, self._break_for, cause)
+            self._changed(state, cause)
+        outcome = None if cause is None else Failure(cause)
+        context.emit(Event("state_change", self, state=state, outcome=outcome))
 
-    def _force(self, period: _Closed | None, state: State) -> None:
+    def _obey(self) -> None:
+        state: State = "isolated" if self._order[1] == "isolated" else "closed"
         with self._state.lock:
-            changed = self.state != state
-            self._state.begin(period)
-        if changed:
-            announce(Event("state_change", self, state=state))
+            is_news = self.state != state
+            self._begin(state)
+            self._changed(state, None)
+        if is_news:
+            self._announce(state)
+
+    # A breaker whose state is shared builds on the methods from here on.
+
+    def _count(self, period: _Closed, now: float, failed: bool) -> bool:
+        """Count a call, with the lock held. True if the circuit should open."""
+        period.count(now, failed)
+        window = period.window
+        is_calm = window.calls >= self._min_calls or not window.marks
+        period.calm_until = window.next_step if is_calm and not period.streak else -math.inf
+        return self._is_failing(period.streak, window.calls, window.marks)
+
+    def _is_failing(self, streak: int, calls: int, failures: int) -> bool:
+        if streak >= self._longest_streak:
+            return True
+        return calls >= self._min_calls and failures / calls >= self._ratio
+
+    def _begin(
+        self,
+        state: State,
+        now: Callable[[], float] = time.monotonic,
+        seconds: float = 0.0,
+        cause: Exception | None = None,
+    ) -> None:
+        """Enter `state`, with the lock held. The other arguments are for a break."""
+        if state == "open":
+            self._state.begin(_Open(now, seconds, self._break_for, cause))
+        else:
+            self._state.begin(None if state == "isolated" else _Closed(self._window))
+
+    def _changed(self, state: State, cause: Exception | None) -> None:
+        """This breaker's own calls, or its owner, have changed its state. The lock is held."""
+
+    def _announce(self, state: State) -> None:
+        announce(Event("state_change", self, state=state))

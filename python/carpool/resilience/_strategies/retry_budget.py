@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import threading
 from dataclasses import dataclass, field
 
@@ -40,6 +41,9 @@ class RetryBudget(Stateful[_Ledger]):
 
     def _new_state(self) -> _Ledger:
         return _Ledger(Window(self._seconds))
+
+    def forgettable_at(self, last_call: float) -> float:
+        return last_call + self._seconds if self._state.window.marks else -math.inf
 
     def deposit(self, context: StrategyContext) -> None:
         """Count a call. An execution counts once, however many of its strategies do this."""

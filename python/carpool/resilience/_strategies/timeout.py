@@ -1,12 +1,14 @@
 """Give up on a call at a deadline."""
 
+import math
 from typing import Any, cast
 
 from carpool._core.durations import Duration, to_seconds
-from carpool.resilience._attempt import TimeLimit, run_in
+from carpool.resilience._attempt import TimeLimit
 from carpool.resilience._fast_path import TimedPath
 from carpool.resilience._frame import Frame
-from carpool.resilience._strategy import Call, FastPath, StrategyContext
+from carpool.resilience._running import run_in
+from carpool.resilience._strategy import Call, FastPath, StrategyContext, check_name
 
 
 class Timeout:
@@ -18,13 +20,18 @@ class Timeout:
 
     Args:
         duration: How long everything inside this strategy may take.
+        name: Tells it from others, in events, errors and metrics.
     """
 
-    def __init__(self, duration: Duration) -> None:
+    def __init__(self, duration: Duration, *, name: str | None = None) -> None:
+        self.name = check_name(name)
         self._limit = TimeLimit(to_seconds(duration, "duration"), self)
 
     async def run(self, call: Call, context: StrategyContext, /) -> Any:
         return await run_in(cast("Frame", context).branch(), call, self._limit)
+
+    def forgettable_at(self, last_call: float) -> float:
+        return -math.inf
 
     def fast_path(self) -> FastPath:
         return TimedPath(limit=self._limit)
