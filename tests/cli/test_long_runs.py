@@ -1,10 +1,14 @@
 """Operating a run from another process: the gate, pausing, a time window and bad rows."""
 
+import json
 import os
 import socket
 
+import numpy as np
 import pytest
 
+from carpool.cli._report import as_json
+from carpool.migrations import Change, Status
 from tests.cli.conftest import INCREMENT
 from tests.servers import wait_until
 
@@ -146,3 +150,42 @@ def test_a_full_disk_for_the_output(carpool, app, flags):
     with open("/dev/full", "w") as full, carpool.start("status", *DB, *flags, stdout=full) as done:
         _, error = done.communicate()
     assert (done.returncode, error) == (1, "carpool: [Errno 28] No space left on device\n")
+
+
+def test_an_edit_is_refused_until_it_is_accepted(carpool, app):
+    carpool.write("migrations.update('m', 'items', set='n = 1', where='id <= 5')")
+    carpool("run", "backfill.py")
+    carpool.write("migrations.update('m', 'items', set='n = 1')")
+    assert "where='id <= 5'" in carpool("run", "backfill.py", exits=2).err
+    assert "m: already done" in carpool("run", "backfill.py", "m", "--accept-edit").out
+    carpool("status", "--check", "--file", "backfill.py")
+
+
+def test_each_migration_of_a_series_is_told_once_and_in_order(carpool, app):
+    carpool.write("for name in 'abcd': migrations.update(name, 'items', set='n = n + 1')")
+    carpool("run", "backfill.py", "a", "c")
+    lines = carpool("run", "backfill.py", "--fixed-batch-size", 300).out.splitlines()
+    assert [line.partition(",")[0] for line in lines if "done" in line] == [
+        "a: already done",
+        "b: done",
+        "c: already done",
+        "d: done",
+    ]
+
+
+def test_a_pause_outlasts_the_command_that_it_held(carpool, app):
+    assert "next run will wait" in carpool("pause", "increment", "--file", "backfill.py").out
+    (status,) = carpool.json("run", "backfill.py", "--max-time", "1s", exits=3)
+    assert (status["state"], status["stopped_by"], sum(app.column())) == ("paused", "max_time", 0)
+    assert "not running" in carpool("resume", "increment", *DB).out
+
+
+def test_a_mistaken_duration_is_quoted_as_it_was_typed(carpool):
+    assert "'1:30'" in carpool("run", "backfill.py", "--max-time", "1:30", exits=2).err
+
+
+def test_arrays_in_a_preview_are_numbers():
+    values = {"v": np.arange(2000) / 2, "n": np.int64(1), "bad": np.array([np.inf])}
+    (shown,) = json.loads(as_json([Status(name="m", preview=[Change("patch", "t", 1, values)])]))
+    expected = {"v": [n / 2 for n in range(2000)], "n": 1, "bad": ["inf"]}
+    assert shown["preview"][0]["values"] == expected

@@ -7,8 +7,10 @@ import sys
 import time
 
 from carpool._core.durations import to_seconds
-from tests.soak.campaign import job
+from tests.soak.campaign import Tally, job
 from tests.soak.stores import STORES
+
+_SECONDS_BETWEEN_LINES = 10
 
 
 def main():
@@ -26,12 +28,26 @@ def main():
     for name in options.store or STORES:
         started = time.monotonic()
         context = multiprocessing.get_context("spawn")
-        with concurrent.futures.ProcessPoolExecutor(options.jobs, context) as pool:
-            first, *others = [
-                pool.submit(job, name, f"{options.seed}/{number}", options.rows, share, seconds)
-                for number in range(options.jobs)
+        with (
+            context.Manager() as manager,
+            concurrent.futures.ProcessPoolExecutor(options.jobs, context) as pool,
+        ):
+            progress = manager.dict()
+            jobs = [
+                pool.submit(
+                    job, name, f"{options.seed}/{n}", options.rows, share, seconds, progress
+                )
+                for n in range(options.jobs)
             ]
-            tally = sum((each.result() for each in others), first.result())
+            while concurrent.futures.wait(jobs, _SECONDS_BETWEEN_LINES).not_done:
+                so_far = sum(progress.values(), Tally())
+                print(
+                    f"{name}: {so_far.faults.total():,} of {options.faults:,} faults after "
+                    f"{time.monotonic() - started:,.0f} s, {len(so_far.findings)} findings",
+                    file=sys.stderr,
+                    flush=True,
+                )
+            tally = sum((each.result() for each in jobs), Tally())
         print(
             f"{name}: {tally.faults.total():,} faults in {tally.rounds:,} rounds and "
             f"{time.monotonic() - started:,.0f} s, {tally.live_writes:,} live writes, "

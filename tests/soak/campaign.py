@@ -116,12 +116,16 @@ def rounds(store, seed, rows, sabotage=None, kinds=KINDS):
         yield tally
 
 
-def job(store_name, seed, rows, least_faults, seconds):
-    """Rounds on a new server, until there have been that many faults or the time is up."""
+def job(store_name, seed, rows, least_faults, seconds, progress):
+    """Rounds on a new server, until there have been that many faults or the time is up.
+
+    After each, `progress` holds the tally so far under this job's seed.
+    """
     total, deadline = Tally(), time.monotonic() + seconds
     with STORES[store_name]() as store:
         for tally in rounds(store, seed, rows):
             total += tally
+            progress[seed] = total
             for finding in tally.findings:
                 print(f"{store_name}, {finding}", flush=True)
             if total.faults.total() >= least_faults or time.monotonic() > deadline:

@@ -1,10 +1,12 @@
 """The faults. Each takes the round and a living runner, and says whether it really struck."""
 
+import contextlib
 import functools
 import signal
 import time
 
 from carpool.migrations import SetupError
+from tests.servers import wait_until
 from tests.soak.migration import NAME
 from tests.soak.runner import LEASE_SECONDS
 from tests.soak.writer import DRIVER_ERRORS
@@ -43,13 +45,23 @@ def cancel(round_, runner):
 
 
 def pause(round_, runner):
+    """Long enough, at times, for a runner to die and the next to find it paused."""
     try:
         state = round_.operator.pause_sync(NAME).state
+        if round_.random.random() < 0.3:
+            round_.crew.send(runner, signal.SIGKILL)
+            round_.crew.start()
         time.sleep(round_.random.uniform(0, 0.05))
-        round_.operator.resume_sync(NAME)
-    except SetupError:  # it has not started yet
+    except SetupError:  # a frozen or killed runner's locks are in the way
         return False
-    return state in ("running", "paused")
+    finally:
+        wait_until(lambda: _resumed(round_), "the resume")
+    return state == "paused"
+
+
+def _resumed(round_):
+    with contextlib.suppress(SetupError):
+        return round_.operator.resume_sync(NAME)
 
 
 def ddl(round_, runner):

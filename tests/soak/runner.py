@@ -74,7 +74,7 @@ def main(scenario, url, pipe, aimed_at, sabotage):
     Migrations.timings, aim.row = Timings(lease=LEASE_SECONDS, renewals_per_lease=4), aimed_at
     if sabotage:
         sabotage()
-    options = _shard_options(scenario.shards)
+    options = _shard_options(scenario.shards) or {"max_rows": scenario.max_rows}
     while True:
         define = pipe.recv()
         try:

@@ -16,6 +16,7 @@ class Scenario:
     shards: str | None = None  # "threads" or "processes"
     # Until it is mended, the function "raises" for a bad row, or "misses" what `verify` wants.
     flaw: str | None = None
+    max_rows: int | None = None  # for each run, unless it has shards
 
     @classmethod
     def pick(cls, random, kind, rows, *, can_shard):
@@ -30,6 +31,7 @@ class Scenario:
             parallelize=has_function and random.choice([False, True, 4]),
             shards=random.choice([None, None, None, "threads", "processes"]) if can_shard else None,
             flaw=random.choice([None, None, "raises", "misses"]) if has_function else None,
+            max_rows=random.choice([None, None, 41]),
         )
 
     def create_tables(self, db):

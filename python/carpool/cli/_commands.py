@@ -116,6 +116,8 @@ def _request(
 
 
 def _after_cancel(status: Status) -> str:
+    if status.state == "done" and status.waiting_for:
+        return "is done. A series that is waiting for its resume will stop."
     return "will stop after its batch" if status.runner else f"is not running ({status.state})"
 
 

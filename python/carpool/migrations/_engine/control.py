@@ -71,7 +71,10 @@ async def cancel(database: Database, name: str) -> Status:
     while True:
         stored = await database.load(name)
         if not _token(stored) or await _tell_runner(database, stored, {"cancelled": CANCEL_ASKED}):
-            return stored.status()
+            break
+    if stored.done and stored.paused:  # its series may be waiting, with no lease
+        await database.write(lambda: set_controls(database.store, name, stopped_by="cancel"))
+    return stored.status()
 
 
 async def pause(database: Database, name: str, recipe: Recipe | None) -> None:

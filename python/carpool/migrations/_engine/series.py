@@ -107,11 +107,13 @@ async def _wait_for_resume(database: Database, name: str) -> Stopped | None:
     _log.info("%s is done, and the migrations after it are waiting for its resume.", name)
     try:
         with database.explained():
-            while (await database.load(name)).paused:
+            while (stored := await database.load(name)).controls.get("stopped_by") is None:
+                if not stored.paused:
+                    return None
                 await database.wait(POLL_SECONDS)
     except RunCancelled as error:
         return error if isinstance(error, Stopped) else Stopped("signal")
-    return None
+    return Stopped("cancel")
 
 
 def _advice(status: Status) -> str:

@@ -227,7 +227,8 @@ async def compare_finished(
             f"Give this one a name of its own, or {_RESET}."
         )
     has_table = await _check_table(database, recipe, stored)
-    edited = _edits(recipe, stored, defined_clauses(recipe))
+    clauses = defined_clauses(recipe)
+    edited = _edits(recipe, stored, clauses) if has_table else edits(stored.plan, clauses)
     if edited and not (accept_edit or recipe.settings.recurring):
         raise _edit_refused(stored, edited)
     return Finished(edited, has_table and _has_new_verify(recipe, stored))

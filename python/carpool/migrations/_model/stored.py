@@ -112,7 +112,7 @@ class Stored:
         status = Status(
             name=self.name,
             state=state,
-            stopped_by=self.controls.get("stopped_by"),
+            stopped_by=None if state == "done" else self.controls.get("stopped_by"),
             processed=self.processed,
             changed=None if self.is_remote else sum(each.changed for each in checkpoints),
             skipped=self.skipped,
