@@ -8,10 +8,6 @@ from tests.migrations.helpers import failure, increment, stop_after, unhurried
 from tests.migrations.stores.test_keys import recorded
 
 
-def enforcing(db):
-    return unhurried(db.url + "?foreign_keys=on" * isinstance(db, backends.Sqlite))
-
-
 def after_update(db, statement):
     if isinstance(db, backends.Sqlite):
         return db.sql(f"CREATE TRIGGER t AFTER UPDATE OF n ON items BEGIN {statement}; END")
@@ -72,7 +68,7 @@ def test_cascades_follow_the_order_of_the_rows(sql_db):
     )
     parents = {1: None, 3: None, 2: 3, 4: 3, 5: None}
     sql_db.insert("items", [{"id": key, "parent": parent} for key, parent in parents.items()])
-    migrations = enforcing(sql_db)
+    migrations = unhurried(sql_db.url)
     migrations.define("m", "items")(
         lambda ctx, row: DELETE if row["id"] in (1, 3) else {"parent": None}
     )
@@ -80,13 +76,13 @@ def test_cascades_follow_the_order_of_the_rows(sql_db):
     assert sql_db.column("id") == [2, 5]
 
 
-def test_sqlite_enforces_foreign_keys_only_if_asked(sqlite):
+def test_sqlite_enforces_foreign_keys_unless_told_not_to(sqlite):
     sqlite.sql("CREATE TABLE items (id integer PRIMARY KEY, n integer REFERENCES items)")
     sqlite.insert("items", [{"id": 1, "n": 1}])
-    migrations = enforcing(sqlite)
+    migrations = unhurried(sqlite.url)
     migrations.define("m", "items")(increment)
     assert failure(migrations, match="FOREIGN KEY").key == 1
-    assert migrations.run_sync(url=sqlite.url)[0].state == "done"
+    assert migrations.run_sync(url=sqlite.url + "?foreign_keys=off")[0].state == "done"
 
 
 @pytest.mark.parametrize("dry_run", [False, True])

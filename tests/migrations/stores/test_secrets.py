@@ -15,6 +15,7 @@ from carpool.cli import execute
 from carpool.migrations import Migrations, SetupError
 from carpool.migrations.stores._registry import Address
 from carpool.migrations.stores._secrets import mask
+from carpool.migrations.stores._settings import StoreSettings
 
 # A password is these pieces, with anything between them. One of them could pass for a port.
 PIECES = "Zq7xK", "wvj_KW", "4821"
@@ -35,7 +36,7 @@ FORMS = [
 WRAPPINGS = ["{}"] * 6 + ["'{}'", '"{}', " {}\r\n", "<{}>", "{}?"]
 OPTIONS = {
     "postgres": lambda url: _url_module("_postgres").connection_options(url),
-    "mysql": lambda url: _url_module("_mysql").connection_options(url),
+    "mysql": lambda url: _url_module("_mysql").connection_options(url, StoreSettings()),
     "mongodb": lambda url: _url_module("_mongodb").connection_string(url, None),
 }
 OPTIONS |= {"postgresql": OPTIONS["postgres"], "mariadb": OPTIONS["mysql"]}

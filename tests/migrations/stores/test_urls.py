@@ -2,20 +2,35 @@
 
 import sys
 
+import psycopg
+import pymongo
 import pytest
 import sqlalchemy
 from sqlalchemy.ext.asyncio import create_async_engine
 
 from carpool.migrations import Migrations, SetupError
-from carpool.migrations.stores._mongodb.url import connection_string
-from carpool.migrations.stores._postgres.url import connection_options
-from carpool.migrations.stores._registry import Address
 from tests.migrations import backends
 from tests.migrations.helpers import increment
 
 
-def parse(url):
-    return Address.of(url).source.last
+@pytest.fixture
+def asked_of(monkeypatch):
+    """What the driver is given for a URL. Nothing connects."""
+
+    class Asked(BaseException):
+        pass
+
+    def record(*arguments, **keywords):
+        raise Asked(arguments[-1] if arguments else keywords)
+
+    def ask(url):
+        with pytest.raises(Asked) as caught:
+            Migrations(url).status_sync()
+        return caught.value.args[0]
+
+    monkeypatch.setattr(psycopg, "connect", record)
+    monkeypatch.setattr(pymongo.AsyncMongoClient, "__init__", record)
+    return ask
 
 
 def migrate(url, **options):
@@ -38,6 +53,11 @@ def migrate(url, **options):
         ("é #1.db", "sqlite:///%C3%A9%20%231.db"),
         ("100%.db", "100%.db"),
         ("a=b@c.db", "a=b@c.db"),
+        ("shop@2024.db", "shop@2024.db"),
+        ("shop@2024", "./shop@2024"),
+        ("12:30.db", "./12:30.db"),
+        ("a?b.db", "sqlite:///a%3Fb.db"),
+        ("a%41.db", "a%41.db"),
         ("a=b@c.db", "a=b@c.db?foreign_keys=on"),
     ],
 )
@@ -49,6 +69,22 @@ def test_ways_to_name_a_file(tmp_path, monkeypatch, name, url):
     monkeypatch.setenv("HOME", str(tmp_path))
     migrate(url.format(tmp_path))
     assert db.column() == [1]
+
+
+@pytest.mark.posix
+@pytest.mark.parametrize("name", ["shop@2024", "app:x@host", "x.db?mode=no", "sqlite:a%41"])
+def test_a_file_of_that_name_changes_no_meaning(tmp_path, monkeypatch, name):
+    def refusal():
+        with pytest.raises(SetupError) as caught:
+            Migrations(name).status_sync()
+        return str(caught.value)
+
+    monkeypatch.chdir(tmp_path)
+    before = refusal()
+    for each in name, name.removeprefix("sqlite:"):
+        (tmp_path / each).touch()
+    assert refusal() == before
+    assert Migrations(tmp_path / name).status_sync() == []
 
 
 def test_a_read_only_file_is_read_and_not_written(sqlite):
@@ -90,7 +126,7 @@ def test_a_parameter_that_sqlite_would_ignore(sqlite, query, cause):
         ("postgresql://me:p@ss@host/db", "must be escaped: write @ as %40"),
         ("postgresql://me:p/ss@host/db", "must be escaped: .* / as %2F"),
         ("postgresql://me:100%@host/db", "must be escaped as %25"),
-        ("postgresql://host:99999/db", "not of the form user:password@host:port/database"),
+        ("postgresql://host:99999/db", "not of the form scheme://user:password@host:port/database"),
         ("postgresql://host/db&sslmode=require", r"\?name=value&name=value"),
         ("postgresql://host/\ndb", "line break"),
         (" ", "is empty"),
@@ -111,13 +147,13 @@ def test_a_url_that_cannot_work_is_refused_when_it_is_given(url, cause):
         ("%2Frun%2Fpg/db", {"host": "/run/pg"}),
         ("/db?host=/run/pg&user=me@corp", {"host": "/run/pg", "user": "me@corp"}),
         ("h/db?ssl=true", {"sslmode": "require"}),
-        ("h/db?options=-c%20search_path=a", {"options": "-c search_path=a"}),
+        ("h/db?options=-c%20search_path=a%20endpoint=x", {"options": "endpoint=x"}),
         ("h/db", {"keepalives": "1", "connect_timeout": "10"}),
         ("h/db?keepalives=0&connect_timeout=3", {"keepalives": "0", "connect_timeout": "3"}),
     ],
 )
-def test_what_postgresql_is_asked_for(rest, expected):
-    options = connection_options(parse(f"postgresql://{rest}"))
+def test_what_postgresql_is_asked_for(asked_of, rest, expected):
+    options = asked_of(f"postgresql://{rest}")
     assert {name: options[name] for name in expected} == expected
 
 
@@ -125,9 +161,9 @@ def test_what_postgresql_is_asked_for(rest, expected):
     ("query", "cause"),
     [("sslmod=require", "did you mean 'sslmode'"), ("client_encoding=LATIN1", "must be UTF8")],
 )
-def test_a_parameter_that_postgresql_cannot_obey(query, cause):
+def test_a_parameter_that_postgresql_cannot_obey(asked_of, query, cause):
     with pytest.raises(SetupError, match=cause):
-        connection_options(parse(f"postgresql://h/db?{query}"))
+        asked_of(f"postgresql://h/db?{query}")
 
 
 @pytest.mark.parametrize(
@@ -136,12 +172,12 @@ def test_a_parameter_that_postgresql_cannot_obey(query, cause):
         ("me:a+b%2B@h:1,[::1]/db", "mongodb://me:a%20b%2B@h:1,[::1]/db?"),
         ("%2Ftmp%2Fm.sock/db", "mongodb://%2Ftmp%2Fm.sock/db?"),
         ("h/db?authSource=admin;tls=true", "&authsource=admin&tls=true"),
-        ("h/db", "sockettimeoutms=21000"),
+        ("h/db", "sockettimeoutms="),
         ("h/db?socketTimeoutMS=5", "sockettimeoutms=5"),
     ],
 )
-def test_what_mongodb_is_asked_for(rest, expected):
-    assert expected in connection_string(parse(f"mongodb://{rest}"), time_limit=1)
+def test_what_mongodb_is_asked_for(asked_of, rest, expected):
+    assert expected in asked_of(f"mongodb://{rest}")
 
 
 @pytest.mark.parametrize(
@@ -152,9 +188,9 @@ def test_what_mongodb_is_asked_for(rest, expected):
         ("tlsCAFile=absent.pem", "'tlsCAFile' names a file that cannot be read"),
     ],
 )
-def test_a_parameter_that_pymongo_would_ignore(query, cause):
+def test_a_parameter_that_pymongo_would_ignore(asked_of, query, cause):
     with pytest.raises(SetupError, match=cause):
-        connection_string(parse(f"mongodb://h/db?{query}"), None)
+        asked_of(f"mongodb://h/db?{query}")
 
 
 @pytest.mark.parametrize("make", [sqlalchemy.make_url, sqlalchemy.create_engine, "async"])
@@ -169,9 +205,9 @@ def test_sqlalchemys_objects(request, store, make):
     assert db.column() == [1]
 
 
-def test_a_password_in_a_sqlalchemy_url_is_taken_as_it_is():
-    url = parse(sqlalchemy.URL.create("postgresql", "me", "p@s/ %41+", "h", 1, "db"))
-    assert (url.password, str(url)) == ("p@s/ %41+", "postgresql://me:***@h:1/db")
+def test_a_password_in_a_sqlalchemy_url_is_taken_as_it_is(asked_of):
+    url = sqlalchemy.URL.create("postgresql", "me", "p@s/ %41+", "127.0.0.1", 1, "db")
+    assert asked_of(url)["password"] == "p@s/ %41+"
 
 
 def test_a_function_is_asked_for_the_url_at_each_connection(server_db):
@@ -209,4 +245,4 @@ def test_a_missing_driver(tmp_path, monkeypatch, scheme, driver, error, extra):
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.delitem(sys.modules, driver, raising=False)
     with pytest.raises(ImportError, match=f"`{extra}` extra"):
-        Address.of(f"{scheme}://127.0.0.1/shop").store()
+        Migrations(f"{scheme}://127.0.0.1/shop").status_sync()

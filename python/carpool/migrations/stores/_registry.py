@@ -1,4 +1,4 @@
-"""Which store serves which URL. A store is a folder here, and a line in `_STORES`."""
+"""Which store serves which URL. A store is a folder here, and a line in `_BY_SCHEME`."""
 
 import contextlib
 import fnmatch
@@ -18,66 +18,49 @@ from carpool.migrations.stores._protocol import Store
 from carpool.migrations.stores._secrets import mask
 from carpool.migrations.stores._settings import StoreSettings
 from carpool.migrations.stores._sqlite.url import file_url, parse_file_url
-from carpool.migrations.stores._urls import Url, UrlSource, from_sqlalchemy, parse_server_url
+from carpool.migrations.stores._urls import FORM, Url, UrlSource, from_sqlalchemy, parse_server_url
 
 
 class _Entry(NamedTuple):
     title: str
-    schemes: tuple[str, ...]
     folder: str
     class_name: str  # in the folder's store.py, made from a `UrlSource` and `StoreSettings`
     driver: str
     # The extra that installs the driver, and then any that adds the native library which it loads.
     extras: tuple[str, ...] = ()
-    # The URL as the driver's users write it, in the form that `parse_server_url` reads.
-    respell: Callable[[str], str] = str
 
 
-def _as_pymongo_reads(rest: str) -> str:
-    """There "+" is a space, and ";" may separate the parameters."""
-    place, mark, query = rest.replace("+", "%20").partition("?")
-    return place + mark + (query if "&" in query or "@" in query else query.replace(";", "&"))
-
-
-_STORES = (
-    _Entry("SQLite", ("sqlite", "sqlite3", "file"), "_sqlite", "SqliteStore", "sqlite3"),
-    _Entry(
-        "PostgreSQL",
-        ("postgresql", "postgres"),
-        "_postgres",
-        "PostgresStore",
-        "psycopg",
-        ("postgres", "postgres-binary"),
-    ),
-    _Entry("MySQL", ("mysql", "mariadb"), "_mysql", "MysqlStore", "pymysql", ("mysql",)),
-    _Entry(
-        "MongoDB",
-        ("mongodb",),
-        "_mongodb",
-        "MongoStore",
-        "pymongo",
-        ("mongodb",),
-        _as_pymongo_reads,
-    ),
+_FILES = _Entry("SQLite", "_sqlite", "SqliteStore", "sqlite3")
+_POSTGRES = _Entry(
+    "PostgreSQL", "_postgres", "PostgresStore", "psycopg", ("postgres", "postgres-binary")
 )
-_BY_SCHEME = {scheme: entry for entry in _STORES for scheme in entry.schemes}
-_FILES = _STORES[0]
+_MYSQL = _Entry("MySQL", "_mysql", "MysqlStore", "pymysql", ("mysql",))
+_BY_SCHEME = {
+    **dict.fromkeys(["sqlite", "sqlite3", "file"], _FILES),
+    **dict.fromkeys(["postgresql", "postgres"], _POSTGRES),
+    **dict.fromkeys(["mysql", "mariadb"], _MYSQL),
+    "mongodb": _Entry("MongoDB", "_mongodb", "MongoStore", "pymongo", ("mongodb",)),
+}
 
 ENVIRONMENT_VARIABLE = "CARPOOL_DATABASE_URL"
 
 _LONGEST_URL = 32_768
-_SCHEME = re.compile(r"([a-z][a-z0-9]{1,20})(?:\+(\w{1,30}))?://(.*)", re.IGNORECASE | re.DOTALL)
-_FORM = "scheme://user:password@host:port/database"
-# What would otherwise pass for the path of a SQLite file.
+_SCHEME = re.compile(r"([a-z][a-z0-9]{1,20})(?:\+(\w{1,30}))?://(.*)", re.IGNORECASE)
+_OR_A_FILE = f"Write it as {FORM}, or a file's name as ./name"
+# The first that matches says what is wrong, or with None that nothing is. The rest are paths.
 _MISTAKES = {
+    r"$": "is empty. Give a database URL, or the path of a SQLite file",
+    r".*[\0-\x1f]": "has a line break or a control character",
+    r"(sqlite3?(\+\w+)?|file):|[\w@=~-][^:;?]*\.(db|sqlite)3?(\?|$)": None,
+    r"[^/]*://.*[\ud800-\udfff]": "has bytes that are not UTF-8",
+    _SCHEME.pattern: None,
     r"""['"`“‘<]""": "is in quotes. Leave them out",  # noqa: RUF001
     r"jdbc:": "is a JDBC URL. Leave out 'jdbc:'",
     r"\$[{(]?\w+[})]?$|%\w+%$": "is the name of a variable, which the shell did not expand",
-    r"(sqlite3?(\+\w+)?|file):": None,
     r"[^?]*://": "has something in front of its scheme, or a character in it that does not belong",
-    r"[a-z][\w ]*=": f"is a list of keywords. Write it as {_FORM}",
+    r"[a-z][\w ]*=": f"is a list of keywords. {_OR_A_FILE}",
     rf"({'|'.join(_BY_SCHEME)})(\+\w+)?(:|//)": "needs :// after its scheme",
-    r"[^/\\]*@|[\w.-]{2,}:": f"has no scheme. Write it as {_FORM}",
+    r"[^/\\]*@|[\w.-]{2,}:": f"has no scheme. {_OR_A_FILE}",
 }
 
 
@@ -206,34 +189,23 @@ def _parse(url: object) -> Url:
         parsed = from_sqlalchemy(parts)
         is_file = _entry(parsed.scheme) is _FILES
         return file_url(parsed.database, parsed.query) if is_file else parsed
-    text = os.fspath(url) if isinstance(url, os.PathLike) else url
-    if not isinstance(text, str):
+    if isinstance(url, os.PathLike):
+        return file_url(os.fsdecode(url))
+    if not isinstance(url, str):
         raise wrong_type("url", "a database URL, a path, or a function that gives one", type(url))
-    return _parse_text(text.strip().removeprefix("\N{BYTE ORDER MARK}"))
-
-
-def _parse_text(text: str) -> Url:
-    if not text:
-        raise SetupError("url is empty. Give a database URL, or the path of a SQLite file.")
-    if len(text) > _LONGEST_URL:
+    if len(url) > _LONGEST_URL:
         raise SetupError(f"url is longer than {_LONGEST_URL:,} characters")
-    match = _SCHEME.match(text)
-    if match is None and (os.path.exists(text) or os.path.isfile(text.partition("?")[0])):
-        return parse_file_url(text)
-    if re.search(r"[\0-\x1f\ud800-\udfff]", text):
-        raise SetupError("url has a line break, a control character or bytes that are not UTF-8")
-    if match is not None:
-        scheme, driver, rest = match[1].lower(), (match[2] or "").lower(), match[3]
-        if (entry := _entry(scheme)) is not _FILES:
-            return parse_server_url(scheme, driver, entry.respell(rest))
-    elif mistake := next((v for k, v in _MISTAKES.items() if re.match(k, text, re.I)), None):
+    text = url.strip().removeprefix("\N{BYTE ORDER MARK}")
+    if mistake := next((v for k, v in _MISTAKES.items() if re.match(k, text, re.I)), None):
         raise SetupError(f"url {mistake}.")
+    if (match := _SCHEME.match(text)) and _entry(match[1].lower()) is not _FILES:
+        return parse_server_url(match[1].lower(), (match[2] or "").lower(), match[3])
     return parse_file_url(text)
 
 
 def _entry(scheme: str) -> _Entry:
     if scheme not in _BY_SCHEME:
-        known = ", ".join(f"{entry.schemes[0]}://" for entry in _STORES)
+        known = ", ".join(f"{each}://" for each in _BY_SCHEME)
         raise SetupError(
             f"url has the scheme {scheme!r}, which carpool does not know. Use one of {known}"
         )

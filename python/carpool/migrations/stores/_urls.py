@@ -3,16 +3,20 @@
 import difflib
 import re
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
-from urllib.parse import unquote
+from urllib.parse import unquote, urlsplit
 
 from carpool.migrations._model.errors import SetupError, UnreachableError
 from carpool.migrations.stores._secrets import MASK, mask, names_a_secret, words_of
 
 Query: TypeAlias = tuple[tuple[str, str], ...]
 
-_HOST = re.compile(r"(\[[\w:.%-]+\]|[\w.%-]*)(?::([0-9]{0,5}))?")
+FORM = "scheme://user:password@host:port/database"
+
+# As in libpq, these end at the first "@", if that comes before any "/". `urlsplit` would end them
+# at a "?" or "#" in the password.
+_CREDENTIALS = re.compile(r"(?:([^@/?:]*)(?::([^@/]*))?@)?(.*)")
 _PLAIN = re.compile(r"[\w.$+-]*")
 _PLAIN_HOST = re.compile(r"[\w./-]*|[0-9a-fA-F:.]*")
 _BAD_ESCAPE = re.compile(r"%(?![0-9a-f]{2})|%00", re.IGNORECASE)
@@ -32,21 +36,16 @@ class Url:
     database: str = ""  # or a file's path
     query: Query = ()
     label: str = ""  # what `str` gives, if not the parts
-    # What may be secret although it was not read as the password.
-    suspect: tuple[str, ...] = ()
+    suspect: str = ""  # what may be secret although it was not read as the password
 
     def __str__(self) -> str:
-        if self.label:
-            return self.label
         user = _if_plain(self.user) + (f":{MASK}" if self.password else "")
         hosts = ",".join(
-            (f"[{name}]" if ":" in name else name) + ("" if port is None else f":{port}")
-            if _PLAIN_HOST.fullmatch(name)
-            else MASK
+            host_and_port(name, port) if _PLAIN_HOST.fullmatch(name) else MASK
             for name, port in self.hosts
         )
-        scheme = self.scheme + (f"+{self.driver}" if self.driver else "")
-        return f"{scheme}://{user}{'@' if user else ''}{hosts}/{_if_plain(self.database)}"
+        scheme = self.scheme + (self.driver and f"+{self.driver}")
+        return self.label or f"{scheme}://{user and f'{user}@'}{hosts}/{_if_plain(self.database)}"
 
     def __repr__(self) -> str:
         return f"<URL {self}>"
@@ -58,7 +57,7 @@ class Url:
         """The error for a failed connection. `reason` may be a driver's, and quote any part."""
         odd = [part for part in (self.user, self.database) if not _PLAIN.fullmatch(part)]
         odd += [name for name, _ in self.hosts if not _PLAIN_HOST.fullmatch(name)]
-        secrets = self.secrets().union(*map(words_of, [*odd, *self.suspect]))
+        secrets = self.secrets().union(*map(words_of, [*odd, self.suspect, unquote(self.suspect)]))
         line = mask(reason, secrets).strip().partition("\n")[0]
         return kind(f"cannot connect to {self}: {' '.join(line.split())}")
 
@@ -107,46 +106,43 @@ class UrlSource:
 
 def parse_server_url(scheme: str, driver: str, rest: str) -> Url:
     """Read `user:password@host:port,host:port/database?name=value`, which follows the `://`."""
-
-    def refused(reason: str, shown: Url | None = None) -> SetupError:
-        return SetupError(f"cannot connect to {shown or f'{scheme}://{MASK}'}: {reason}")
-
-    # As in libpq, the credentials end at the first "@", if that comes before any "/".
-    parts = re.fullmatch(r"(?:([^@/?:]*)(?::([^@/]*))?@)?([^/?]*)/?([^?]*)\??(.*)", rest, re.DOTALL)
-    assert parts is not None
-    user, password, authority, database, query = parts.groups("")
-    hosts = _hosts(authority)
-    if "@" in authority + database or ("@" in query and hosts is None):
-        reason = f"the user name and the password must be escaped: {_ESCAPES}"
-        raise refused(reason, _after_the_credentials(scheme, driver, rest))
-    if hosts is None:
-        raise refused("it is not of the form user:password@host:port/database")
-    if re.search(r"[=&;]", database):
-        raise refused("parameters follow the database's name as ?name=value&name=value")
-    # Either "@" might be the one that ends the password.
-    ambiguous = ("@" in query and ":" in rest.rpartition("@")[0]) or re.search(r"\?.*=", password)
-    ambiguous = ambiguous or _STRAY_PASSWORD.search(f"{user}:{password}")
-    label = f"{scheme}://{MASK}" if ambiguous else ""
-    shown = Url(scheme=scheme, driver=driver, hosts=hosts, label=label)
+    if scheme == "mongodb":
+        # To its driver "+" is a space anywhere, and ";" may separate the parameters.
+        place, mark, query = rest.replace("+", "%20").partition("?")
+        rest = place + mark + (query if "&" in query or "@" in query else query.replace(";", "&"))
+    user, password, place = _CREDENTIALS.findall(rest)[0]
+    place, _, query = place.partition("?")
+    authority, _, database = place.partition("/")
     try:
-        return Url(
+        if "@" in place:
+            raise ValueError(f"the user name and the password must be escaped: {_ESCAPES}")
+        if re.search(r"[=&;]", database):
+            raise ValueError("parameters follow the database's name as ?name=value&name=value")
+        url = Url(
             scheme=scheme,
             driver=driver,
             user=_decoded(user),
             password=_decoded(password),
-            hosts=hosts,
+            hosts=tuple(map(_host, authority.split(",") if authority else ())),
             database=_decoded(database),
             # SQLAlchemy, whose URLs name a driver, writes a space as "+".
             query=parse_query(query.replace("+", " ") if driver else query),
-            label=label,
-            suspect=(rest, unquote(rest)) if ambiguous else (),
         )
     except ValueError as why:
-        raise refused(str(why), shown) from None
+        raise SetupError(f"cannot connect to {scheme}://{MASK}: {why}") from None
+    # Either "@" might be the one that ends the password.
+    is_ambiguous = "@" in query and ":" in rest.rpartition("@")[0]
+    if (
+        is_ambiguous
+        or re.search(r"\?.*=", password)
+        or _STRAY_PASSWORD.search(f"{user}:{password}")
+    ):
+        return replace(url, label=f"{scheme}://{MASK}", suspect=rest)
+    return url
 
 
 def parse_query(text: str) -> Query:
-    """Raises a `ValueError` that quotes nothing."""
+    """Raises a `ValueError` that quotes nothing. `parse_qsl` would pass over a bad escape."""
     pairs = [pair.partition("=") for pair in text.split("&") if pair]
     if not all(name and equals for name, equals, _ in pairs):
         raise ValueError(f"a parameter is not of the form name=value. In a password, {_ESCAPES}.")
@@ -169,22 +165,18 @@ def from_sqlalchemy(url: Any) -> Url:
     )
 
 
-def _hosts(authority: str) -> tuple[tuple[str, int | None], ...] | None:
-    hosts = []
-    for host in authority.split(",") if authority else ():
-        if not (match := _HOST.fullmatch(host)) or int(match[2] or 0) > 65_535:
-            return None
-        hosts.append((unquote(match[1].strip("[]")), int(match[2]) if match[2] else None))
-    return tuple(hosts)
+def host_and_port(name: str, port: int | None) -> str:
+    return (f"[{name}]" if ":" in name else name) + ("" if port is None else f":{port}")
 
 
-def _after_the_credentials(scheme: str, driver: str, rest: str) -> Url | None:
-    """The hosts that follow the last "@", unless that may itself be in a parameter."""
-    credentials, _, place = rest.rpartition("@")
-    hosts = _hosts(re.split(r"[/?]", place)[0])
-    if "=" in credentials or not hosts or "/" not in place:
-        return None
-    return Url(scheme=scheme, driver=driver, user=MASK, hosts=hosts)
+def _host(text: str) -> tuple[str, int | None]:
+    try:
+        parts = urlsplit(f"//{text}")
+        if re.fullmatch(r"[\w.%:\[\]-]*", text):
+            return unquote(parts.hostname or ""), parts.port
+    except ValueError:
+        pass  # Its message quotes what may be a piece of the password.
+    raise ValueError(f"it is not of the form {FORM}. In a password, {_ESCAPES}.")
 
 
 def _decoded(text: str) -> str:

@@ -161,7 +161,8 @@ def test_tls(db, second_server, certificates):
 def test_required_tls_never_falls_back(db):
     db.items(1)
     assert not cipher(db.url)
-    assert "the server does not offer it" in str(refusal(f"{db.url}?ssl_mode=REQUIRED"))
+    assert "SSL is required" in str(refusal(f"{db.url}?ssl_mode=REQUIRED"))
+    assert "SSL is required" in str(refusal(f"{db.url}?ssl=true&unix_socket={db.server.socket}"))
 
 
 def test_statement_logging_is_explained(db, migrations):

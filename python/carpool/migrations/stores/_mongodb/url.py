@@ -6,7 +6,7 @@ from pymongo.errors import ConfigurationError
 from pymongo.uri_parser import parse_uri
 
 from carpool.migrations._model.errors import SetupError
-from carpool.migrations.stores._urls import Url
+from carpool.migrations.stores._urls import Url, host_and_port
 
 _DEFAULTS = {
     "serverselectiontimeoutms": "5000",
@@ -42,10 +42,7 @@ def connection_string(url: Url, time_limit: float | None) -> str:
         if name.lower() not in _REPLACED:
             options |= _checked(url, name, value)
     user = quote(url.user, safe="") + (f":{quote(url.password, safe='')}" if url.password else "")
-    hosts = ",".join(
-        (f"[{name}]" if ":" in name else quote(name, safe="")) + (f":{port}" if port else "")
-        for name, port in url.hosts
-    )
+    hosts = ",".join(host_and_port(quote(name, safe=":"), port) for name, port in url.hosts)
     scheme = "mongodb+srv" if url.driver == "srv" else "mongodb"
     database = quote(url.database, safe="")
     return f"{scheme}://{user}{'@' if user else ''}{hosts}/{database}?{_query(options)}"

@@ -50,6 +50,7 @@ _NUMBERS = {
     ),
     ErrorClass.HALT: (
         *(3, 1021, 1030, 1114),  # a full or failing disk
+        2026,  # no TLS, where the URL requires it
         *(1045, UNKNOWN_DATABASE, 1862, 3118, 4151),  # a refused login
         1792,  # transactions are read-only
     ),

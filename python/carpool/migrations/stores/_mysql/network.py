@@ -2,13 +2,13 @@
 
 import contextlib
 import socket
-import ssl
 import threading
 from typing import Any, NamedTuple
 
 import pymysql
 from pymysql.constants import CLIENT
 
+from carpool.migrations._model.errors import SetupError
 from carpool.migrations.stores._mysql.errors import CANNOT_CONNECT
 from carpool.migrations.stores._mysql.url import Options
 
@@ -22,8 +22,6 @@ _TCP = {
     "TCP_KEEPCNT": 4,
     "TCP_USER_TIMEOUT": 30_000,
 }
-_GREETING_BYTES = 512
-_ERROR_PACKET = b"\xff"
 
 
 class Link(NamedTuple):
@@ -49,7 +47,7 @@ def open_link(options: Options) -> Link:
     try:
         if options.unix_socket is None:
             return _over_tcp(options)
-        driver = _unconnected(options, options.tls)
+        driver = _unconnected(options)
         driver.connect()
         return Link(driver, None)
     except (OSError, UnicodeError) as error:
@@ -65,12 +63,7 @@ def _over_tcp(options: Options) -> Link:
         for name, value in _TCP.items():
             if hasattr(socket, name):
                 tcp.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
-        tls = options.tls
-        if tls is not None and _lacks_tls(tcp.recv(_GREETING_BYTES, socket.MSG_PEEK)):
-            if options.tls_required:
-                raise OSError("the URL requires TLS, and the server does not offer it")
-            tls = None
-        link = Link(_unconnected(options, tls), tcp)
+        link = Link(_unconnected(options), tcp)
         # The driver's own timeout does not cover the login.
         too_slow = threading.Timer(options.connect_timeout, link.cut)
         too_slow.start()
@@ -82,19 +75,10 @@ def _over_tcp(options: Options) -> Link:
         return link
 
 
-def _lacks_tls(greeting: bytes) -> bool:
-    """Asked here, because PyMySQL before 1.2 would send the login in the clear to such a server.
-
-    A greeting is 4 bytes of framing, the protocol's version, the server's up to a NUL, 13 bytes
-    of id and salt, and its capabilities. Anything else is an error, for the driver to report.
-    """
-    capabilities = greeting[5:].partition(b"\0")[2][13:15]
-    offered = int.from_bytes(capabilities, "little") & CLIENT.SSL
-    return not offered and greeting[4:5] not in (b"", _ERROR_PACKET)
-
-
-def _unconnected(options: Options, tls: ssl.SSLContext | None) -> "pymysql.Connection[Any]":
-    return pymysql.Connection(
+def _unconnected(options: Options) -> "pymysql.Connection[Any]":
+    if options.tls_required and pymysql.VERSION < (1, 2):
+        raise SetupError("PyMySQL before 1.2 would log in without the TLS required. Upgrade it.")
+    driver = pymysql.Connection(
         defer_connect=True,
         host=options.host,
         port=options.port,
@@ -103,8 +87,8 @@ def _unconnected(options: Options, tls: ssl.SSLContext | None) -> "pymysql.Conne
         # As the server's own client sends it. The driver would encode it as Latin-1.
         password=options.password.encode(),
         database=options.database,
-        ssl=tls,
-        ssl_disabled=tls is None,
+        ssl=options.tls if options.tls_required else None,
+        ssl_disabled=not options.tls_required,
         connect_timeout=options.connect_timeout,
         read_timeout=options.read_timeout,
         write_timeout=options.write_timeout,
@@ -115,3 +99,7 @@ def _unconnected(options: Options, tls: ssl.SSLContext | None) -> "pymysql.Conne
         # An UPDATE counts the rows that it matched, not only those whose values it changed.
         client_flag=CLIENT.FOUND_ROWS,
     )
+    if options.tls and not options.tls_required:
+        # Left to prefer TLS by itself, it would load every authority, and then check none.
+        driver.ssl, driver.ctx = True, options.tls  # type: ignore[attr-defined]
+    return driver

@@ -1,6 +1,6 @@
 """The ways to name a SQLite file, and the parameters that may follow."""
 
-import math
+import configparser
 import os
 import re
 from pathlib import Path
@@ -12,14 +12,11 @@ from carpool.migrations.stores._urls import Query, Url, parse_query
 
 _PREFIX = re.compile(r"sqlite3?(?:\+\w+)?:(?:///?)?", re.IGNORECASE)
 _FILE_PREFIX = re.compile(r"file:(?://(?:localhost)?(?=/))?(?:/(?=[a-z]:))?", re.IGNORECASE)
-# Anything else that names no file may be a connection string, with a password in it.
+# Anything else may be a connection string, with a password in it.
 _PLAINLY_A_PATH = re.compile(
-    r"([a-z]:|\.{0,2}|~\w*)[/\\][\w ./\\()+-]*|[\w ./\\~()+-]*\.(db|sqlite)3?", re.IGNORECASE
+    r"([a-z]:|\.{0,2}|~\w*)[/\\][^:;=]*|[^:;=]*\.(db|sqlite)3?", re.IGNORECASE
 )
-_FLAGS = {
-    **dict.fromkeys(["1", "on", "true", "yes"], True),
-    **dict.fromkeys(["0", "off", "false", "no"], False),
-}
+_FLAGS = configparser.ConfigParser.BOOLEAN_STATES
 # What SQLite itself reads from a URI, and the values that it understands.
 _OF_SQLITE = {
     "mode": ("ro", "rw", "rwc", "memory"),
@@ -44,23 +41,18 @@ class SqliteFile(NamedTuple):
 def parse_file_url(text: str) -> Url:
     """A path, `sqlite:///path` or `file:path`, with any parameters."""
     prefix = _PREFIX.match(text)
-    rest = text[prefix.end() :] if prefix else text
-    if os.path.exists(rest):
-        return file_url(rest)
-    path, _, query = rest.partition("?")
+    path, _, query = text[prefix.end() if prefix else 0 :].partition("?")
     try:
         parameters = parse_query(query)
     except ValueError as why:
         raise SetupError(f"cannot connect to {file_url(path)}: {why}") from None
-    is_escaped = prefix and not _FILE_PREFIX.match(path)
-    return file_url(unquote(path) if is_escaped else path, parameters)
+    return file_url(unquote(path) if prefix and not _FILE_PREFIX.match(path) else path, parameters)
 
 
 def file_url(path: str, query: Query = ()) -> Url:
-    if (prefix := _FILE_PREFIX.match(path)) and not os.path.exists(path):
+    if prefix := _FILE_PREFIX.match(path):
         path = unquote(path[prefix.end() :])
-    is_safe = _PLAINLY_A_PATH.fullmatch(path) or os.path.exists(path)
-    label = repr(path) if is_safe else "that url names"
+    label = repr(path) if _PLAINLY_A_PATH.fullmatch(path) else "that url names"
     query = tuple((name.lower(), value) for name, value in query)
     return Url(scheme="sqlite", database=path, query=query, label=f"the SQLite file {label}")
 
@@ -76,7 +68,7 @@ def locate(url: Url) -> SqliteFile:
         name, native["mode"] = f"file:{quote(url.database)}", "memory"
     else:
         name = _existing(url, may_create=native["mode"] == "rwc").as_uri()
-    foreign_keys = _FLAGS[given.get("foreign_keys", given.get("_foreign_keys", "off"))]
+    foreign_keys = _FLAGS[given.get("foreign_keys", given.get("_foreign_keys", "on"))]
     timeout = float(given["timeout"]) if "timeout" in given else None
     return SqliteFile(f"{name}?{urlencode(native)}", foreign_keys, timeout)
 
@@ -86,9 +78,7 @@ def _parameters(url: Url) -> dict[str, str]:
     for name, value in url.query:
         if name in _CHOICES and value.lower() not in _CHOICES[name]:
             raise url.bad_parameter(name, f"must be one of {', '.join(_CHOICES[name])}")
-        if name == "timeout" and not (
-            re.fullmatch(r"\d*\.?\d+", value) and float(value) < math.inf
-        ):
+        if name == "timeout" and not re.fullmatch(r"\d{0,9}\.?\d{1,20}", value):
             raise url.bad_parameter(name, "must be a number of seconds")
     return {name: value.lower() if name in _CHOICES else value for name, value in url.query}
 
