@@ -51,7 +51,7 @@ _OR_A_FILE = f"Write it as {FORM}, or a file's name as ./name"
 _MISTAKES = {
     r"$": "is empty. Give a database URL, or the path of a SQLite file",
     r".*[\0-\x1f]": "has a line break or a control character",
-    r"(sqlite3?(\+\w+)?|file):|[\w@=~-][^:;?]*\.(db|sqlite)3?(\?|$)": None,
+    r"(sqlite3?(\+\w+)?|file):|[\w@=~-](?!.* \w+=)[^:;?]*\.(db|sqlite)3?(\?|$)": None,
     r"[^/]*://.*[\ud800-\udfff]": "has bytes that are not UTF-8",
     _SCHEME.pattern: None,
     r"""['"`“‘<]""": "is in quotes. Leave them out",  # noqa: RUF001
@@ -205,7 +205,7 @@ def _parse(url: object) -> Url:
 
 def _entry(scheme: str) -> _Entry:
     if scheme not in _BY_SCHEME:
-        known = ", ".join(f"{each}://" for each in _BY_SCHEME)
+        known = "sqlite://, postgresql://, mysql://, mariadb:// and mongodb://"
         raise SetupError(
             f"url has the scheme {scheme!r}, which carpool does not know. Use one of {known}"
         )

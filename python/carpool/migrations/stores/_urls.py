@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
-from urllib.parse import unquote, urlsplit
+from urllib.parse import unquote
 
 from carpool.migrations._model.errors import SetupError, UnreachableError
 from carpool.migrations.stores._secrets import MASK, mask, names_a_secret, words_of
@@ -15,8 +15,9 @@ Query: TypeAlias = tuple[tuple[str, str], ...]
 FORM = "scheme://user:password@host:port/database"
 
 # As in libpq, these end at the first "@", if that comes before any "/". `urlsplit` would end them
-# at a "?" or "#" in the password.
+# at a "?" or "#" in the password, and takes no list of hosts.
 _CREDENTIALS = re.compile(r"(?:([^@/?:]*)(?::([^@/]*))?@)?(.*)")
+_HOST = re.compile(r"(\[[\w:.%-]+\]|[\w.%-]*)(?::([0-9]{0,5}))?")
 _PLAIN = re.compile(r"[\w.$+-]*")
 _PLAIN_HOST = re.compile(r"[\w./-]*|[0-9a-fA-F:.]*")
 _BAD_ESCAPE = re.compile(r"%(?![0-9a-f]{2})|%00", re.IGNORECASE)
@@ -57,7 +58,8 @@ class Url:
         """The error for a failed connection. `reason` may be a driver's, and quote any part."""
         odd = [part for part in (self.user, self.database) if not _PLAIN.fullmatch(part)]
         odd += [name for name, _ in self.hosts if not _PLAIN_HOST.fullmatch(name)]
-        secrets = self.secrets().union(*map(words_of, [*odd, self.suspect, unquote(self.suspect)]))
+        odd += [self.suspect, unquote(self.suspect), self.suspect.lower()]
+        secrets = self.secrets().union(*map(words_of, odd))
         line = mask(reason, secrets).strip().partition("\n")[0]
         return kind(f"cannot connect to {self}: {' '.join(line.split())}")
 
@@ -113,32 +115,28 @@ def parse_server_url(scheme: str, driver: str, rest: str) -> Url:
     user, password, place = _CREDENTIALS.findall(rest)[0]
     place, _, query = place.partition("?")
     authority, _, database = place.partition("/")
+    # Either "@" might be the one that ends the password.
+    is_ambiguous = ("@" in query and ":" in rest.rpartition("@")[0]) or (
+        re.search(r"\?.*=", password) or _STRAY_PASSWORD.search(f"{user}:{password}")
+    )
+    url = Url(scheme=scheme, driver=driver, label=f"{scheme}://{MASK}", suspect=rest)
     try:
         if "@" in place:
             raise ValueError(f"the user name and the password must be escaped: {_ESCAPES}")
         if re.search(r"[=&;]", database):
             raise ValueError("parameters follow the database's name as ?name=value&name=value")
-        url = Url(
-            scheme=scheme,
-            driver=driver,
+        url = replace(url, hosts=tuple(map(_host, authority.split(",") if authority else ())))
+        url = url if is_ambiguous else replace(url, label="", suspect="")
+        return replace(
+            url,
             user=_decoded(user),
             password=_decoded(password),
-            hosts=tuple(map(_host, authority.split(",") if authority else ())),
             database=_decoded(database),
             # SQLAlchemy, whose URLs name a driver, writes a space as "+".
             query=parse_query(query.replace("+", " ") if driver else query),
         )
     except ValueError as why:
-        raise SetupError(f"cannot connect to {scheme}://{MASK}: {why}") from None
-    # Either "@" might be the one that ends the password.
-    is_ambiguous = "@" in query and ":" in rest.rpartition("@")[0]
-    if (
-        is_ambiguous
-        or re.search(r"\?.*=", password)
-        or _STRAY_PASSWORD.search(f"{user}:{password}")
-    ):
-        return replace(url, label=f"{scheme}://{MASK}", suspect=rest)
-    return url
+        raise SetupError(f"cannot connect to {url}: {why}") from None
 
 
 def parse_query(text: str) -> Query:
@@ -170,13 +168,9 @@ def host_and_port(name: str, port: int | None) -> str:
 
 
 def _host(text: str) -> tuple[str, int | None]:
-    try:
-        parts = urlsplit(f"//{text}")
-        if re.fullmatch(r"[\w.%:\[\]-]*", text):
-            return unquote(parts.hostname or ""), parts.port
-    except ValueError:
-        pass  # Its message quotes what may be a piece of the password.
-    raise ValueError(f"it is not of the form {FORM}. In a password, {_ESCAPES}.")
+    if not (match := _HOST.fullmatch(text)) or int(match[2] or 0) > 65_535:
+        raise ValueError(f"it is not of the form {FORM}. In a password, {_ESCAPES}.")
+    return unquote(match[1].strip("[]")), int(match[2]) if match[2] else None
 
 
 def _decoded(text: str) -> str:

@@ -8,9 +8,11 @@ from pymongo.errors import DuplicateKeyError, OperationFailure
 
 from carpool.migrations._model.errors import SetupError
 from carpool.migrations._model.state import STATE_FIELDS, STATE_KEYS, Record, StateTable
+from carpool.migrations.stores._clock import Clock
 from carpool.migrations.stores._mongodb import errors
 from carpool.migrations.stores._mongodb.connection import MongoConnection
 from carpool.migrations.stores._mongodb.writes import packed
+from carpool.migrations.stores._urls import UrlSource
 
 _MILLISECONDS: CodecOptions[Record] = CodecOptions(
     datetime_conversion=DatetimeConversion.DATETIME_MS
@@ -18,7 +20,14 @@ _MILLISECONDS: CodecOptions[Record] = CodecOptions(
 
 
 class MongoState(MongoConnection):
+    def __init__(self, source: UrlSource) -> None:
+        super().__init__(source)
+        self._last_reading = Clock()
+
     async def now(self) -> int:
+        return await self._last_reading.now(self._clock)
+
+    async def _clock(self) -> int:
         return int((await self.ask({"hello": 1}, _MILLISECONDS))["localTime"])
 
     async def create_state(self) -> None:

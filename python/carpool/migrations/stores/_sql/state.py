@@ -1,12 +1,11 @@
 """carpool's own tables in a SQL database, and the transaction that they share with the data."""
 
-import math
-import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Coroutine, Iterator, Sequence
 from typing import Any, TypeVar
 
 from carpool.migrations._model.state import STATE_FIELDS, STATE_KEYS, Record, StateTable
+from carpool.migrations.stores._clock import Clock
 from carpool.migrations.stores._protocol import ErrorClass, Mode
 from carpool.migrations.stores._sql.connection import KeyTaken, SqlConnection, threaded
 from carpool.migrations.stores._sql.dialect import Params
@@ -16,7 +15,6 @@ _R = TypeVar("_R")
 
 _RECORDS_AT_ONCE = 50
 _BYTES_AT_ONCE = 1 << 19
-_CLOCK_SECONDS = 1  # how long a reading of the database's clock is counted on from
 
 
 def _in_groups(records: Sequence[Record]) -> Iterator[list[Record]]:
@@ -42,7 +40,7 @@ class SqlStateStore(ABC):
         self.connection, self.dialect = connection, connection.dialect
         self._prefix = "" if state_schema is None else f"{self.dialect.quote(state_schema)}."
         self._created: Collection[str] = ()
-        self._clock_offset, self._clock_expires = 0.0, -math.inf
+        self._last_reading = Clock()
 
     @abstractmethod
     def _clock(self) -> int:
@@ -67,14 +65,7 @@ class SqlStateStore(ABC):
         return None
 
     async def now(self) -> int:
-        """Counted on from the last reading, so that most batches need no round trip for it."""
-        if time.monotonic() >= self._clock_expires:
-            asked_at = time.monotonic()
-            reading = await self.call(self._clock)
-            self._clock_offset = reading - (asked_at + time.monotonic()) / 2 * 1000
-            self._clock_expires = asked_at + _CLOCK_SECONDS
-            return reading
-        return round(self._clock_offset + time.monotonic() * 1000)
+        return await self._last_reading.now(lambda: self.call(self._clock))
 
     async def call(self, work: Callable[[], _R]) -> _R:
         return await self.connection.call(work)
