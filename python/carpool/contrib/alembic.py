@@ -6,22 +6,16 @@ from typing import Any
 
 from alembic import op
 from alembic.util import CommandError
-from sqlalchemy import URL, Connection
 
-from carpool.contrib._postgres import startup_options
+from carpool.contrib.sqlalchemy import SqlAlchemyAdapter
 from carpool.migrations import Definition, MigrationIncompleteError, Migrations, SetupError
 
 __all__ = ["forget_backfill", "include_name", "require_backfill", "run_backfill"]
 
 _STATE_TABLES = frozenset(
-    f"carpool_{name}" for name in ("migrations", "checkpoints", "history", "runs", "skipped")
+    f"carpool_{name}"
+    for name in ("migrations", "checkpoints", "history", "runs", "skipped", "controls", "undo")
 )
-# What env.py may have set on its own connection, and carpool's must have too.
-_SESSION_SETTINGS = """
-    SELECT name, setting FROM pg_settings
-    WHERE name IN ('search_path', 'TimeZone') AND source IN ('client', 'session')
-    UNION ALL SELECT 'role', nullif(current_setting('role'), 'none')
-"""
 
 
 def run_backfill(migrations: Migrations, *names: Definition | str, **options: Any) -> None:
@@ -52,10 +46,13 @@ def require_backfill(migrations: Migrations, *names: Definition | str) -> None:
     passes, and records the backfill as done. The arguments are those of `run_backfill`.
     """
     with _on_this_database(migrations, "require_backfill") as here:
-        for name in names or here.definitions:
+        wanted = names or [
+            each for each in here.definitions.values() if not each.settings.recurring
+        ]
+        for name in wanted:
             here.mark_done_if_empty_sync(name)
         try:
-            here.require_done_sync(*names or here.definitions)
+            here.require_done_sync(*wanted)
         except MigrationIncompleteError as error:
             raise CommandError(f"{error} Finish with `carpool run`, and upgrade again.") from error
 
@@ -100,20 +97,8 @@ def _on_this_database(migrations: Migrations, caller: str) -> Iterator[Migration
                 "context.configure()."
             ) from None
         try:
-            yield migrations.using(_url_of(op.get_bind()))
+            connection = op.get_bind()
+            yield migrations.using(connection.engine.url, adapter=SqlAlchemyAdapter(connection))
         except (SetupError, MigrationIncompleteError) as error:
             # Alembic prints these as a message. A failure keeps its traceback.
             raise CommandError(str(error)) from error
-
-
-def _url_of(connection: Connection) -> URL:
-    """The engine's URL, pointed at the tenant that the connection has been switched to."""
-    url, dialect = connection.engine.url, connection.dialect.name
-    if dialect in ("mysql", "mariadb"):
-        return url.set(database=connection.exec_driver_sql("SELECT DATABASE()").scalar())
-    if dialect == "postgresql":
-        settings = {row[0]: row[1] for row in connection.exec_driver_sql(_SESSION_SETTINGS)}
-        given = " ".join(url.normalized_query.get("options", ()))
-        if options := startup_options(given, settings):
-            return url.update_query_dict({"options": options})
-    return url

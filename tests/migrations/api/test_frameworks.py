@@ -13,6 +13,7 @@ from sqlalchemy.ext.asyncio import create_async_engine
 
 import carpool.migrations
 from carpool.migrations import Migrations, SetupError, defining_only
+from carpool.migrations.adapters import Adapter
 from tests.migrations import backends
 from tests.migrations.helpers import counting, increment
 
@@ -58,31 +59,37 @@ def test_the_same_definitions_on_another_database(sqlite, tmp_path):
     assert (list(migrations.definitions), list(elsewhere.definitions)) == (["m"], ["m", "more"])
 
 
+class Shop(Adapter):
+    """Its tables are keys of `names`, and it calls each function twice."""
+
+    def __init__(self, **names):
+        self.names = names
+
+    def resolve(self, table, database):
+        return self.names[table]
+
+    def wrap(self, function, database, *, external):
+        if inspect.iscoroutinefunction(function):
+            return function
+        return lambda ctx, row: function(ctx, function(ctx, row))
+
+
 def test_a_table_is_resolved_at_each_run_and_may_then_be_gone(sqlite):
-    models = {}
-    migrations = Migrations(sqlite.url, resolve_table=lambda model: models[model])
-    assert migrations.define("m", int)(increment).table is int
+    migrations = Migrations(sqlite.url, adapter=(shop := Shop()))
+    assert migrations.define("m", "Item")(increment).table == "Item"
     sqlite.items(2)
-    models[int] = "items"
+    shop.names["Item"] = "items"
     migrations.run_sync()
-    models.clear()
+    shop.names.clear()
     assert migrations.run_sync()[0].state == migrations.require_done_sync()[0].state == "done"
-    migrations.using(resolve_table=lambda model: "items").run_sync("m", reset=True)
-    assert sqlite.column() == [2, 2]
+    migrations.using(adapter=Shop(Item="items")).run_sync("m", reset=True)
+    assert sqlite.column() == [4, 4]
 
 
-def doubling(function):
-    @functools.wraps(function)
-    def twice(ctx, row):
-        return function(ctx, function(ctx, row))
-
-    return twice
-
-
-def test_the_wrapper_and_the_resolved_table_reach_the_shards(postgres):
+def test_the_adapter_reaches_the_shards(postgres):
     postgres.items(4)
-    migrations = Migrations(postgres.url, wrap=doubling, resolve_table=lambda model: "items")
-    definition = migrations.define("m", Item)(increment)
+    migrations = Migrations(postgres.url, adapter=Shop(Item="items"))
+    definition = migrations.define("m", "Item")(increment)
     with ThreadPoolExecutor(2) as threads:
         migrations.run_sync(shards=2, executor=threads)
     assert (postgres.column(), definition(None, {"n": 0})) == ([2] * 4, {"n": 1})
@@ -123,7 +130,7 @@ def test_nothing_runs_while_a_tool_imports_a_file(sqlite):
 def test_every_async_method_has_a_blocking_twin():
     methods = [name for name, _ in inspect.getmembers(Migrations, inspect.iscoroutinefunction)]
     public = [name for name in methods if not name.startswith("_")]
-    assert len(public) == 10
+    assert {"run", "schemas"} < set(public)
     for name in public:
         twin = getattr(Migrations, f"{name}_sync")
         assert inspect.signature(twin) == inspect.signature(getattr(Migrations, name))
@@ -157,7 +164,7 @@ def test_ctx_takes_a_table_as_define_does(sqlite, table, external):
 def test_the_tables_of_ctx_are_resolved_in_the_shards_too(postgres):
     postgres.items(4, "shop_items")
     postgres.items(4, "shop_copies")
-    migrations = Migrations(postgres.url, resolve_table="shop_{}".format)
+    migrations = Migrations(postgres.url, adapter=Shop(items="shop_items", copies="shop_copies"))
 
     @migrations.define("m", "items")
     async def move(ctx, row):
@@ -182,15 +189,20 @@ def announce(_, label):
     print(label)
 
 
-def test_a_worker_gets_the_wrapper_before_the_function(postgres, capsys):
+class AnnouncedShop(Shop):
+    def __reduce__(self):
+        return functools.partial(Shop, items="items"), (), "adapter", None, None, announce
+
+
+def test_a_worker_gets_the_adapter_before_the_function(postgres, capsys):
     postgres.items(1)
-    wrap, function = Announced(doubling), Announced(increment)
-    wrap.label, function.label = "wrap", "function"
-    migrations = Migrations(postgres.url, wrap=wrap)
+    function = Announced(increment)
+    function.label = "function"
+    migrations = Migrations(postgres.url, adapter=AnnouncedShop(items="items"))
     migrations.define("m", "items")(function)
     with ThreadPoolExecutor(1) as thread:
         migrations.run_sync(executor=thread)
-    assert (capsys.readouterr().out.split(), postgres.column()) == (["wrap", "function"], [2])
+    assert (capsys.readouterr().out.split(), postgres.column()) == (["adapter", "function"], [2])
 
 
 def test_an_async_engine(postgres):

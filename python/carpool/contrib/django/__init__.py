@@ -9,6 +9,5 @@ from carpool.contrib.django._operations import RequireBackfill, RunBackfill
 
 __all__ = ["Migrations", "RequireBackfill", "RunBackfill", "ThreadBatcher"]
 
-# `squashmigrations` writes this name into the user's files.
-for _name in __all__:
-    globals()[_name].__module__ = __name__
+# `squashmigrations` writes these names into the user's files.
+RequireBackfill.__module__ = RunBackfill.__module__ = __name__

@@ -1,23 +1,22 @@
 """`Migrations` on a database of the settings, with models as tables."""
 
 import functools
-from collections.abc import Callable, Coroutine
-from typing import Any, Concatenate, ParamSpec, Self, TypeAlias, TypeVar
+import inspect
+from collections.abc import Callable
+from typing import Any, Self
 
 from asgiref.sync import sync_to_async
 from django.apps import apps as installed_apps
 from django.apps.registry import Apps
 from django.db import DEFAULT_DB_ALIAS
-from django.db.models import Model
 
 import carpool.migrations
-from carpool.contrib.django._orm_guard import OrmGuard, watch_connections
+from carpool.contrib.django._adapter import DjangoAdapter, watch_connections
 from carpool.contrib.django._settings import SettingsUrl, connection_of
 from carpool.migrations import SetupError
 
-_P = ParamSpec("_P")
-_R = TypeVar("_R")
-_Base: TypeAlias = carpool.migrations.Migrations
+# The methods that write to the user's tables.
+WRITING = "run", "undo"
 
 
 def refuse_transaction(alias: str | None) -> None:
@@ -31,31 +30,11 @@ def refuse_transaction(alias: str | None) -> None:
         )
 
 
-def _outside_transactions(
-    run: Callable[Concatenate[_Base, _P], _R],
-) -> Callable[Concatenate["Migrations", _P], _R]:
-    def checked(self: "Migrations", /, *args: _P.args, **kwargs: _P.kwargs) -> _R:
-        refuse_transaction(self.alias)
-        return run(self, *args, **kwargs)
-
-    return functools.update_wrapper(checked, run)
-
-
-def _outside_transactions_async(
-    run: Callable[Concatenate[_Base, _P], Coroutine[Any, Any, _R]],
-) -> Callable[Concatenate["Migrations", _P], Coroutine[Any, Any, _R]]:
-    async def checked(self: "Migrations", /, *args: _P.args, **kwargs: _P.kwargs) -> _R:
-        await sync_to_async(refuse_transaction)(self.alias)
-        return await run(self, *args, **kwargs)
-
-    return functools.update_wrapper(checked, run)
-
-
-class Migrations(_Base):
+class Migrations(carpool.migrations.Migrations):
     """`carpool.migrations.Migrations`, on a database of `settings.DATABASES`.
 
-    A table is a model, its label such as `"shop.Customer"`, or a table's name. Rows are dicts,
-    keyed by column. The settings are read at each connect, so tests reach the test database.
+    A table is a model, its label such as `"shop.Customer"`, a QuerySet, or a table's name. Each
+    call follows the caller's own connection: its database, tenant, role and time zone.
 
     Args:
         using: The database's alias. Without it, `run` and `manage.py carpool` use the default
@@ -69,7 +48,7 @@ class Migrations(_Base):
         if "url" in options:
             raise TypeError("the database comes from the settings. Pass using=ALIAS, not a url")
         url = SettingsUrl(using or DEFAULT_DB_ALIAS)
-        super().__init__(url, resolve_table=table_name, wrap=OrmGuard(), **options)
+        super().__init__(url, adapter=DjangoAdapter(using), **options)
         self.alias = using
         watch_connections()
 
@@ -80,29 +59,35 @@ class Migrations(_Base):
             alias: The database's alias.
             apps: The models to look labels up in, such as those that `RunPython` passes.
         """
-        resolve = table_name if apps is None else functools.partial(table_name, apps=apps)
-        other = self.using(SettingsUrl(alias), resolve_table=resolve)
+        other = self.using(SettingsUrl(alias), adapter=DjangoAdapter(alias, apps or installed_apps))
         other.alias = alias
         return other
 
-    run = _outside_transactions_async(_Base.run)
-    run_sync = _outside_transactions(_Base.run_sync)
+
+def on_this_connection(migrations: Migrations, *, writes: bool = False) -> Migrations:
+    """A copy that keeps to this thread's tenant, in any thread or event loop."""
+    if writes:
+        refuse_transaction(migrations.alias)
+    adapter = migrations.adapter
+    return migrations.using(adapter=adapter.asked() if isinstance(adapter, DjangoAdapter) else None)
 
 
-def model_of(table: object, apps: Apps) -> type[Model] | None:
-    """The model in `apps` that `table` is or names. A class that it lacks stands for itself."""
-    given = table if isinstance(table, type) and issubclass(table, Model) else None
-    label = table if given is None else given._meta.label
-    try:
-        return apps.get_model(label) if isinstance(label, str) else None
-    except (LookupError, ValueError):
-        return given
+def _follow_the_caller(name: str, method: Callable[..., Any], twin: Callable[..., Any]) -> None:
+    """An event loop has connections of its own, so Django's is asked before one is entered."""
+    prepare = functools.partial(on_this_connection, writes=name in WRITING)
+
+    @functools.wraps(method)
+    async def awaiting(self: Migrations, /, *args: Any, **kwargs: Any) -> Any:
+        return await method(await sync_to_async(prepare)(self), *args, **kwargs)
+
+    @functools.wraps(twin)
+    def blocking(self: Migrations, /, *args: Any, **kwargs: Any) -> Any:
+        return twin(prepare(self), *args, **kwargs)
+
+    setattr(Migrations, name, awaiting)
+    setattr(Migrations, f"{name}_sync", blocking)
 
 
-def table_name(table: object, apps: Apps = installed_apps) -> str:
-    if (model := model_of(table, apps)) is not None:
-        # A table in another schema is spelled '"schema"."table"'.
-        return model._meta.db_table.replace('"."', ".").strip('"`')
-    if not isinstance(table, str):
-        raise TypeError(f"table must be a model, its label or a table's name, not {table!r}")
-    return table
+for _name, _method in inspect.getmembers(Migrations, inspect.iscoroutinefunction):
+    if not _name.startswith("_"):
+        _follow_the_caller(_name, _method, getattr(Migrations, f"{_name}_sync"))

@@ -1,11 +1,9 @@
 """The operations that put a backfill among a project's migrations."""
 
 import contextlib
-import importlib
 import shlex
 import sqlite3
 from collections.abc import Iterator, Mapping
-from types import ModuleType
 from typing import Any
 
 from django.core.management.base import CommandError
@@ -15,8 +13,10 @@ from django.db.backends.base.schema import BaseDatabaseSchemaEditor
 from django.db.migrations.operations.base import Operation
 from django.db.migrations.state import ProjectState
 
-from carpool.contrib.django._migrations import Migrations, model_of
-from carpool.migrations import Definition, MigrationIncompleteError, SetupError, defining_only
+from carpool.contrib.django._discovery import migrations_in
+from carpool.contrib.django._migrations import Migrations
+from carpool.contrib.django._models import model_of
+from carpool.migrations import Definition, MigrationIncompleteError, SetupError
 
 
 class _Backfill(Operation):
@@ -80,8 +80,7 @@ class _Backfill(Operation):
         return connection.in_atomic_block
 
     def _find(self) -> tuple[Migrations, Definition]:
-        with defining_only():
-            found = _migrations_in(importlib.import_module(self.module))
+        found = [each for each in migrations_in(self.module) if isinstance(each, Migrations)]
         for migrations in found:
             if self.name in migrations.definitions:
                 return migrations, migrations.definitions[self.name]
@@ -166,10 +165,6 @@ class RequireBackfill(_Backfill):
                 f"the backfill {self.name!r} must be done before this migration, and is {state}. "
                 f"Finish it with `{shlex.join(command)}`, then migrate again."
             ) from error
-
-
-def _migrations_in(module: ModuleType) -> list[Migrations]:
-    return [each for each in vars(module).values() if isinstance(each, Migrations)]
 
 
 def _has_written(connection: BaseDatabaseWrapper) -> bool:

@@ -10,7 +10,6 @@ from urllib.parse import quote, urlencode
 from django.db import connections
 from django.db.backends.base.base import BaseDatabaseWrapper
 
-from carpool.contrib._postgres import startup_options
 from carpool.migrations import SetupError
 
 # These set up Django's own driver objects, and change nothing that the server does.
@@ -54,15 +53,11 @@ def _sqlite(connection: BaseDatabaseWrapper, given: dict[str, Any]) -> str:
     name = str(given["database"])
     if name != ":memory:" and not name.startswith("file:"):
         name = Path(name).absolute().as_uri()
-    options = {"foreign_keys": "on", "timeout": given.get("timeout")}
+    options = {"timeout": given.get("timeout")}
     return f"{name}{'&' if '?' in name else '?'}{_query(options)}"
 
 
 def _postgresql(connection: BaseDatabaseWrapper, given: dict[str, Any]) -> str:
-    # Django sets these two after it has connected.
-    role = connection.settings_dict["OPTIONS"].get("assume_role")
-    session = {"TimeZone": connection.timezone_name, "role": role}
-    given["options"] = startup_options(given.get("options"), session)
     return _server_url("postgresql", given.pop("dbname", ""), given)
 
 

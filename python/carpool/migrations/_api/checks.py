@@ -8,7 +8,7 @@ from typing import Any, Literal, TypeVar
 
 from carpool._core.options import function, whole_number, wrong_type
 from carpool.batching import BatchSizer
-from carpool.migrations._model.specs import Limits, Range, checked_name, limits_in_force
+from carpool.migrations._model.specs import Limits, Range, limits_in_force
 from carpool.migrations.stores._registry import Address, checked_url
 
 _T = TypeVar("_T")
@@ -85,14 +85,6 @@ def replicas(value: object) -> tuple[Address, ...]:
     # SQLAlchemy's URL is a named tuple.
     urls: Any = value if listed or type(value) is tuple else [value]
     return tuple(Address.of(checked_url(url)) for url in urls)
-
-
-def table_name(table: object) -> str:
-    """The name of a table that is given as text, or as SQLAlchemy's `Table` or mapped class."""
-    name = getattr(getattr(table, "__table__", table), "fullname", table)
-    if not isinstance(name, str):
-        raise wrong_type("table", "a name, or SQLAlchemy's Table or mapped class", table)
-    return checked_name(str(name), "table")
 
 
 def set_(value: object) -> object:

@@ -1,20 +1,31 @@
 """The part of `Migrations` that says which database, and which framework, it is for."""
 
 import copy
-from collections.abc import Callable
-from typing import Any, Self
+import importlib
+import sys
+from dataclasses import dataclass, field, replace
+from typing import Self
 
-from carpool._core.options import plain_function
 from carpool.migrations._api import checks
 from carpool.migrations._api.definitions import Definitions
-from carpool.migrations._engine.recipe import Recipe, Wrapper
+from carpool.migrations._engine.blocking import blocking
+from carpool.migrations._engine.recipe import Recipe
 from carpool.migrations._model.definition import Definition, Target
 from carpool.migrations._model.specs import Limits, checked_name
+from carpool.migrations.adapters import Adapter, Database
 from carpool.migrations.stores._registry import Address, DatabaseUrl, checked_url, mask_url
 from carpool.resilience import Retry
 
 _DEFAULT_LIMITS = Limits()
 _DEFAULT_RECONNECT = Retry(max_retries=1000, delay="50ms", max_delay="2s", max_elapsed="1m")
+_VENDORS = {"postgres": "postgresql", "mariadb": "mysql", "sqlite3": "sqlite", "file": "sqlite"}
+
+
+@dataclass(frozen=True)
+class _Asked(Address):
+    """An address, and the adapter that has asked the framework about it."""
+
+    adapter: Adapter = field(default_factory=Adapter)
 
 
 class Configuration(Definitions):
@@ -27,8 +38,7 @@ class Configuration(Definitions):
         target: Target = 0.5,
         reconnect: Retry = _DEFAULT_RECONNECT,
         state_schema: str | None = None,
-        resolve_table: Callable[[Any], str] | None = None,
-        wrap: Wrapper | None = None,
+        adapter: Adapter | None = None,
     ) -> None:
         """Say where the database is. Nothing connects yet.
 
@@ -43,44 +53,92 @@ class Configuration(Definitions):
                 fewer, fuller batches.
             reconnect: How to retry a lost connection. By default, for about a minute.
             state_schema: The schema for carpool's own tables. On PostgreSQL, `public` by default.
-            resolve_table: For a framework: turns a table that is given to a definition or to `ctx`,
-                which may then be any object, into a name. It is called during each run, in shards'
-                workers too. It may raise `LookupError` for a table that is gone, which a finished
-                migration does not mind.
-            wrap: For a framework: is given each migration's function at each run, and returns the
-                function to call in its place.
+            adapter: For a framework's models and connections. By default, SQLAlchemy's.
         """
-        super().__init__(initial_batch_size, limits, target, any_table=resolve_table is not None)
+        super().__init__(initial_batch_size, limits, target)
         self._url = None if url is None else checked_url(url)
+        self._given_url = url
         self._reconnect = checks.instance(reconnect, Retry, "reconnect")
         self._state_schema = checks.optional(checked_name, state_schema, "state_schema")
-        self._resolve_table = plain_function(resolve_table, "resolve_table") or checks.table_name
-        self._wrap = plain_function(wrap, "wrap")
+        self._schema: str | None = None
+        self._adapter = None if adapter is None else checks.instance(adapter, Adapter, "adapter")
+
+    @property
+    def adapter(self) -> Adapter:
+        """The one that was given, or else SQLAlchemy's if the program has imported that."""
+        if self._adapter is not None:
+            return self._adapter
+        if sys.modules.get("sqlalchemy") is None:
+            return Adapter()
+        adapter: Adapter = importlib.import_module("carpool.contrib.sqlalchemy").SqlAlchemyAdapter()
+        return adapter
 
     def using(
         self,
         url: DatabaseUrl | None = None,
         *,
+        schema: str | None = None,
         state_schema: str | None = None,
-        resolve_table: Callable[[Any], str] | None = None,
+        adapter: Adapter | None = None,
     ) -> Self:
-        """A copy with the same definitions, and these settings in place of its own."""
+        """A copy with the same definitions, and these settings in place of its own.
+
+        Args:
+            url: Another database.
+            schema: A tenant: its tables, and its own state. On MySQL, a database.
+            state_schema: Another schema for carpool's own tables.
+            adapter: Another adapter.
+        """
+        if schema is not None and state_schema not in (None, schema):
+            raise ValueError("a tenant keeps its own state, so give state_schema or schema")
         changes = {
             "_definitions": dict(self._definitions),
             "_url": None if url is None else checked_url(url),
+            "_given_url": url,
+            "_schema": checks.optional(checked_name, schema, "schema"),
             "_state_schema": checks.optional(checked_name, state_schema, "state_schema"),
-            "_resolve_table": plain_function(resolve_table, "resolve_table"),
+            "_adapter": None if adapter is None else checks.instance(adapter, Adapter, "adapter"),
         }
         other = copy.copy(self)
         vars(other).update({name: value for name, value in changes.items() if value is not None})
         return other
 
+    async def schemas(self, *patterns: str, url: DatabaseUrl | None = None) -> list[str]:
+        """The schemas with these names, or that match these patterns, such as `"tenant_*"`.
+
+        Raises:
+            SetupError: One of them matches nothing.
+        """
+        return await self._address(url).schemas(checked_name(p, "each pattern") for p in patterns)
+
+    schemas_sync = blocking(schemas)
+
     def mask(self, text: str) -> str:
         """`text` without the passwords of this database's URL, or of any URL that it quotes."""
         return mask_url(self._url, text)
 
-    def _address(self, url: DatabaseUrl | None) -> Address:
-        return Address.of(self._url if url is None else url, self._state_schema)
+    def _check_table(self, table: object) -> None:
+        self.adapter.check(table)
 
-    def _recipe(self, definition: Definition, address: Address | None = None) -> Recipe:
-        return Recipe(definition, self._resolve_table, self._wrap)
+    def _has_adapter(self) -> bool:
+        return self._adapter is not None
+
+    def _address(self, url: DatabaseUrl | None) -> Address:
+        address = Address.of(self._url if url is None else url, self._state_schema)
+        tables = (each.table for each in self._definitions.values() if each.table is not None)
+        adapter = self.adapter.connect(self._given_url if url is None else url, tables)
+        found = adapter.settings()
+        if self._schema is not None:
+            # The path to another tenant must not lie behind this one.
+            path = found.search_path if found.schema in (None, self._schema) else None
+            found = replace(found, schema=self._schema, search_path=path)
+        elif self._state_schema is not None and found.search_path is not None:
+            found = replace(found, schema=None)
+        return _Asked(address.source, address.using(**vars(found)).settings, adapter)
+
+    def _recipe(self, definition: Definition, address: Address) -> Recipe:
+        adapter = address.adapter if isinstance(address, _Asked) else self.adapter
+        url = address.source.last
+        host = url.hosts[0][0] if url.hosts else ""
+        database = Database(_VENDORS.get(url.scheme, url.scheme), host, url.database)
+        return Recipe(definition, adapter, database)

@@ -41,13 +41,11 @@ _CALL_SECONDS = 6.0
 
 
 class Definitions:
-    def __init__(
-        self, initial_batch_size: int, limits: Limits, target: Target, *, any_table: bool
-    ) -> None:
+    def __init__(self, initial_batch_size: int, limits: Limits, target: Target) -> None:
         self._initial_batch_size = whole_number(initial_batch_size, "initial_batch_size")
         self._limits = checks.instance(limits, Limits, "limits")
         BatchSizer({}, target=target)  # checks the target
-        self._target, self._any_table = target, any_table
+        self._target = target
         self._definitions: dict[str, Definition] = {}
 
     @property
@@ -65,6 +63,7 @@ class Definitions:
         columns: Iterable[str] | None = None,
         initial_batch_size: int | None = None,
         limits: Limits | None = None,
+        instances: bool = False,
         parallelize: bool | int = False,
         idempotent: bool = False,
         external: bool = False,
@@ -82,13 +81,15 @@ class Definitions:
 
         Args:
             name: What the database remembers the migration by.
-            table: A name, which may be `schema.table`, or SQLAlchemy's `Table` or mapped class.
-                It needs a primary key or a unique NOT NULL index.
+            table: A name, which may be `schema.table`. Or an ORM's model or query, whose rows and
+                values are then the ORM's. It needs a primary key or a unique NOT NULL index.
             ranges: Parts of an index to walk in place of the whole table, at most 500. They are
                 finished in order, and a row that is in two of them is handled once.
             where: Which rows `fn` is called for, as SQL or a MongoDB filter. Every row is still
                 scanned, so a rare match never makes one batch long.
             columns: Read only these and the key.
+            instances: `fn` gets an instance of the model, changes it and returns it. Only the
+                fields that it changed are written, and no `save()` runs.
             initial_batch_size: In place of that of `Migrations`.
             limits: Changes those of the limits of `Migrations` that it names.
             parallelize: The most calls of `fn` that run at once. True is 500. Their lookups and
@@ -125,10 +126,12 @@ class Definitions:
             "parallelize": checks.parallelize(parallelize),
             "idempotent": flag(idempotent, "idempotent"),
             "skip_on": checks.optional(error_filter, skip_on, "skip_on"),
+            "name_table": str,
         }
         kind = partial(ExternalKind if external else RowKind, **options)
         settings = self._settings(name, kind, in_force, initial_batch_size, recurring)
         settings = _for_table(settings, selection, max_skipped)
+        settings = replace(settings, instances=flag(instances, "instances"))
         fields = {"name": name, "table": self._table(table), "idempotent": idempotent}
 
         def decorate(fn: Callable[_P, _R]) -> FunctionDefinition[_P, _R]:
@@ -183,7 +186,7 @@ class Definitions:
         name: str,
         table: object,
         *,
-        where: _Condition,
+        where: _Condition | None = None,
         ranges: _Ranges | None = None,
         initial_batch_size: int | None = None,
         limits: Limits | None = None,
@@ -192,14 +195,19 @@ class Definitions:
     ) -> Definition:
         """Define a migration in which the database deletes the rows that `where` selects.
 
-        The arguments are those of `define`, but `where` is required. Only the limits on rows and
-        time apply, and the rows that a cascade deletes are not counted.
+        The arguments are those of `define`, but it needs a `where`, unless the table is a query or
+        a model's subclass. Only the limits on rows and time apply, and the rows that a cascade
+        deletes are not counted.
         """
-        selection = _selection(ranges, checks.condition(where, "where"), None, allow_row_security)
+        if where is None and isinstance(table, str) and not self._has_adapter():
+            raise TypeError("delete needs a where, or it would delete every row")
+        selection = _selection(ranges, where, None, allow_row_security)
         in_force = self._table_limits(limits, DeleteKind.metrics)
         settings = _for_table(
             self._settings(name, DeleteKind, in_force, initial_batch_size, recurring), selection, 0
         )
+        by_row = partial(RowKind, parallelize=True, idempotent=True, skip_on=None, name_table=str)
+        settings = replace(settings, make_row_kind=by_row)
         return self._add(
             Definition(name=name, table=self._table(table), idempotent=True, settings=settings)
         )
@@ -272,9 +280,17 @@ class Definitions:
         return self._add(Definition(name=name, settings=replace(settings, remote=True)))
 
     def _table(self, table: object) -> object:
-        if isinstance(table, str) or not self._any_table:
-            checks.table_name(table)
+        if isinstance(table, str):
+            return checked_name(table, "table")
+        self._check_table(table)
         return table
+
+    def _check_table(self, table: object) -> None:
+        raise NotImplementedError
+
+    def _has_adapter(self) -> bool:
+        """Whether text may be a model's label."""
+        raise NotImplementedError
 
     def _table_limits(
         self, limits: Limits | None, metrics: Iterable[str] | None = None
@@ -316,7 +332,7 @@ class Definitions:
 def _for_table(settings: Settings, selection: Selection, max_skipped: int) -> Settings:
     return replace(
         settings,
-        make_kind=partial(_on_table, settings.make_kind, selection),
+        selection=selection,
         max_skipped=whole_number(max_skipped, "max_skipped", least=0),
         clauses={
             "where": stored_clause(selection.where),
@@ -327,14 +343,9 @@ def _for_table(settings: Settings, selection: Selection, max_skipped: int) -> Se
     )
 
 
-def _on_table(kind: Callable[..., Kind], selection: Selection, table: str, **options: Any) -> Kind:
-    return kind(replace(selection, table=table), **options)
-
-
 def _selection(
     ranges: object, where: object, verify: object, allow_row_security: bool
 ) -> Selection:
-    """It gets its table when a run has named that."""
     return Selection(
         "",
         checks.ranges(ranges),

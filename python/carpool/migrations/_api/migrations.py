@@ -31,7 +31,7 @@ from carpool.migrations._model.errors import (
     unknown,
 )
 from carpool.migrations._model.status import SkippedRow, Status
-from carpool.migrations.stores._registry import DatabaseUrl
+from carpool.migrations.stores._registry import Address, DatabaseUrl
 
 _MOST_SHARDS = 1024
 
@@ -183,7 +183,8 @@ class Migrations(Setup):
                 "importing the file runs its migrations. "
                 'Put that call under `if __name__ == "__main__":`.'
             )
-        address, stop, recipes = self._address(url), Signal(), list(map(self._recipe, definitions))
+        address, stop = self._address(url), Signal()
+        recipes = [self._recipe(definition, address) for definition in definitions]
         with contextlib.ExitStack() as cleanup:
             if signal is not None:
                 cleanup.callback(signal.add_callback(lambda: stop.abort()))
@@ -205,7 +206,10 @@ class Migrations(Setup):
         most = checks.optional(whole_number, limit, "limit")
         async with self._database(url, *names) as (database, started):
             wanted = names or self._with_unstarted(started[-most:] if most else started, started)
-            return [await control.status_of(database, *self._named(n)) for n in wanted[:most]]
+            return [
+                await control.status_of(database, *self._named(n, database.address))
+                for n in wanted[:most]
+            ]
 
     async def require_done(
         self, *names: Definition | str, url: DatabaseUrl | None = None
@@ -227,7 +231,10 @@ class Migrations(Setup):
                 recurring = await control.recurring_names(database) - self._definitions.keys()
                 recurring |= {n for n, d in self._definitions.items() if d.settings.recurring}
                 wanted = [name for name in known if name not in recurring]
-            statuses = [await control.trusted_status(database, *self._named(n)) for n in wanted]
+            statuses = [
+                await control.trusted_status(database, *self._named(n, database.address))
+                for n in wanted
+            ]
         if not known:
             raise MigrationIncompleteError(f"{database.address} knows of no migration", [])
         if left := [status for status in statuses if status.state != "done"]:
@@ -252,7 +259,7 @@ class Migrations(Setup):
         happens.
         """
         async with self._database(url, name) as (database, _):
-            await control.pause(database, *self._named(name))
+            await control.pause(database, *self._named(name, database.address))
             return await control.status_of(database, _name_of(name), None)
 
     async def resume(self, name: Definition | str, *, url: DatabaseUrl | None = None) -> Status:
@@ -327,10 +334,10 @@ class Migrations(Setup):
         stored = set(started)
         return names + [name for name in self._definitions if name not in stored]
 
-    def _named(self, which: Definition | str) -> tuple[str, Recipe | None]:
+    def _named(self, which: Definition | str, address: Address) -> tuple[str, Recipe | None]:
         name = _name_of(which)
         definition = which if isinstance(which, Definition) else self._definitions.get(name)
-        return name, None if definition is None else self._recipe(definition)
+        return name, None if definition is None else self._recipe(definition, address)
 
     def _definition(self, which: Definition | str) -> Definition:
         if isinstance(which, Definition):

@@ -13,7 +13,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from multiprocessing.connection import Connection
 from types import ModuleType
-from typing import Any, Self
+from typing import Self
 
 import cloudpickle  # type: ignore[import-untyped]
 
@@ -22,11 +22,10 @@ from carpool.migrations._engine.database import Database
 from carpool.migrations._engine.lease import Lease, LeaseLost
 from carpool.migrations._engine.loop import BatchLoop
 from carpool.migrations._engine.options import RunOptions
-from carpool.migrations._engine.recipe import Recipe, Wrapper
+from carpool.migrations._engine.recipe import Recipe
 from carpool.migrations._engine.run import Run, require_same_scan
 from carpool.migrations._engine.stopping import within_grace
 from carpool.migrations._engine.throttle import Throttle
-from carpool.migrations._model.definition import Definition
 from carpool.migrations._model.errors import FatalError, RunCancelled, SetupError
 from carpool.migrations._model.plan import Plan
 from carpool.migrations.stores._registry import Address
@@ -60,13 +59,12 @@ class Job:
 
     def pack(self) -> bytes:
         """Pickle it with the code of the function's module, which a worker may not have."""
-        original, table = self.recipe.definition, self.recipe.table()
+        original = self.recipe.definition
         module = _home_of(original.function)
         name = getattr(original.function, "__qualname__", "")
 
         def dumps(definition: object) -> bytes:
-            # The framework's hooks are unpickled first: they may set up what the function imports.
-            recipe = _Call(_settled, self.recipe.wrap, self.recipe.name_table, definition, table)
+            recipe = self.recipe.portable(definition)
             return bytes(cloudpickle.dumps(replace(self, recipe=recipe)))  # type: ignore[arg-type]
 
         try:
@@ -109,12 +107,6 @@ class _Call:
 
 def _imported(module: str, name: str) -> object:
     return getattr(importlib.import_module(module), name)
-
-
-def _settled(
-    wrap: Wrapper | None, name_table: Callable[[Any], str], definition: Definition, table: str
-) -> Recipe:
-    return Recipe(replace(definition, table=None), name_table, wrap, table)
 
 
 def become_worker(lifeline: Connection) -> None:

@@ -15,13 +15,16 @@ Target: TypeAlias = float | Literal["auto"]
 class Settings:
     """What only the engine needs of a definition."""
 
-    # Makes the `Kind` for one run, from `table` and `fn` if the definition has them, and
-    # `name_table` if it has both.
+    # Makes the `Kind` for one run, from a `Selection` and `fn` if the definition has them.
     make_kind: Callable[..., Any]
     limits: Mapping[str, float]
     initial_batch_size: int
     target: Target
     max_skipped: int = 0
+    selection: Any = None  # a `Selection`, which gets its table when a run has named that
+    instances: bool = False
+    bulk: bool = False  # `fn` takes a page of rows
+    make_row_kind: Callable[..., Any] | None = None  # only a delete's, for a row in two tables
     # As a plan holds them, to compare with that of a finished migration without opening its table.
     clauses: Mapping[str, object] = field(default_factory=dict)  # `where`, `set` and `ranges`
     verify: object = None

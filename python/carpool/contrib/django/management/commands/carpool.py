@@ -2,19 +2,17 @@
 
 import argparse
 import contextlib
-import importlib
-import importlib.util
 import sys
 from collections.abc import Iterator
 from typing import Any
 
-from django.apps import apps
 from django.core.management.base import BaseCommand, CommandError, CommandParser
 
 from carpool.cli import execute
 from carpool.contrib.django import Migrations as DjangoMigrations
-from carpool.contrib.django._migrations import refuse_transaction
-from carpool.migrations import Migrations, SetupError, defining_only
+from carpool.contrib.django._discovery import find_migrations
+from carpool.contrib.django._migrations import WRITING, on_this_connection
+from carpool.migrations import Migrations, SetupError
 
 __all__: list[str] = []
 
@@ -36,10 +34,13 @@ class Command(BaseCommand):
             parser.add_argument(flag)
         ours, theirs = parser.parse_known_args(arguments)
         try:
-            found = list(_on(ours.database or options["database"], _find()))
-            for each in found:
-                if theirs[:1] == ["run"] and isinstance(each, DjangoMigrations):
-                    refuse_transaction(each.alias)
+            writes = bool(theirs) and theirs[0] in WRITING
+            found = [
+                on_this_connection(each, writes=writes)
+                if isinstance(each, DjangoMigrations)
+                else each
+                for each in _on(ours.database or options["database"], find_migrations())
+            ]
         except SetupError as error:
             raise CommandError(str(error)) from error
         with (
@@ -49,20 +50,6 @@ class Command(BaseCommand):
             status = execute(theirs, migrations=found, program="manage.py carpool")
         if status:
             sys.exit(status)
-
-
-def _find() -> list[Migrations]:
-    """In the order of INSTALLED_APPS. Two apps may share one object."""
-    found: list[Migrations] = []
-    for app in apps.get_app_configs():
-        name = f"{app.name}.backfills"
-        if hasattr(app.module, "__path__") and importlib.util.find_spec(name):
-            with defining_only():
-                module = importlib.import_module(name)
-            found += [each for each in vars(module).values() if isinstance(each, Migrations)]
-    if not found:
-        raise SetupError("no installed app has a backfills.py with a Migrations object in it")
-    return list(dict.fromkeys(found))
 
 
 def _on(alias: str | None, found: list[Migrations]) -> Iterator[Migrations]:
