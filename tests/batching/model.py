@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import statistics
 from typing import NamedTuple
 
 
@@ -27,21 +28,33 @@ class Model:
         self.padded, self.now = padded, 0
         self.waiting, self.due, self.sent = [], [], []
         self.callers = {}  # the first item of a batch that was sent -> that batch's callers
+        self.superseded = set()
+        # For the automatic wait: the first item of the last batch to leave, while that runs.
+        self.leader, self.started, self.durations = None, {}, []
+
+    def wait(self):
+        if self.max_wait != "auto":
+            return self.max_wait
+        if self.leader is None:
+            return 0
+        return max(statistics.median_low(self.durations[-8:] or [50]), 1)
 
     def weigh(self, weights):
         return max(weights) * len(weights) if self.padded else sum(weights)
 
-    def load(self, item, caller):
+    def load(self, item, caller, is_write=False):
         batches = [batch for batch in self.waiting if batch.partition == item.partition]
         for batch in batches if self.keyed else []:
             for other, callers in batch.slots.items():
-                if other.key == item.key:
-                    return callers.add(caller)
+                if other.key == item.key and other not in self.superseded:
+                    if not is_write:
+                        return callers.add(caller)
+                    self.superseded.add(other)  # No two items are equal.
         if batches and not self._fits(batches[-1], item.weight):
             self._make_due(batches.pop())
             batches = []
         if not batches:
-            batches = [Batch(item.partition, self.now + self.max_wait)]
+            batches = [Batch(item.partition, self.now + self.wait())]
             self.waiting += batches
         batch = batches[-1]
         batch.slots[item] = {caller}
@@ -68,8 +81,13 @@ class Model:
                 self._make_due(batch)
         self._send()
 
-    def finish(self):
+    def finish(self, items):
         self.places += 1
+        self.durations.append(self.now - self.started.get(items[0], 0))
+        if self.max_wait == "auto" and self.leader == items[0]:
+            self.leader = None
+            for batch in self.waiting:
+                batch.deadline = self.now
         self._send()
 
     def _fits(self, batch, weight):
@@ -85,4 +103,6 @@ class Model:
             self.places -= 1
             self.waiting.remove(batch := self.due.pop(0))
             self.sent.append(list(batch.slots))
+            self.leader = self.sent[-1][0]
+            self.started[self.leader] = self.now
             self.callers[self.sent[-1][0]] = set().union(*batch.slots.values())

@@ -163,7 +163,6 @@ async def test_a_batch_runs_in_the_context_where_the_batcher_was_made():
     with (signal := Signal()).scope():
         batcher = await Pipeline(Timeout("1h")).execute(make, run)
     signal.abort()
-    tenant.set("caller")
     await batcher.load(1)
     await batcher.load(2)
     assert seen == [("maker", 0, None, False)] * 2

@@ -1,16 +1,19 @@
 """Drives a batcher with arbitrary options through arbitrary steps.
 
-Its batches are compared with the model's until a step that the model knows nothing of: a split, or
-a load from inside a batch. The caps and the answers are checked throughout.
+Its batches are compared with the model's until a step that the model knows nothing of: a split, a
+retry, a stream, a wait for room, or a load from inside a batch. The caps and the answers are
+checked throughout.
 """
 
 import asyncio
+import contextlib
+import contextvars
 import dataclasses
 import itertools
 import math
 from operator import attrgetter
 
-from hypothesis import settings
+from hypothesis import Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
     RuleBasedStateMachine,
@@ -24,12 +27,14 @@ from hypothesis.stateful import (
 from carpool import (
     AbortedError,
     Batcher,
+    BatcherClosedError,
     BatchSizer,
     QueueFullError,
     QueueTimeoutError,
     Signal,
     TimeoutRejectedError,
 )
+from carpool.resilience import Retry
 from carpool.testing import FakeClock
 from tests.batching.model import Item, Model
 from tests.batching.support import turns
@@ -39,6 +44,11 @@ PICKS = st.integers(0, 100)
 SIGNALS = st.sampled_from([None, None, 0, 1])
 # In milliseconds. Deadlines fall between the clock's whole steps, so none ties with a flush.
 TIMEOUTS = st.sampled_from([None, None, None, 1.5, 6.5])
+TENANT = contextvars.ContextVar("tenant", default=0)
+
+
+class Again(OSError):
+    pass
 
 
 class Split(Exception):
@@ -76,12 +86,15 @@ class BatcherMachine(RuleBasedStateMachine):
         self.serials, self.signals = itertools.count(), [Signal(), Signal()]
         self.callers, self.running, self.sent, self.finished = [], [], [], []
         self.batcher, self.draining, self.nested_callers = None, False, []
+        # Items that were put, or that a stream has read; those told to `on_error`; and the tasks.
+        self.unawaited, self.put_items, self.lost, self.tasks = [], [], [], []
+        self.stored, self.retried = [], set()
 
     @initialize(
         max_size=st.integers(1, 5),
-        max_wait=st.sampled_from([0, 3, 10]),
+        max_wait=st.sampled_from([0, 3, 10, "auto", "auto"]),
         keyed=st.booleans(),
-        partitioned=st.booleans(),
+        partitioned=st.sampled_from([None, "partition", "carry"]),
         max_weight=st.sampled_from([None, 6]),
         padded=st.booleans(),
         patience=st.sampled_from([None, None, 0.5, 4.5]),
@@ -104,6 +117,9 @@ class BatcherMachine(RuleBasedStateMachine):
         max_pending,
         extra,
     ):
+        is_auto = max_wait == "auto"
+        # An automatic wait is half of `max_queue_time` at most, which is off the clock's steps.
+        patience = None if is_auto else patience
         self.model = Model(max_size, max_wait, keyed, max_weight, padded, max_concurrency)
         self.max_queue_time = math.inf if patience is None else max_wait + patience
         self.cancel_abandoned, self.broken = cancel_abandoned, []
@@ -113,9 +129,12 @@ class BatcherMachine(RuleBasedStateMachine):
         self.batcher = Batcher(
             self.bulk,
             max_size=max_size,
-            max_wait=f"{max_wait}ms",
+            max_wait=max_wait if is_auto else f"{max_wait}ms",
             key=attrgetter("key") if keyed else None,
-            partition=attrgetter("partition") if partitioned else None,
+            partition=attrgetter("partition") if partitioned == "partition" else None,
+            carry=[TENANT] if partitioned == "carry" else None,
+            retry_items=Retry(max_retries=1, delay="2ms", jitter=False, on=Again),
+            on_error=lambda items, _: self.lost.extend(items),
             weight=attrgetter("weight"),
             max_weight=max_weight,
             padded=padded,
@@ -132,6 +151,8 @@ class BatcherMachine(RuleBasedStateMachine):
     async def bulk(self, items):
         resent = any(items[0] in earlier for earlier in self.sent)
         self.broken += [item for item in items if not self.is_wanted(item, resent)]
+        if self.partitioned == "carry" and TENANT.get() != items[0].partition:
+            self.broken.append(items)
         self.sent.append(items)
         self.running.append(call := Call(items, asyncio.Queue()))
         try:
@@ -140,12 +161,18 @@ class BatcherMachine(RuleBasedStateMachine):
                 await asyncio.wait([call.nested])
             if not self.draining and order is Split and len(items) > 1:
                 raise Split
+            if not self.draining and order is Again:
+                self.retried.add(items[0])
+                self.finished += items[1:]
+                self.stored += items[1:]
+                return [Again(), *items[1:]]
             self.finished += items
             if not self.draining and order is OSError:
                 raise OSError
+            self.stored += items
             return items
         except asyncio.CancelledError:
-            self.model.finish()
+            self.model.finish(items)
             for caller in self.nested_callers:
                 if caller.future is call.nested:
                     self.give_up(caller, AbortedError)
@@ -156,18 +183,37 @@ class BatcherMachine(RuleBasedStateMachine):
             self.running.remove(call)
 
     def is_wanted(self, item, resent):
-        return any(
-            not caller.future.done()
-            and (resent or self.clock.now() * 1000 < caller.stale_at)
-            and any(own[1:3] == item[1:3] if self.keyed else own is item for own in caller.items)
-            for caller in self.callers + self.nested_callers
+        return (
+            item in self.unawaited
+            or self.is_shared(item)
+            or any(
+                not caller.future.done()
+                and (resent or self.clock.now() * 1000 < caller.stale_at)
+                and any(
+                    own[1:3] == item[1:3] if self.keyed else own is item for own in caller.items
+                )
+                for caller in self.callers + self.nested_callers
+            )
         )
 
+    def is_shared(self, item):
+        return self.keyed and any(own[1:3] == item[1:3] for own in [*self.unawaited, *self.retried])
+
     def has_callers(self, call):
-        return any(not caller.future.done() for caller in self.model.callers[call.items[0]])
+        return any(
+            caller is None or not caller.future.done()
+            for caller in self.model.callers[call.items[0]]
+        )
+
+    def items(self, shapes):
+        """New items. What is carried is the caller's, and so the same for them all."""
+        if self.partitioned == "carry" and shapes:
+            TENANT.set(shapes[0][1])
+            shapes = [(key, shapes[0][1], weight) for key, _, weight in shapes]
+        return [Item(next(self.serials), k, p * bool(self.partitioned), w) for k, p, w in shapes]
 
     def start(self, shapes, signal, many, timeout=None, nested=False):
-        items = [Item(next(self.serials), k, p * self.partitioned, w) for k, p, w in shapes]
+        items = self.items(shapes)
         pending = self.batcher.stats().pending
         options = {"signal": signal, "timeout": timeout and f"{timeout}ms"}
         if many:
@@ -193,7 +239,7 @@ class BatcherMachine(RuleBasedStateMachine):
             action()
             await turns(12)
 
-        self.runner.run(settled())
+        self.runner.run(settled(), context=contextvars.Context())
         self.model.advance(0)
 
     def give_up(self, caller, how):
@@ -210,6 +256,45 @@ class BatcherMachine(RuleBasedStateMachine):
     def load_many(self, shapes, signal, timeout):
         signal = None if signal is None else self.signals[signal]
         self.step(lambda: self.start(shapes, signal, True, timeout))
+
+    @rule(shape=SHAPES)
+    def put(self, shape):
+        async def put():
+            self.unawaited += (items := self.items([shape]))
+            self.exact &= self.batcher.stats().pending < self.max_pending
+            self.model.load(items[0], None, is_write=True)
+            with contextlib.suppress(BatcherClosedError):
+                await self.batcher.put(items[0])
+                self.put_items += items
+
+        self.step(lambda: self.tasks.append(asyncio.create_task(put())))
+
+    @precondition(lambda self: len(self.callers) > 2)
+    @rule(shapes=st.lists(SHAPES, max_size=12), window=st.integers(1, 6), wanted=PICKS)
+    def map(self, shapes, window, wanted):
+        async def read():
+            items, count = self.items(shapes), 0
+
+            def source():
+                for ahead, item in enumerate(items, 1):
+                    assert ahead - count <= window
+                    self.unawaited.append(item)
+                    yield item
+
+            with contextlib.suppress(BatcherClosedError):
+                async for answer in self.batcher.map(
+                    source(), window=window, return_exceptions=True
+                ):
+                    assert isinstance(answer, OSError) or self.answers(answer, items[count])
+                    if (count := count + 1) == wanted % 16:
+                        return
+                assert count == len(items)
+
+        self.exact = False
+        self.step(lambda: self.tasks.append(asyncio.create_task(read())))
+
+    def answers(self, answer, item):
+        return answer[1:3] == item[1:3] if self.keyed else answer is item
 
     @precondition(lambda self: self.callers)
     @rule(pick=PICKS)
@@ -252,10 +337,11 @@ class BatcherMachine(RuleBasedStateMachine):
         self.step(lambda: working[pick % len(working)].orders.put_nowait(order))
 
     @precondition(lambda self: any(call.working for call in self.running))
-    @rule(pick=PICKS, how=st.sampled_from([None, None, None, OSError, Split]))
+    @rule(pick=PICKS, how=st.sampled_from([None, None, None, OSError, Split, Again]))
     def finish(self, pick, how):
-        self.exact &= how is not Split
-        self.model.finish()
+        self.exact &= how not in (Split, Again)
+        working = [call for call in self.running if call.working]
+        self.model.finish(working[pick % len(working)].items)
         self.order(pick, how)
 
     @precondition(lambda self: any(call.working for call in self.running))
@@ -289,7 +375,8 @@ class BatcherMachine(RuleBasedStateMachine):
             weight = self.model.weigh([item.weight for item in items])
             assert len(items) == 1 or weight <= self.model.max_weight
             assert len({item.partition for item in items}) == 1
-            assert not self.keyed or len({item.key for item in items}) == len(items)
+            if self.keyed and not self.unawaited:
+                assert len({item.key for item in items}) == len(items)
         assert self.batcher.stats().pending <= self.max_pending
 
     def teardown(self):
@@ -299,8 +386,13 @@ class BatcherMachine(RuleBasedStateMachine):
                 for caller in self.callers + self.nested_callers:
                     self.check_answer(caller)
                 assert not self.broken
-                assert len(set(self.finished)) == len(self.finished)
-                assert len(set().union(*self.sent)) == self.batcher.stats().items
+                if not (self.keyed and self.retried):
+                    assert len(set(self.finished)) == len(self.finished)
+                assert self.retried or len(set().union(*self.sent)) == self.batcher.stats().items
+                for item in self.put_items:
+                    assert self.stored.count(item) + self.lost.count(item) >= 1
+                    assert self.keyed or self.stored.count(item) + self.lost.count(item) == 1
+                assert set(self.lost) <= set(self.put_items)
 
     async def drain(self):
         self.draining = True
@@ -309,9 +401,14 @@ class BatcherMachine(RuleBasedStateMachine):
         closing = asyncio.create_task(self.batcher.aclose())
         for _ in range(2000):
             await turns(1)
+            if self.retried:
+                self.clock.advance_sync("1ms")
+                self.model.now += 1
+                await asyncio.sleep(0.001)
             if closing.done():
                 break
         assert closing.done(), "the batcher hangs"
+        await asyncio.gather(*self.tasks)
         assert self.batcher.stats().pending == 0
         assert len(self.clock.timers(asyncio.get_running_loop())) == 0
 
@@ -332,11 +429,11 @@ class BatcherMachine(RuleBasedStateMachine):
                     assert self.keyed or not any(item in items for items in self.sent)
                 elif not isinstance(answer, OSError):
                     assert answer in self.finished
-                    assert answer[1:3] == item[1:3] if self.keyed else answer is item
+                    assert self.answers(answer, item)
 
 
 def test_the_batcher_follows_its_model(loop_factory):
     run_state_machine_as_test(
         lambda: BatcherMachine(loop_factory),
-        settings=settings(max_examples=80, stateful_step_count=30),
+        settings=settings(max_examples=80, stateful_step_count=30, phases=[Phase.generate]),
     )

@@ -7,7 +7,7 @@ import weakref
 
 import pytest
 
-from carpool import AbortedError
+from carpool import AbortedError, BatchResultError
 from carpool.resilience import Pipeline, Retry
 from tests.batching.support import Backend, outcomes, turns
 from tests.compat.test_loaders import AIO, BERRY, on, ours
@@ -148,3 +148,65 @@ async def test_a_pipeline_and_a_context(kind):
 def test_a_bad_option_is_named(kind, name, value):
     with pytest.raises(TypeError, match=name):
         kind(Backend().__call__, **{name: value})
+
+
+@on(*BERRY, *AIO)
+async def test_a_batch_has_the_variables_of_its_first_load(kind):
+    async def run(keys):
+        return [tenant.get()] * len(keys)
+
+    tenant = contextvars.ContextVar("tenant", default=None)
+    loader = kind(run)
+    for key, name in enumerate(["acme", "zeta"]):
+        tenant.set(name)
+        assert await loader.load(key) == name
+
+
+@ours
+@pytest.mark.parametrize("max_wait", [0, "1ms"])
+async def test_a_set_is_refused_and_max_wait_keeps_the_variables(kind, max_wait):
+    async def run(keys):
+        return {1} if keys == ["set"] else [tenant.get()]
+
+    tenant = contextvars.ContextVar("tenant")
+    loader = kind(run, max_wait=max_wait)
+    tenant.set("acme")
+    assert await loader.load(1) == "acme"
+    with pytest.raises(BatchResultError, match="not set"):
+        await loader.load("set")
+
+
+@ours
+@pytest.mark.parametrize("keys", [[1, 2, 3], [3, 2, 1]])
+@pytest.mark.parametrize("max_wait", [0, "1ms"])
+async def test_hits_resume_with_misses_so_the_next_level_is_one_batch(kind, keys, max_wait):
+    async def slow(keys):
+        await turns()
+        return [key * 10 for key in keys]
+
+    async def resolve(key):
+        return await second.load(await first.load(key))
+
+    first, second = kind(slow, max_wait=max_wait), kind((backend := Backend()).__call__)
+    first.prime(1, 10)
+    assert await first.load(2) == 20
+    assert await asyncio.gather(*map(resolve, keys)) == [key * 100 for key in keys]
+    assert [sorted(batch) for batch in backend.batches] == [[10, 20, 30]]
+
+
+@ours
+async def test_a_hit_is_answered_whatever_becomes_of_the_misses(kind):
+    async def run(keys):
+        assert await loader.load(1) == 10
+        raise OSError
+
+    loader = kind(run, max_wait="1h")
+    loader.prime(1, 10)
+    assert await loader.load(1) == 10
+    hit, miss = loader.load(1), loader.load(2)
+    await turns()
+    miss.cancel()
+    assert await hit == 10
+    loads = [loader.load(1), loader.load(3)]
+    await loader.aclose()
+    assert list(map(type, await outcomes(*loads))) == [int, OSError]

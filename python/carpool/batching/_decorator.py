@@ -2,21 +2,20 @@
 
 from __future__ import annotations
 
-import asyncio
-import contextvars
+import contextlib
 import functools
 import inspect
 import types
 import weakref
-from collections.abc import Callable, Coroutine
+from collections.abc import AsyncGenerator, AsyncIterable, Callable, Coroutine, Iterable
 from typing import Any, Protocol, Self, TypeVar, Unpack, overload
 
 from carpool._core.durations import Duration
 from carpool._core.options import function
 from carpool.batching._base import BatcherStats
 from carpool.batching._batcher import Batcher
-from carpool.batching._loop import LoopLane
-from carpool.batching._settings import AsyncResults, Options, Settings
+from carpool.batching._settings import MAX_SIZE, AsyncResults, Options, Settings
+from carpool.batching._variables import BatchContexts
 
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
@@ -35,7 +34,16 @@ class BatchedFunction(Protocol[_Item_contra, _Result_co]):
     def __call__(self, item: _Item_contra) -> Coroutine[Any, Any, _Result_co]: ...
     def stats(self) -> BatcherStats: ...
     def flush(self) -> None: ...
-    async def aclose(self, *, cancel: bool = False) -> None: ...
+    def map(
+        self,
+        items: Iterable[_Item_contra] | AsyncIterable[_Item_contra],
+        *,
+        ordered: bool = True,
+        return_exceptions: bool = False,
+        window: int | None = None,
+    ) -> AsyncGenerator[_Result_co, None]: ...
+    async def put(self, item: _Item_contra) -> None: ...
+    async def aclose(self, *, cancel: bool = False, timeout: Duration | None = None) -> None: ...
 
 
 class BatchedMethod(Protocol[_Self_contra, _Item_contra, _Result_co]):
@@ -61,11 +69,31 @@ class _Decorator(Protocol):
     ) -> BatchedMethod[_Self, _Item, _Result]: ...
 
 
-def batched(*, max_size: int, max_wait: Duration, **options: Unpack[Options]) -> _Decorator:
+@overload
+def batched(
+    run: Callable[[list[_Item]], AsyncResults[_Result]], /
+) -> BatchedFunction[_Item, _Result]: ...
+@overload
+def batched(
+    run: Callable[[_Self, list[_Item]], AsyncResults[_Result]], /
+) -> BatchedMethod[_Self, _Item, _Result]: ...
+@overload
+def batched(
+    *, max_size: int = MAX_SIZE, max_wait: Duration = "auto", **options: Unpack[Options]
+) -> _Decorator: ...
+def batched(
+    run: Any = None,
+    /,
+    *,
+    max_size: int = MAX_SIZE,
+    max_wait: Duration = "auto",
+    **options: Unpack[Options],
+) -> Any:
     """Turn a function of a list of items into a coroutine function of one item.
 
-    It takes the arguments of `Batcher`. On a method, each instance has its own batcher. The
-    function, or the bound method, has that batcher's `stats()`, `flush()` and `aclose()`.
+    Use it bare, or with the arguments of `Batcher`. On a method, each instance has its own batcher.
+    The function, or the bound method, has that batcher's `map`, `put`, `stats`, `flush` and
+    `aclose`.
     """
     settings_for = functools.partial(Settings, max_size=max_size, max_wait=max_wait, **options)
     settings_for(list, False)  # A bad option is refused here, where it was written.
@@ -79,7 +107,7 @@ def batched(*, max_size: int, max_wait: Duration, **options: Unpack[Options]) ->
             return _Method(run, settings_for(run, False), of_class=False)
         return _function(run, Batcher(run, max_size=max_size, max_wait=max_wait, **options))
 
-    return decorate
+    return decorate if run is None else decorate(run)
 
 
 def _takes_self(run: Callable[..., Any]) -> bool:
@@ -109,7 +137,8 @@ def _function(run: Callable[..., Any], batcher: Batcher[Any, Any]) -> Any:
         return await batcher.load(item)
 
     _name_after(run, load)
-    vars(load).update(stats=batcher.stats, flush=batcher.flush, aclose=batcher.aclose)
+    for name in ("map", "put", "stats", "flush", "aclose"):
+        setattr(load, name, getattr(batcher, name))
     return load
 
 
@@ -121,22 +150,21 @@ class _InstanceBatcher(Batcher[Any, Any]):
         method: Callable[..., Any],
         instance: Callable[[], object],
         settings: Settings,
-        context: contextvars.Context,
+        contexts: BatchContexts,
     ) -> None:
         self._method, self._instance = method, instance
-        self._settings, self._context = settings, context
+        self._set_up(settings, contexts)
 
-    def _lane_for(self, loop: asyncio.AbstractEventLoop | None) -> LoopLane:
-        if loop is None:
-            return super()._lane_for(loop)
-        return self._new_lane(LoopLane, loop, types.MethodType(self._method, self._instance()))
+    def _bulk(self) -> Callable[[list[Any]], Any]:
+        return types.MethodType(self._method, self._instance())
 
 
 class _Batchers:
     """One method's batchers. Nothing is stored on an instance, so it may be frozen or pickled."""
 
     def __init__(self, method: Callable[..., Any], settings: Settings) -> None:
-        self._method, self._settings, self._context = method, settings, settings.batch_context()
+        self._method, self._settings = method, settings
+        self._contexts = BatchContexts.here(settings.context, settings.carry)
         self._kept: dict[int, _InstanceBatcher] = {}
         # Nothing tells when an instance with no `__weakref__` slot is freed. So its batcher holds
         # it, and lives only while it has loads.
@@ -164,7 +192,7 @@ class _Batchers:
         return batcher
 
     def _make(self, instance: Callable[[], object]) -> _InstanceBatcher:
-        return _InstanceBatcher(self._method, instance, self._settings, self._context)
+        return _InstanceBatcher(self._method, instance, self._settings, self._contexts)
 
 
 class _Method(functools.partial[Any]):
@@ -206,8 +234,18 @@ class _Bound(functools.partial[Any]):
     def flush(self) -> None:
         self._batchers.of(self._instance).flush()
 
-    async def aclose(self, *, cancel: bool = False) -> None:
-        await self._batchers.kept_for(self._instance).aclose(cancel=cancel)
+    async def map(self, items: Any, **options: Any) -> AsyncGenerator[Any, None]:
+        # A generator of its own, which keeps the instance alive as a batcher does not.
+        stream = self._batchers.of(self._instance).map(items, **options)
+        async with contextlib.aclosing(stream):
+            async for result in stream:
+                yield result
+
+    async def put(self, item: Any) -> None:
+        await self._batchers.of(self._instance).put(item)
+
+    async def aclose(self, *, cancel: bool = False, timeout: Duration | None = None) -> None:
+        await self._batchers.kept_for(self._instance).aclose(cancel=cancel, timeout=timeout)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, _Bound) and other.func is self.func

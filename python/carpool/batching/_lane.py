@@ -12,35 +12,43 @@ from typing import Any
 from carpool._core.context import RUNNING
 from carpool._core.signal import AMBIENT
 from carpool._native import Batch, BatcherCore, Load, Options, Timers
-from carpool.batching._errors import QueueFullError, QueueTimeoutError
+from carpool.batching import _forks
+from carpool.batching._attempts import Attempts
+from carpool.batching._buffers import detached
+from carpool.batching._errors import QueueFullError, seal, stale
 from carpool.batching._executor import Deserted, Job
-from carpool.batching._nesting import Holders, LendingLane, Run
+from carpool.batching._keeping import KeepingLane
+from carpool.batching._nesting import Holders, Run
 from carpool.batching._observers import OBSERVERS, observed
-from carpool.batching._results import for_callers, line_up
+from carpool.batching._results import Reordered, for_callers, for_one_caller, line_up
 from carpool.batching._settings import Settings
 from carpool.batching._split import Passing
+from carpool.batching._variables import BatchContexts
 from carpool.resilience import TimeoutRejectedError
 
 
-class BaseLane(LendingLane):
+class BaseLane(KeepingLane):
     def __init__(
         self,
         _batcher: BatcherCore[Any, Any],
         _options: Options,
         loop: Any,
-        _timers: Timers,
+        timers: Timers,
         settings: Settings,
         bulk: Callable[[list[Any]], Any],
-        context: contextvars.Context,
+        contexts: BatchContexts,
     ) -> None:
+        self.contexts = contexts
         self.loop = loop
+        self.timers = timers
         self.settings = settings
+        self.generation = _forks.generation
         self.runs = {}
         self.waiting_runs = {}
+        self.resting = {}
         self.free = settings.places
         self.holders = settings.holders
         self._bulk = bulk
-        self._context = context
         if settings.sizer is not None:
             self.resize(settings.sizer.size)
 
@@ -60,9 +68,20 @@ class BaseLane(LendingLane):
     def _holding(self, lock: Any) -> AbstractAsyncContextManager[object]:
         raise NotImplementedError
 
-    def _abandon(self, run: Run) -> None:
-        """Stop a run that has no callers left. Any thread may call this."""
-        raise NotImplementedError
+    def _context_of(self, run: Run) -> contextvars.Context:
+        carried = None if self.settings.carry is None else run.parts[-1].partition[0]
+        return self.contexts.new(carried)
+
+    def _enter(self, batch: Batch, place: list[Run]) -> Run:
+        run = super()._enter(batch, place)
+        if self.settings.max_wait is None:
+            run.started = self.note_start(run.serial)
+        return run
+
+    def _leave(self, run: Run) -> None:
+        super()._leave(run)
+        if run.started is not None:
+            self.note_end(run.serial, run.started)
 
     def _waits_anew(self, run: Run) -> None:
         """`run` now waits for a batch that has left already, and that may need what `run` holds.
@@ -87,17 +106,11 @@ class BaseLane(LendingLane):
         self.time_out(*timer)
 
     def _overdue(self, timer: tuple[Load[Any], float]) -> None:
-        error = self._stale()
+        error = stale(self.settings.name, timer[1])
         for serial in self.shed(timer[0], error):
             if (run := self.runs.get(serial)) is not None:
                 for part in run.parts.copy():
                     part.shed(error)
-
-    def _stale(self) -> QueueTimeoutError:
-        return QueueTimeoutError(
-            f"the batcher {self.settings.name!r} is overloaded: it did not send this load within "
-            f"its max_queue_time of {self.settings.max_queue_time:g} s. Try again later."
-        )
 
     def _lost_caller(self, serial: int) -> None:
         # A part with no items is being halved, on another thread, and its callers are moving.
@@ -107,28 +120,39 @@ class BaseLane(LendingLane):
 
     def _fail(self, run: Run, error: BaseException) -> None:
         """Answer whoever is left, after something other than a call's error ended the run."""
-        error = self._for_callers(error)
+        error = for_callers(error, self.settings.name)
         while run.parts:
             self._reject(run.parts.pop(), error)
 
-    def _resolve(self, batch: Batch, results: Any) -> None:
+    def _resolve(self, run: Run, batch: Batch, results: Any) -> None:
         try:
-            batch.resolve(line_up(results, batch, self.settings), self._for_callers)
+            if results is None:
+                # Whoever puts an item wants no result.
+                batch.answer_puts(None)
+            entries = line_up(results, batch, self.settings)
+            if self.settings.retry_items is not None and run.repeatable:
+                self._hold_back(batch, entries)
+            batch.resolve(entries, self._for_one_caller)
         except Exception as error:
             self._reject(batch, error)
 
-    def _for_callers(self, error: BaseException) -> BaseException:
-        return for_callers(error, self.settings.name)
+    def _for_one_caller(self, entry: BaseException) -> Any:
+        return for_one_caller(entry, self.settings.name)
 
     def _reject(self, batch: Batch, error: BaseException) -> None:
-        batch.fail(error)
+        batch.fail(seal(error) if len(batch.callers()) > 1 else error)
 
     async def _execute(self, run: Run) -> None:
         RUNNING.set(run)
         if AMBIENT.get() is not None:
             AMBIENT.set(None)
         too_large: list[int] = []
-        await self._settle(run, too_large)
+        try:
+            await self._settle(run, too_large)
+        finally:
+            while run.withheld:
+                answer, run.withheld = run.withheld[0], run.withheld[1:]
+                answer()
         if (sizer := self.settings.sizer) is not None:
             for count in sorted(too_large, reverse=True):
                 self.resize(sizer.record_failure(count))
@@ -146,12 +170,10 @@ class BaseLane(LendingLane):
         except Exception as error:
             count = len(batch)
             if count <= 1 or split_on is None or not split_on(error):
-                self._reject(batch, error)
-                run.parts.pop()
+                self._answer_part(run, self._reject, batch, error)
                 return count == 1
         else:
-            self._resolve(batch, results)
-            run.parts.pop()
+            self._answer_part(run, self._resolve, run, batch, results)
             return False
         run.parts[-1:] = reversed(batch.halve())
         poisoned = await self._settle(run, too_large) | await self._settle(run, too_large)
@@ -159,50 +181,48 @@ class BaseLane(LendingLane):
             too_large.append(count)
         return poisoned
 
-    def _call(self, run: Run, batch: Batch) -> Awaitable[Any]:
+    def _answer_part(self, run: Run, answer: Callable[..., None], *arguments: Any) -> None:
+        if len(run.parts) > 1 and run.place[0] is not run:
+            # Its lender would go on with that answer, while the other halves still use its place.
+            kept = (*arguments[:-1], detached(arguments[-1], kept=True))
+            run.withheld += (functools.partial(answer, *kept),)
+        else:
+            answer(*arguments)
+        run.parts.pop()
+
+    async def _call(self, run: Run, batch: Batch) -> Any:
         """The bulk call's results, or no results if no caller is left for it."""
-        if self.settings.plain and not OBSERVERS and (items := batch.send()):
-            return self._through_pipeline(self._bulk, items)
-        return self._call_in_attempts(run, batch)
+        if not self.settings.plain or OBSERVERS:
+            return await self._call_in_attempts(run, batch)
+        if not (items := batch.send()):
+            return []
+        results = await self._through_pipeline(self._bulk, items)
+        results = detached(results, kept=self.holders is not None)
+        return Reordered(results) if batch.reordered(items) and results is not None else results
 
     async def _call_in_attempts(self, run: Run, batch: Batch) -> Any:
-        settings = self.settings
-        started = None
-
-        def board(items: list[Any]) -> list[Any]:
-            """A strategy or the executor may have kept the batch waiting, while callers left."""
-            nonlocal started
-            if not batch.sent:
-                if settings.max_queue_time is not None:
-                    batch.shed(self._stale())
-                # In place, because later attempts are given this same list.
-                items[:] = batch.send()
-            started = settings.clock.now()
-            return items.copy()
-
-        def attempt(items: list[Any]) -> Any:
-            if settings.executor is not None:
-                return self._offload(run, Job(self._bulk, functools.partial(board, items)))
-            if not (boarded := board(items)):
-                raise Deserted
-            return self._bulk(boarded)
-
         if not batch.trim():
             return []
+        settings = self.settings
+        attempts = Attempts(self._bulk, functools.partial(self._offload, run), batch, settings)
         with observed(batch, settings.name) if OBSERVERS else nullcontext():
             try:
-                results = await self._through_pipeline(attempt, batch.items())
+                results = await self._through_pipeline(attempts, batch.items())
             except Deserted:
                 return []
             except Passing as passing:
                 error = passing.error
             else:
                 # Only the last attempt is timed: delays and waits say nothing about the size.
-                if settings.sizer is not None and started is not None:
-                    usage = {"time": settings.clock.now() - started, "weight": batch.weight}
+                if settings.sizer is not None and attempts.started is not None:
+                    usage = {
+                        "time": settings.clock.now() - attempts.started,
+                        "weight": batch.weight,
+                    }
                     measured = {metric: usage[metric] for metric in settings.sizer.limits}
                     self.resize(settings.sizer.record(len(batch), measured))
-                return results
+                run.repeatable = attempts.context is None or attempts.context.repeatable
+                return Reordered(results) if attempts.reordered and results is not None else results
             raise error
 
     async def _call_locked(self, run: Run, holders: Holders) -> Any:
@@ -238,7 +258,7 @@ class BaseLane(LendingLane):
         batch = run.parts[-1]
         try:
             results = await self._call(run, batch)
-            run.answer = functools.partial(self._resolve, batch, results)
+            run.answer = functools.partial(self._resolve, run, batch, results)
             return results
         except Exception as error:
             if self.settings.split_on is None or len(batch) == 1:

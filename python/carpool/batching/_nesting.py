@@ -7,6 +7,7 @@ time, and only to a batch that it is waiting for. Unrelated batches still queue.
 
 from __future__ import annotations
 
+import os
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator
@@ -34,6 +35,17 @@ class Run(Waits):
     # that it could take another.
     wanted: Any = None
     redirected = False
+    # Its last call in an executor, and when it began if the wait is automatic.
+    job: Future[Any] | None = None
+    started: int | None = None
+    # The answers of its first halves, while the others run in a borrowed place.
+    withheld: tuple[Callable[[], None], ...] = ()
+    # Whether its batcher was closed with `cancel`.
+    called_off = False
+    # Whether its last bulk call allows its items to be sent again.
+    repeatable = True
+    # The lane in which it waits for room.
+    wants_room_in: LendingLane | None = None
     # The lock's holders when this run took it. Any other holder has borrowed it since.
     earlier: tuple[Run, ...] = ()
     # Answers the callers, while the bulk call is over but the lock is still out on loan.
@@ -55,6 +67,8 @@ class Run(Waits):
         holders = self.lane.holders
         if holders is not None and self not in holders:
             yield from holders.copy()
+        if self.wants_room_in is not None:
+            yield from self.wants_room_in.runs.copy().values()
         for lane, serial in blockers(self):
             if serial is not None:
                 if (run := lane.runs.get(serial)) is not None:
@@ -102,6 +116,15 @@ _HOLDERS_GUARD = threading.RLock()
 def holders_of(lock: object) -> Holders:
     with _HOLDERS_GUARD:
         return _HOLDERS.setdefault(id(lock), Holders())
+
+
+def _forget_holders() -> None:
+    for holders in list(_HOLDERS.values()):
+        holders.clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_holders)
 
 
 class LendingLane(Lane):

@@ -6,7 +6,7 @@ import contextvars
 import functools
 import inspect
 import sys
-from collections.abc import Awaitable, Callable, Hashable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Hashable, Iterable, Mapping, Sequence
 from concurrent.futures import Executor
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from typing import Any, Protocol, TypeAlias, TypedDict, TypeVar
@@ -24,19 +24,23 @@ from carpool._core.options import (
     whole_number,
     wrong_type,
 )
-from carpool._core.signal import AMBIENT
 from carpool._native import Options as NativeOptions
 from carpool._native import identity
+from carpool.batching._executor import Workers
 from carpool.batching._nesting import holders_of
 from carpool.batching._sizer import BatchSizer
 from carpool.batching._split import PassBy
-from carpool.resilience import Pipeline
-from carpool.resilience._pipeline import with_each
+from carpool.batching._variables import Carry
+from carpool.resilience import Hedging, Pipeline, Retry
+from carpool.resilience._pipeline import strategies_of, with_each
 
 _Result = TypeVar("_Result")
 _Entry = TypeVar("_Entry", covariant=True)
 
 NO_DEFAULT: Any = object()
+MAX_SIZE = 1_000
+# Where `put` waits, with no `max_pending`.
+_MOST_PUT = 10_000
 
 
 class Indexed(Protocol[_Entry]):
@@ -80,6 +84,9 @@ class Options(TypedDict, total=False):
     max_queue_time: Duration | None
     padded: bool
     cancel_abandoned: bool
+    carry: Iterable[contextvars.ContextVar[Any]] | None
+    on_error: Callable[[list[Any], Any], object] | None
+    retry_items: Retry | None
 
 
 def name_of(run: object) -> str:
@@ -105,6 +112,7 @@ class Settings:
         self,
         run: Callable[..., Any],
         blocking: bool,
+        is_loader: bool = False,
         /,
         *,
         max_size: int,
@@ -129,16 +137,21 @@ class Settings:
         max_queue_time: Duration | None = None,
         padded: bool = False,
         cancel_abandoned: bool = False,
+        carry: Iterable[contextvars.ContextVar[Any]] | None = None,
+        on_error: Callable[[list[Any], Any], object] | None = None,
+        retry_items: Retry | None = None,
     ) -> None:
+        self.blocking = blocking
         self.name: str = _instance(name, "name", str) or name_of(run)
         self.task_name = f"carpool batch: {self.name}"
         self.context: contextvars.Context | None = _instance(
             context, "context", contextvars.Context
         )
+        self.follows_opener = is_loader and context is None
         self.cancel_abandoned = flag(cancel_abandoned, "cancel_abandoned")
         if executor is not None and not isinstance(executor, Executor):
             raise wrong_type("executor", "a concurrent.futures.Executor", executor)
-        self.executor = executor
+        self.workers = None if executor is None else Workers(executor)
         if is_kind(inspect.iscoroutinefunction, function(run, "run")):
             if blocking:
                 raise TypeError(
@@ -146,16 +159,25 @@ class Settings:
                 )
             if executor is not None:
                 raise TypeError("an executor can run only a plain function, and run is `async def`")
+        if is_kind(inspect.isgeneratorfunction, run) or is_kind(inspect.isasyncgenfunction, run):
+            raise TypeError(
+                f"run must not be a generator function, as {self.name!r} is: calling one does none "
+                "of its work. Return a list in place of yielding."
+            )
 
         self.max_size = _count(max_size, "max_size")
-        self.max_wait = to_seconds(max_wait, "max_wait")
+        self.max_wait = _wait(max_wait)
         self.max_pending = None if max_pending is None else _count(max_pending, "max_pending")
-        self.max_queue_time = _queue_time(max_queue_time, self.max_wait)
+        self.most_put = self.max_pending or _MOST_PUT
+        self.max_queue_time = _queue_time(max_queue_time, self.max_wait or 0)
         self.clock = check_clock(clock)
 
         self.key = plain_function(key, "key")
         self.item_is_key = key is identity
         self.partition = plain_function(partition, "partition")
+        self.carry = None if carry is None else Carry(carry, partition)
+        if self.carry is not None:
+            self.partition = self.carry
         self.weight = plain_function(weight, "weight")
         self.max_weight = None if max_weight is None else positive_number(max_weight, "max_weight")
         if max_weight is not None and weight is None:
@@ -170,10 +192,18 @@ class Settings:
         if default is not NO_DEFAULT and default_factory is not None:
             raise ValueError("give default or default_factory, not both")
 
+        if on_error is not None:
+            _check_on_error(on_error, blocking=blocking)
+        self.on_error = on_error
+        self.retry_items: Retry | None = _instance(retry_items, "retry_items", Retry)
+
         if max_concurrency is None and blocking:
             max_concurrency = 1
         self.capped = max_concurrency is not None
         self.places = _count(max_concurrency, "max_concurrency") if self.capped else sys.maxsize
+        # With no cap of its own, a batcher sends no more batches than its executor can start.
+        self.paced_by_workers = executor is not None and not self.capped
+        self.queues = self.capped or self.paced_by_workers
 
         if lock is not None and not hasattr(type(lock), "__enter__" if blocking else "__aenter__"):
             kind = "a threading.Lock" if blocking else "an asyncio.Lock"
@@ -186,23 +216,38 @@ class Settings:
             _check_metrics(sizer, weighed=weight is not None)
         self.adaptive = sizer is not None
         self.pipeline: Pipeline = _instance(pipeline, "pipeline", Pipeline) or _JUST_CALL
+        if lock is not None and any(isinstance(s, Hedging) for s in strategies_of(self.pipeline)):
+            raise ValueError(
+                "Hedging runs two attempts at once, and lock= guards what only one may use. "
+                "Use Retry in its place, or give each attempt a connection of its own and no lock."
+            )
         self.split_on = None if split_on is None else error_filter(split_on, "split_on")
         if self.split_on is not None:
             self.pipeline = with_each(self.pipeline, PassBy(self.split_on))
 
         # Whether nothing comes between a batch and its one call, or looks at it afterwards.
-        self.plain = all(each is None for each in (pipeline, sizer, executor, max_queue_time))
+        between = pipeline, sizer, executor, max_queue_time, retry_items
+        self.plain = all(each is None for each in between)
+        self.timed = max_queue_time is not None or retry_items is not None
         self.native = NativeOptions(self)
 
-    def batch_context(self) -> contextvars.Context:
-        """The context for a new batcher's batches: the given one, or else a copy of this one."""
-        if self.context is not None:
-            return self.context
-        context = contextvars.copy_context()
-        # A batch is outside any execution or scope, and the batcher should not keep one alive.
-        if AMBIENT.get() is not None:
-            context.run(AMBIENT.set, None)
-        return context
+
+def _wait(value: Duration) -> float | None:
+    """None for `"auto"`."""
+    if isinstance(value, str) and value.strip().casefold() == "auto":
+        return None
+    return to_seconds(value, "max_wait")
+
+
+def _check_on_error(on_error: Callable[..., object], *, blocking: bool) -> None:
+    """Its first call comes when items are being lost: too late to learn that it cannot work."""
+    (plain_function if blocking else function)(on_error, "on_error")
+    try:
+        inspect.signature(on_error).bind([], None)
+    except ValueError:
+        pass  # Some built-ins publish no signature.
+    except TypeError:
+        raise wrong_type("on_error", "a function of (items, error)", on_error) from None
 
 
 def _queue_time(value: Duration | None, max_wait: float) -> float | None:

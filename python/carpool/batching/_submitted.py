@@ -3,12 +3,57 @@
 from __future__ import annotations
 
 import concurrent.futures
+import contextlib
 import functools
+import logging
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Self
 
 from carpool._native import Load, error_of
+from carpool.batching import _forks
+from carpool.batching._errors import BatcherClosedError
+
+_log = logging.getLogger("carpool")
+
+
+class _Deferred(threading.local):
+    calls: list[Callable[[], object]] | None = None
+
+
+_DEFERRED = _Deferred()
+
+
+@contextlib.contextmanager
+def user_code_aside() -> Iterator[None]:
+    """For the thread of all the timers, which a callback that waits for a load would freeze."""
+    calls: list[Callable[[], object]] = []
+    _DEFERRED.calls = calls
+    try:
+        yield
+    finally:
+        _DEFERRED.calls = None
+        if calls:
+            name = "carpool: callbacks"
+            try:
+                threading.Thread(target=_call_each, args=[calls], name=name, daemon=True).start()
+            except RuntimeError:  # With no thread to be had, late beats never.
+                _call_each(calls)
+
+
+def call_user_code(call: Callable[[], object]) -> None:
+    if _DEFERRED.calls is None:
+        call()
+    else:
+        _DEFERRED.calls.append(call)
+
+
+def _call_each(calls: list[Callable[[], object]]) -> None:
+    for call in calls:
+        try:
+            call()
+        except Exception:
+            _log.exception("a load's callback failed")
 
 
 def wait(load: Load[Any], seconds: float | None) -> bool:
@@ -34,6 +79,7 @@ class Submitted(concurrent.futures.Future[Any]):
     def __init__(self, load: Load[Any]) -> None:
         super().__init__()
         self._load = load
+        self._generation = _forks.generation
         load.add_done_callback(self._settle)
 
     def cancel(self) -> bool:
@@ -49,7 +95,7 @@ class Submitted(concurrent.futures.Future[Any]):
         return self._load.done()
 
     def add_done_callback(self, fn: Callable[[Self], object]) -> None:
-        self._load.add_done_callback(lambda _: fn(self))
+        self._load.add_done_callback(lambda _: call_user_code(functools.partial(fn, self)))
 
     def result(self, timeout: float | None = None) -> Any:
         self._wait(timeout)
@@ -60,6 +106,8 @@ class Submitted(concurrent.futures.Future[Any]):
         return self._load.exception()
 
     def _wait(self, timeout: float | None) -> None:
+        if self._generation != _forks.generation and not self._load.done():
+            raise BatcherClosedError("this item was submitted before a fork, and is the parent's")
         if not self._load.done() and not wait(self._load, timeout):
             raise TimeoutError
         if self._load.cancelled():

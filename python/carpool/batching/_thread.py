@@ -4,22 +4,23 @@ from __future__ import annotations
 
 import atexit
 import concurrent.futures
-import contextvars
-import logging
+import math
 import os
 import threading
-import time
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Generator, Iterable
 from typing import Any, Generic, Literal, Self, TypeVar, Unpack, overload
 
 from carpool._core.durations import Duration, to_seconds
 from carpool._core.signal import Signal
 from carpool._native import Load
 from carpool.batching._base import BaseBatcher, BatcherStats
-from carpool.batching._errors import BatcherClosedError
-from carpool.batching._settings import Options, Results, Settings
+from carpool.batching._endings import send_before_exit, watch_worker_process
+from carpool.batching._room import LOOK_AGAIN_SECONDS, ThreadBell
+from carpool.batching._settings import MAX_SIZE, Options, Results, Settings
+from carpool.batching._stream import Stream, blocking_results
 from carpool.batching._submitted import Submitted, wait
+from carpool.batching._variables import BatchContexts
 from carpool.batching._workers import INLINE, BlockingLane, InlineLane, ThreadLane
 
 _Item = TypeVar("_Item")
@@ -27,23 +28,27 @@ _Result = TypeVar("_Result")
 
 # How long the interpreter's exit waits for all batchers together.
 _EXIT_SECONDS = 5.0
-_POLL_SECONDS = 0.001
 
-_LANES: weakref.WeakSet[ThreadLane] = weakref.WeakSet()
 _AFTER_FORK: weakref.WeakKeyDictionary[Any, weakref.WeakMethod[Any]] = weakref.WeakKeyDictionary()
-
-_log = logging.getLogger("carpool")
 
 
 class _Core(BaseBatcher[Any, Any]):
     """A batcher's state in one process. It has one lane with threads, made by the first load."""
 
     def __init__(
-        self, run: Callable[[list[Any]], Any], settings: Settings, context: contextvars.Context
+        self, run: Callable[[list[Any]], Any], settings: Settings, contexts: BatchContexts
     ) -> None:
-        self._run, self._settings, self._context = run, settings, context
+        self._run = run
+        self._set_up(settings, contexts)
         self._lane: ThreadLane | None = None
         self._once = threading.RLock()
+
+    def stream(
+        self, bell: ThreadBell, ordered: bool, return_exceptions: bool, window: int | None
+    ) -> Stream:
+        return Stream(
+            self._settings, self.lane, self.dispatch, bell, ordered, return_exceptions, window
+        )
 
     def lane(self) -> BlockingLane:
         """The lane for a new load, which must then be passed to `dispatch`."""
@@ -58,56 +63,64 @@ class _Core(BaseBatcher[Any, Any]):
             lane.drain()
         elif self._closed:
             # The load got in while the batcher was closing, and the threads may have ended.
-            self.close(wait=False)
+            with self._once:
+                if self._closed and self._lane is not None:
+                    self._lane.close()
 
     def flush(self) -> None:
         if self._lane is not None:
             self._lane.flush()
 
-    def close(self, *, wait: bool) -> None:
-        self._close()
-        if self._lane is not None:
-            # A batch that closes its own batcher cannot wait for itself.
-            self._lane.close(wait=wait and not self._is_reentered())
+    def close(self, seconds: float) -> None:
+        with self._once:
+            self._closed = True
+            if (lane := self._lane) is None:
+                return
+            lane.close()
+        # A batch that closes its own batcher cannot wait for itself.
+        if not self._is_reentered() and not lane.join(seconds):
+            self._cancelled = True
+            lane.cut_off()
+
+    def reopen(self) -> None:
+        with self._once:
+            if self._closed and self._lane is not None:
+                self._lane.reopen()
+            self._closed = self._cancelled = False
 
     def forked(self) -> _Core:
         """A child has none of the threads, and the waiting items are the parent's to send."""
-        if self._settings.holders is not None:
-            self._settings.holders.clear()
-        core = _Core(self._run, self._settings, self._context)
-        if self._closed:
-            core.close(wait=False)
+        core = _Core(self._run, self._settings, self._contexts)
+        core._closed = self._closed
         return core
 
     def _start(self) -> ThreadLane:
         with self._once:
             if self._lane is None:
-                lane = self._new_lane(ThreadLane, None, self._run)
-                _LANES.add(lane)
-                self._lane = lane
+                self._lane = self._new_lane(ThreadLane, None, self._run)
+                watch_worker_process(_send_at_exit)
             return self._lane
 
 
 class ThreadBatcher(Generic[_Item, _Result]):
     """`Batcher` for threads: it takes the same arguments, and its loads block.
 
-    `run` is a plain function, and `lock` a plain context manager. `run` is called on the batcher's
-    own threads, so it is never part of a caller's transaction. There are `max_concurrency` of them
-    (one by default), and more for loads made inside a batch. With `max_wait=0` a batch leaves as
-    soon as one is free. A thread cannot be cancelled, so `cancel_abandoned` only aborts the
-    batch's signal.
+    `run` and `on_error` are plain functions, and `lock` a plain context manager. `run` is called on
+    the batcher's own threads, so it is never part of a caller's transaction. There are
+    `max_concurrency` of them (one by default), and more for loads made inside a batch. A thread
+    cannot be cancelled, so `cancel_abandoned` only aborts the batch's signal.
     """
 
     def __init__(
         self,
         run: Callable[[list[_Item]], Results[_Result]],
         *,
-        max_size: int,
-        max_wait: Duration,
+        max_size: int = MAX_SIZE,
+        max_wait: Duration = "auto",
         **options: Unpack[Options],
     ) -> None:
         settings = Settings(run, True, max_size=max_size, max_wait=max_wait, **options)
-        self._core = _Core(run, settings, settings.batch_context())
+        self._core = _Core(run, settings, BatchContexts.here(settings.context, settings.carry))
         _AFTER_FORK[self] = weakref.WeakMethod(self._start_afresh)
 
     @property
@@ -123,7 +136,7 @@ class ThreadBatcher(Generic[_Item, _Result]):
         After `timeout`, in real time, the load gives up with `TimeoutRejectedError`.
         """
         seconds, lane = _patience(timeout), self._core.lane()
-        result: _Result = self._result(lane, lane.load(item, signal, None), seconds)
+        result: _Result = self._result(lane, lane.load(item, signal, None, False), seconds)
         return result
 
     @overload
@@ -164,9 +177,50 @@ class ThreadBatcher(Generic[_Item, _Result]):
         After `timeout`, by the batcher's clock, the load gives up with `TimeoutRejectedError`.
         """
         lane = self._core.lane()
-        future = Submitted(lane.load(item, signal, timeout))
+        future = Submitted(lane.load(item, signal, timeout, True))
         self._core.dispatch(lane)
         return future
+
+    @overload
+    def map(
+        self,
+        items: Iterable[_Item],
+        *,
+        ordered: bool = True,
+        return_exceptions: Literal[False] = False,
+        window: int | None = None,
+    ) -> Generator[_Result, None, None]: ...
+    @overload
+    def map(
+        self,
+        items: Iterable[_Item],
+        *,
+        ordered: bool = True,
+        return_exceptions: bool,
+        window: int | None = None,
+    ) -> Generator[_Result | BaseException, None, None]: ...
+    def map(
+        self,
+        items: Iterable[_Item],
+        *,
+        ordered: bool = True,
+        return_exceptions: bool = False,
+        window: int | None = None,
+    ) -> Generator[Any, None, None]:
+        """`Batcher.map`, for a plain `for`. `items` is read in the thread that iterates."""
+        bell = ThreadBell()
+        stream = self._core.stream(bell, ordered, return_exceptions, window)
+        return blocking_results(stream, bell, items)
+
+    def put(self, item: _Item) -> None:
+        """`Batcher.put`. It blocks only while there is no room."""
+        lane, again = self._core.lane(), False
+        while not lane.offer(item):
+            bell = ThreadBell()
+            with lane.awaiting_room(bell.ring, again=again):
+                bell.wait(LOOK_AGAIN_SECONDS)
+            lane, again = self._core.lane(), True
+        self._core.dispatch(lane)
 
     def flush(self) -> None:
         """Send what is waiting, without waiting for `max_wait`."""
@@ -176,11 +230,17 @@ class ThreadBatcher(Generic[_Item, _Result]):
         """A snapshot of the counts."""
         return self._core.stats()
 
-    def close(self) -> None:
-        """Send what is waiting and wait for every batch. Later loads raise `BatcherClosedError`."""
-        self._core.close(wait=True)
+    def close(self, *, timeout: Duration | None = None) -> None:
+        """Send what is waiting and wait for every batch. Later loads raise `BatcherClosedError`,
+        until `with` opens the batcher again.
+
+        After `timeout`, in real time, whatever is unanswered fails with `BatcherClosedError`. A
+        bulk call that is running then is left to its thread.
+        """
+        self._core.close(math.inf if timeout is None else to_seconds(timeout, "timeout"))
 
     def __enter__(self) -> Self:
+        self._core.reopen()
         return self
 
     def __exit__(self, *error: object) -> None:
@@ -206,31 +266,10 @@ def _patience(timeout: Duration | None) -> float | None:
 
 @atexit.register
 def _send_at_exit() -> None:
-    end = time.monotonic() + _EXIT_SECONDS
-    # A batch may submit to another batcher, so a chain of them needs a round for each. There are
-    # no more rounds than that, or daemon threads that go on loading would hold the exit up.
-    for _ in range(len(_AFTER_FORK) + len(_LANES)):
-        finished = {lane: lane.watch() for lane in list(_LANES)}
-        while time.monotonic() < end and (
-            busy := [lane for lane, is_finished in finished.items() if not is_finished()]
-        ):
-            for lane in busy:
-                lane.flush()
-            time.sleep(_POLL_SECONDS)
-    for lane in list(_LANES):
-        name = lane.settings.name
-        error = BatcherClosedError(f"the process ended before {name!r} could send this load")
-        if count := lane.drop_unsent(error):
-            _log.error(
-                "the batcher %r could not send %d items before exit, and dropped them. "
-                "Call its close() first, which waits for them all.",
-                name,
-                count,
-            )
+    send_before_exit(_EXIT_SECONDS)
 
 
 def _after_fork() -> None:
-    _LANES.clear()
     for method in list(_AFTER_FORK.values()):
         if (start_afresh := method()) is not None:
             start_afresh()

@@ -13,19 +13,26 @@ import contextvars
 import functools
 import queue
 import threading
+import time
 import weakref
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
+from carpool._core.clock import SYSTEM_CLOCK
 from carpool._core.signal import Signal
-from carpool._native import Batch
-from carpool.batching._executor import Job
+from carpool._native import Batch, Load
+from carpool.batching._executor import Called, Job
 from carpool.batching._lane import BaseLane
+from carpool.batching._losses import TELLING
 from carpool.batching._nesting import Run
+from carpool.batching._room import LOOK_AGAIN_SECONDS
+from carpool.batching._submitted import call_user_code, user_code_aside
 
 # Whether a `ThreadBatcher` runs its batches in its caller's thread.
 INLINE = contextvars.ContextVar("carpool.inline", default=False)
+
+_POLL_SECONDS = 0.001
 
 
 class _Held:
@@ -46,7 +53,7 @@ class BlockingLane(BaseLane):
 
     def _serve(self, run: Run) -> BaseException | None:
         """Answer the run's callers. Returns what stopped it, if something did."""
-        context = self._context.copy()
+        context = self._context_of(run)
         context.run(INLINE.set, self._inline)
         try:
             # Blocking waits never suspend the coroutine, so one step takes it to its end.
@@ -57,7 +64,22 @@ class BlockingLane(BaseLane):
             # The callers' callbacks run here, and their loads need this run's place.
             context.run(self._fail, run, error)
             return error
+        finally:
+            self.tell_here(run)
         return None
+
+    def _timed_out(self, timer: tuple[Load[Any], float]) -> None:
+        self._on_timer(super()._timed_out, timer)
+
+    def _overdue(self, timer: tuple[Load[Any], float]) -> None:
+        self._on_timer(super()._overdue, timer)
+
+    def _on_timer(self, fail: Callable[[Any], None], timer: object) -> None:
+        is_shared = self.settings.clock is SYSTEM_CLOCK
+        with user_code_aside() if is_shared else contextlib.nullcontext():
+            fail(timer)
+            if self.losses:
+                call_user_code(self.tell_here)
 
     def _enter(self, batch: Batch, place: list[Run]) -> Run:
         run = super()._enter(batch, place)
@@ -80,9 +102,18 @@ class BlockingLane(BaseLane):
     async def _through_pipeline(self, attempt: Callable[..., Any], items: list[Any]) -> Any:
         return self.settings.pipeline.execute_sync(attempt, items)
 
-    def _offload(self, run: Run, job: Job) -> Any:
-        assert self.settings.executor is not None
-        return job.outcome(self.settings.executor.submit(job))
+    def _offload(self, run: Run, job: Job) -> Called | None:
+        assert self.settings.workers is not None
+        try:
+            future = self.settings.workers.submit(job)
+        except RuntimeError as error:
+            # Python stops every executor before `atexit`, which is when the last batches leave.
+            if threading.main_thread().is_alive() and "interpreter shutdown" not in str(error):
+                raise
+        else:
+            called: Called | None = future.result()
+            return called
+        return job()
 
     def _new_lock(self) -> object:
         return threading.Lock()
@@ -103,6 +134,11 @@ class InlineLane(BlockingLane):
             self._leave(run)
             if isinstance(stop, KeyboardInterrupt):
                 raise stop
+            self.flush()
+
+    def _rest(self, batch: Batch, delay: float) -> None:
+        self.settings.clock.wait_sync(threading.Event(), delay)
+        batch.requeue()
 
     def reconsider(self, runs: list[Run]) -> None:
         """No batch here waits for a place, so there is nothing to decide."""
@@ -152,47 +188,52 @@ class ThreadLane(BlockingLane):
                     return not self._retire()
             self._serve(run)
 
-    def close(self, *, wait: bool) -> None:
+    def close(self) -> None:
         """Send what is waiting, and have the threads end when nothing is left."""
         with self._guard:
             self._closing = True
             if self.has_waiting and not self._threads:
                 self._hire()
             self.flush()
-        while wait and self._threads:
-            for thread in self._threads.copy():
-                thread.join()
+
+    def reopen(self) -> None:
+        with self._guard:
+            self._closing = False
+            self._retired.clear()
+            if not self._threads:
+                self._hire()
+
+    def join(self, seconds: float) -> bool:
+        """Wait for the threads of a closed lane to end, and return whether they did in time."""
+        end = time.monotonic() + seconds
+        while self._closing and (self._threads or (self.losses and not TELLING.get())):
+            if (left := end - time.monotonic()) <= 0:
+                return False
+            if threads := self._threads.copy():
+                threads.pop().join(min(left, LOOK_AGAIN_SECONDS))
+                if self.resting:  # Nothing else tells the threads if its callers have left.
+                    self._pump()
+            else:
+                self.tell_here()
+                time.sleep(min(left, _POLL_SECONDS))
         # A thread leaves the set just before it ends.
-        for thread in self._retired.copy() if wait else ():
+        for thread in self._retired.copy():
             thread.join()
+        if self._closing:
+            self._take_resting()
+        return True
 
-    def watch(self) -> Callable[[], bool]:
-        """A test of whether all that the lane has now, waiting or running, is finished."""
-        with self._guard:
-            loads = [load for _, load in self.waiting()]
-            runs = list(self.runs)
-
-        def is_finished() -> bool:
-            nonlocal runs
-            with self._guard:
-                while loads and not self.holds(loads[-1]):
-                    loads.pop()
-                    runs = list(self.runs)
-                return not loads and not any(serial in self.runs for serial in runs)
-
-        return is_finished
-
-    def drop_unsent(self, error: BaseException) -> int:
-        """Fail the loads whose items the bulk function has not been given. Returns that count."""
-        with self._guard:
-            batches = self.take_all()
-            batches += [part for run in self.runs.values() for part in run.parts if not part.sent]
-        count = sum(batch.trim() for batch in batches)
-        for batch in batches:
-            batch.fail(error, quietly=True)
-        return count
+    def cut_off(self) -> None:
+        self.drop("close() timed out", logged=False)
+        for run in self.runs.copy().values():
+            self._abandon(run)
+        self._pump()
+        self.tell_here()
 
     def reconsider(self, runs: list[Run]) -> None:
+        self._pump()
+
+    def _rested(self) -> None:
         self._pump()
 
     def _next(self) -> Run | None:
@@ -206,7 +247,7 @@ class ThreadLane(BlockingLane):
         return run
 
     def _retire(self) -> bool:
-        if not self._closing or self.runs or self.has_waiting:
+        if not self._closing or self.runs or self.has_waiting or (self.resting and self.pending):
             return False
         self._retired.append(threading.current_thread())
         self._threads.discard(threading.current_thread())

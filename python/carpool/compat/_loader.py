@@ -8,18 +8,21 @@ import functools
 import math
 import sys
 import weakref
-from collections.abc import Awaitable, Iterable, Mapping
+from collections.abc import Awaitable, ItemsView, Iterable, KeysView, Mapping, Sequence, Set
 from contextlib import AbstractAsyncContextManager
 from types import MethodType
 from typing import Any, TypedDict, TypeVar
 
+from carpool._core.clock import call_on
 from carpool._core.durations import Duration
 from carpool._core.options import wrong_type
-from carpool._native import Load, gather, running_loop
+from carpool._native import Batch, Load, answer_hits, gather, running_loop
 from carpool.batching._batcher import Batcher
 from carpool.batching._errors import BatchResultError
 from carpool.batching._loop import LoopLane, pause
+from carpool.batching._nesting import Run
 from carpool.batching._settings import Settings
+from carpool.batching._variables import BatchContexts
 from carpool.resilience import Pipeline
 
 _T = TypeVar("_T")
@@ -55,15 +58,23 @@ class BaseLoader:
     def loop(self, loop: asyncio.AbstractEventLoop) -> None:
         self._loop = loop
 
-    async def aclose(self, *, cancel: bool = False) -> None:
-        """Finish every load, or `cancel` them. Later loads raise `BatcherClosedError`."""
-        await self._carpool.aclose(cancel=cancel)
+    async def aclose(self, *, cancel: bool = False, timeout: Duration | None = None) -> None:
+        """Finish every load within `timeout`, or `cancel` them. Later ones are refused."""
+        await self._carpool.aclose(cancel=cancel, timeout=timeout)
 
 
 class LoaderLane(LoopLane):
     """A subclass says how its kind of loader fetches, sizes and fails."""
 
     loader: Any
+    outlasts_callers = False
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        # Cache hits are answered along with the misses beside them. If they resumed their callers
+        # sooner, the next level of a query would come in two batches.
+        self.hits: list[object] = []
+        self._hits_of: dict[Run, list[object]] = {}
 
     @staticmethod
     async def fetch(loader: Any, keys: list[Any]) -> list[Any]:
@@ -72,13 +83,42 @@ class LoaderLane(LoopLane):
     def _max_batch_size(self) -> Any:
         raise NotImplementedError
 
+    def _first_hit(self) -> None:
+        # Misses are collected for two turns.
+        call_on(self.loop, functools.partial(call_on, self.loop, self._answer_lone_hits))
+
+    def _answer_lone_hits(self, _: object = None) -> None:
+        if not self.hits:
+            return
+        if self.has_waiting:
+            # Its batch will take the hits along, unless all its callers leave.
+            self.waiting()[0][1].add_done_callback(self._answer_lone_hits)
+        else:
+            hits, self.hits = self.hits, []
+            answer_hits(self, hits)
+
+    def _enter(self, batch: Batch, place: list[Run]) -> Run:
+        run = super()._enter(batch, place)
+        if self.hits:
+            self._hits_of[run], self.hits = self.hits, []
+        return run
+
+    def _leave(self, run: Run) -> None:
+        super()._leave(run)
+        if self._hits_of and (hits := self._hits_of.pop(run, None)):
+            answer_hits(self, hits)
+
+    def _context_of(self, run: Run | None) -> contextvars.Context:
+        """As in the originals, a batch has the variables of the load that opened it."""
+        return self.contexts.new(None) if self.opener is None else self.opener.copy()
+
     def _expire_soon(self, batch: int) -> None:
         # The originals collect keys for two turns of the loop, and resolvers rely on it. The
         # second turn is the first of the task that will run the batch.
         self.loop.call_soon(self._start_collecting, batch, context=contextvars.Context())
 
     def _start_collecting(self, batch: int) -> None:
-        self._spawn(self._collect(batch))
+        self._spawn(self._collect(batch), self._context_of(None))
 
     async def _collect(self, batch: int) -> None:
         try:
@@ -128,7 +168,9 @@ def _usual_settings(name: str, cancel_abandoned: bool) -> Settings:
 def _settings(lock: Lock | None, /, max_wait: Duration = 0, **options: Any) -> Settings:
     if unknown := options.keys() - LoaderOptions.__annotations__:
         raise TypeError(f"DataLoader() got an unexpected keyword argument {min(unknown)!r}")
-    return Settings(list, False, max_size=sys.maxsize, max_wait=max_wait, lock=lock, **options)
+    return Settings(
+        list, False, True, max_size=sys.maxsize, max_wait=max_wait, lock=lock, **options
+    )
 
 
 class LoaderBatcher(Batcher[Any, Any]):
@@ -153,7 +195,7 @@ class LoaderBatcher(Batcher[Any, Any]):
         else:
             settings = _usual_settings(name, cancel_abandoned)
         self._settings = settings
-        self._context = settings.batch_context()
+        self._contexts = BatchContexts(settings.context, {})
 
     def holds(self, cached: object) -> bool:
         """Whether this is a load whose key has not left yet."""
@@ -212,10 +254,11 @@ def gathered(futures: Iterable[Awaitable[_T]]) -> asyncio.Future[list[_T]]:
 
 
 def listed(values: Any) -> list[Any]:
-    """The originals take any iterable. A mapping would give callers its keys, so it is refused."""
+    """The originals take any iterable. A mapping gives its keys, and a set any order."""
     if type(values) is list:
         return values
-    if isinstance(values, Mapping) or not isinstance(values, Iterable):
+    is_ordered = isinstance(values, Sequence | KeysView | ItemsView)
+    if (isinstance(values, Mapping | Set) and not is_ordered) or not isinstance(values, Iterable):
         raise BatchResultError(
             "the load function must return an iterable of values in the order of its keys, "
             f"not {type(values).__name__}"

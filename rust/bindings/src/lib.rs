@@ -19,11 +19,14 @@ use pyo3::prelude::*;
 mod _native {
     #[pymodule_export]
     use crate::batcher::{
-        batch::Batch, caller::observe, caller::wire, lane::Lane, methods::load_cached,
-        nesting::blockers, options::Options, options::identity, shared::BatcherCore,
+        batch::Batch, cache::answer_hits, caller::observe, caller::wire, lane::Lane,
+        methods::load_cached, nesting::blockers, options::Options, options::identity,
+        results::reordered, results::samples, shared::BatcherCore,
     };
     #[pymodule_export]
-    use crate::load::{future::error_of, sharing::gather, state::Load, waits::Waits};
+    use crate::load::{
+        future::error_of, sharing::gather, state::Load, stream::Inbox, waits::Waits,
+    };
     #[pymodule_export]
     use crate::pages::{as_dicts, keep_patch, patch_columns, postgres_array, same_values};
     #[pymodule_export]

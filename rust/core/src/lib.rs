@@ -3,6 +3,7 @@
 
 pub mod caps;
 pub mod list;
+pub mod pace;
 pub mod queue;
 pub mod sizer;
 pub mod slots;

@@ -24,8 +24,9 @@ struct Batch {
     /// Whether its heaviest item may have gone since `fill` was counted.
     lightened: bool,
     timer: Option<Id>,
-    /// Its place in the line of due batches.
-    due: Option<Index>,
+    due: bool,
+    /// Its place in the line of due batches, or else in that of open ones.
+    place: Index,
 }
 
 struct Slot<T> {
@@ -55,8 +56,14 @@ pub struct Departure<P, T, W> {
     pub items: Vec<(T, f64)>,
     /// Each waiter after the position of its item, in the order of `items`.
     pub waiters: Vec<(usize, W)>,
-    /// The partition's key, if this was its last batch.
-    pub partition: Option<P>,
+    pub partition: Origin<P>,
+}
+
+/// The partition that a batch left.
+pub enum Origin<P> {
+    /// It has more batches, and [`Queue::partition_key`] has its key.
+    Remains(Index),
+    Emptied(P),
 }
 
 pub struct Queue<P, T, W> {
@@ -65,7 +72,8 @@ pub struct Queue<P, T, W> {
     batches: Arena<Batch>,
     slots: SlotMap<Slot<T>>,
     waiters: Arena<Waiter<W>>,
-    due: Arena<Index>,
+    places: Arena<Index>,
+    open_order: List,
     due_order: List,
     serial: u32,
     spent_timers: Vec<Id>,
@@ -79,7 +87,8 @@ impl<P, T, W> Default for Queue<P, T, W> {
             batches: Arena::default(),
             slots: SlotMap::default(),
             waiters: Arena::default(),
-            due: Arena::default(),
+            places: Arena::default(),
+            open_order: List::default(),
             due_order: List::default(),
             serial: 0,
             spent_timers: Vec::new(),
@@ -100,11 +109,24 @@ impl<P, T, W> Queue<P, T, W> {
     }
 
     pub fn has_due(&self) -> bool {
-        !self.due.is_empty()
+        !self.due_order.is_empty()
     }
 
     pub fn partition_keys(&self) -> impl Iterator<Item = &P> {
         self.partitions.values().map(|partition| &partition.key)
+    }
+
+    pub fn partition_key(&self, partition: Index) -> &P {
+        &self.partitions[partition].key
+    }
+
+    /// The batches that are not due, oldest first.
+    pub fn open_batches(&self) -> impl Iterator<Item = Id> {
+        self.places.walk(self.open_order).map(|&index| list::id(index, self.batches[index].serial))
+    }
+
+    pub fn item(&self, slot: Index) -> &T {
+        &self.slots[slot].item
     }
 
     pub fn items(&self) -> impl Iterator<Item = &T> {
@@ -152,6 +174,11 @@ impl<P, T, W> Queue<P, T, W> {
     pub fn open_partition(&mut self, hash: Option<u64>, key: P) -> Index {
         let partition = Partition { key, batches: List::default() };
         self.partitions.push(&mut self.partition_order, hash, partition)
+    }
+
+    /// Lets no more waiters find this slot, since a later one is to have its key.
+    pub fn supersede(&mut self, slot: Index) {
+        self.slots.forget_key(slot);
     }
 
     /// Adds a waiter to a slot, and returns its ticket.
@@ -205,7 +232,7 @@ impl<P, T, W> Queue<P, T, W> {
     /// Whether this batch is still here and not yet due.
     pub fn is_open(&self, id: Id) -> bool {
         let (index, serial) = list::split(id);
-        self.batches.get(index).is_some_and(|batch| batch.serial == serial && batch.due.is_none())
+        self.batches.get(index).is_some_and(|batch| batch.serial == serial && !batch.due)
     }
 
     /// Notes the timer that holds a batch's deadline, to be handed back when it is not needed.
@@ -230,25 +257,21 @@ impl<P, T, W> Queue<P, T, W> {
 
     /// Makes every batch due, oldest first.
     pub fn flush(&mut self) {
-        let open = self.batches.iter().filter(|(_, batch)| batch.due.is_none());
-        let mut open: Vec<_> =
-            open.map(|(index, batch)| (self.serial.wrapping_sub(batch.serial), index)).collect();
-        open.sort_unstable();
-        for (_, index) in open.into_iter().rev() {
-            self.make_due(index);
+        while let Some(place) = self.open_order.first() {
+            self.make_due(self.places[place]);
         }
     }
 
     /// Takes the batch that has been due the longest.
     pub fn take(&mut self, caps: Caps) -> Option<Departure<P, T, W>> {
-        let index = self.due[self.due_order.first()?];
+        let index = self.places[self.due_order.first()?];
         Some(self.depart(index, caps))
     }
 
     /// Takes this waiter's batch out of turn, if it is due.
     pub fn take_for(&mut self, ticket: Index, caps: Caps) -> Option<Departure<P, T, W>> {
         let index = self.slots[self.waiters[ticket].slot].batch;
-        self.batches[index].due.map(|_| self.depart(index, caps))
+        self.batches[index].due.then(|| self.depart(index, caps))
     }
 
     /// Cuts by the caps of this moment. What no longer fits stays behind, and is still due.
@@ -256,7 +279,7 @@ impl<P, T, W> Queue<P, T, W> {
         let Batch { fill: Fill { size, .. }, partition, .. } = self.batches[index];
         let leaving = size.min(caps.size);
         let (items, waiters) = (Vec::with_capacity(leaving), Vec::with_capacity(leaving));
-        let mut left = Departure { items, waiters, partition: None };
+        let mut left = Departure { items, waiters, partition: Origin::Remains(partition) };
         if self.batches.len() == 1 && size <= caps.size {
             self.slots.forget_keys();
         }
@@ -273,12 +296,11 @@ impl<P, T, W> Queue<P, T, W> {
                 fill = fill.with(slot.weight);
                 left.items.push((slot.item, slot.weight));
             }
-            left.partition = self.remove_batch(index);
-            if !caps.adaptive || left.partition.is_some() {
-                return left;
+            if let Some(key) = self.remove_batch(index) {
+                return Departure { partition: Origin::Emptied(key), ..left };
             }
             match self.partitions[partition].batches.first() {
-                Some(next) if self.batches[next].due.is_some() => index = next,
+                Some(next) if caps.adaptive && self.batches[next].due => index = next,
                 _ => return left,
             }
         }
@@ -296,6 +318,7 @@ impl<P, T, W> Queue<P, T, W> {
 
     fn open_batch(&mut self, partition: Index) -> Index {
         self.serial = self.serial.wrapping_add(1);
+        let place = self.places.push(&mut self.open_order, 0);
         let batch = Batch {
             serial: self.serial,
             partition,
@@ -303,17 +326,20 @@ impl<P, T, W> Queue<P, T, W> {
             fill: Fill::default(),
             lightened: false,
             timer: None,
-            due: None,
+            due: false,
+            place,
         };
-        self.batches.push(&mut self.partitions[partition].batches, batch)
+        let index = self.batches.push(&mut self.partitions[partition].batches, batch);
+        self.places[place] = index;
+        index
     }
 
     fn make_due(&mut self, index: Index) -> bool {
         let batch = &mut self.batches[index];
-        if batch.due.is_some() {
+        if std::mem::replace(&mut batch.due, true) {
             return false;
         }
-        batch.due = Some(self.due.push(&mut self.due_order, index));
+        self.places.transfer(&mut self.open_order, &mut self.due_order, batch.place);
         self.spent_timers.extend(batch.timer.take());
         true
     }
@@ -334,9 +360,8 @@ impl<P, T, W> Queue<P, T, W> {
         let batch = self.batches.remove(batches, index);
         debug_assert!(batch.slots.is_empty());
         self.spent_timers.extend(batch.timer);
-        if let Some(place) = batch.due {
-            self.due.remove(&mut self.due_order, place);
-        }
+        let line = if batch.due { &mut self.due_order } else { &mut self.open_order };
+        self.places.remove(line, batch.place);
         let emptied = batches.is_empty();
         emptied.then(|| self.partitions.remove(&mut self.partition_order, partition).key)
     }

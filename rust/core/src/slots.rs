@@ -77,6 +77,14 @@ impl<T> SlotMap<T> {
         }
     }
 
+    /// Stops one slot from being a candidate.
+    pub fn forget_key(&mut self, index: Index) {
+        let hash = std::mem::take(&mut self.slots[index].hash);
+        if let Ok(entry) = self.table.find_entry(hash, |&other| other == index) {
+            entry.remove();
+        }
+    }
+
     /// Removes a slot, which must be in `list`.
     #[inline(always)]
     pub fn remove(&mut self, list: &mut List, index: Index) -> T {

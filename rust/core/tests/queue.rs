@@ -220,6 +220,8 @@ proptest! {
             timers.retain(|&name| !spent.contains(&(name as Id)));
             let open = model.batches.iter().map(|batch| batch.name).filter(|&n| model.is_open(n));
             prop_assert_eq!(&timers, &open.collect::<Vec<_>>());
+            let ids = opened.iter().filter(|(name, _)| timers.contains(name)).map(|&(_, id)| id);
+            prop_assert!(queue.open_batches().eq(ids));
             prop_assert_eq!(queue.has_due(), !model.due.is_empty());
             prop_assert_eq!(queue.waiters().count(), model.waiting().len());
         }

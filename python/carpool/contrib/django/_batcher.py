@@ -3,7 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, TypeGuard, TypeVar
 
 from django.db import connections
 
@@ -22,16 +22,22 @@ class ThreadBatcher(carpool.ThreadBatcher[_Item, _Result]):
 
     def __init__(self, run: Callable[[list[_Item]], Any], **options: Any) -> None:
         # Anything else is left for the base class to refuse.
-        is_plain = callable(run) and not inspect.iscoroutinefunction(run)
-        super().__init__(_like_a_request(run) if is_plain else run, **options)
+        if _is_plain(on_error := options.get("on_error")):
+            options["on_error"] = _like_a_request(on_error)
+        super().__init__(_like_a_request(run) if _is_plain(run) else run, **options)
 
 
-def _like_a_request(run: Callable[[list[_Item]], Any]) -> Callable[[list[_Item]], Any]:
+def _is_plain(fn: object) -> TypeGuard[Callable[..., Any]]:
+    kinds = inspect.iscoroutinefunction, inspect.isgeneratorfunction, inspect.isasyncgenfunction
+    return callable(fn) and not any(is_kind(fn) for is_kind in kinds)
+
+
+def _like_a_request(run: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(run)
-    def batch(items: list[_Item]) -> Any:
+    def batch(*arguments: Any) -> Any:
         _close_old_connections()
         try:
-            return run(items)
+            return run(*arguments)
         finally:
             _close_old_connections()
 

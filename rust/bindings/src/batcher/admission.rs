@@ -11,10 +11,12 @@ use pyo3::types::{PyList, PyString};
 
 use crate::batcher::caller::{Caller, is_observed};
 use crate::batcher::lane::Lane;
-use crate::batcher::options::Entry;
+use crate::batcher::options::{Entry, Item};
+use crate::batcher::shared::BatcherCore;
 use crate::cpython::loop_ref::LoopRef;
 use crate::load::outcome::{Failure, Outcome};
 use crate::load::state::{Load, State, Waiter};
+use crate::load::stream::Inbox;
 use crate::load::ties::Tie;
 use crate::load::wake::give_up;
 use crate::timers::{Timers, nanoseconds};
@@ -33,13 +35,97 @@ pub fn one<'py>(
         Err(error) => return refuse(lane, 1, Refusal::Invalid(own_error(lane, error)?)),
     };
     let (event_loop, since) = loop_and_time(lane)?;
-    let load = Load::single(lane.py(), event_loop, since, Lane::source(lane))?;
-    enqueue(lane, load, 1, caller, |load| {
-        let Some(added) = place(lane, load, 0, Ok(entry))? else { return Ok(()) };
-        keep_tickets(lane, load, &[added.ticket])?;
-        let timed = added.opened.map_or(Ok(()), |batch| Lane::set_deadline(lane, batch));
-        if added.made_due { Lane::pump(lane).and(timed) } else { timed }
-    })
+    let load = Load::single(lane.py(), event_loop, since, Some(Lane::source(lane)))?;
+    if !lane.get().reserve(1, lane.get().settings().max_pending.unwrap_or(usize::MAX)) {
+        return refuse(lane, 1, Refusal::Full);
+    }
+    enqueue(lane, load, caller, |load| place_one(lane, load, entry))
+}
+
+/// An error from `key` and its kin is raised: this caller is still here to be told.
+pub fn put<'py>(
+    lane: &Bound<'py, Lane>,
+    item: Bound<'py, PyAny>,
+    lose: Py<PyAny>,
+    most: usize,
+) -> PyResult<bool> {
+    let caller = Caller::putting(lane.py())?;
+    let entry = Entry { is_write: true, ..lane.get().settings().entry(item.clone())? };
+    let (event_loop, since) = loop_and_time(lane)?;
+    let load = Load::single(lane.py(), event_loop, since, Some(Lane::source(lane)))?;
+    Load::tie(&load, Tie::Put(item.unbind(), lose))?;
+    if !lane.get().reserve(1, most) {
+        return Ok(false);
+    }
+    enqueue(lane, load, &caller, |load| place_one(lane, load, entry)).map(|_| true)
+}
+
+/// An error from `key` and its kin is that item's result.
+pub fn feed<'py>(
+    lane: &Bound<'py, Lane>,
+    items: &Bound<'py, PyList>,
+    inbox: Py<Inbox>,
+    first: usize,
+    most: usize,
+) -> PyResult<Option<(Bound<'py, Load>, f64)>> {
+    let caller = Caller::here(lane.py(), None, None)?;
+    let entries = entries(lane, items, usize::MAX)?;
+    let count = entries.len();
+    if let Some(reason) = caller.aborted()? {
+        return refuse(lane, count, Refusal::Aborted(reason)).map(|load| Some((load, 0.0)));
+    }
+    let weight = entries.iter().flatten().map(|entry| entry.weight).sum();
+    let load = create(lane, State::streamed(Lane::source(lane), count, inbox, first))?;
+    if !lane.get().reserve(count, most) {
+        return Ok(None);
+    }
+    enqueue(lane, load, &caller, |load| place_all(lane, load, entries))
+        .map(|load| Some((load, weight)))
+}
+
+/// Queues items that are to be retried. Their loads are still pending, and keep their ties.
+pub fn again(
+    lane: &Bound<'_, Lane>,
+    callers: Vec<((Item, f64), Waiter)>,
+    partition: Option<&Py<PyAny>>,
+) -> PyResult<()> {
+    let (py, this) = (lane.py(), lane.get());
+    let (mut opened, mut result) = (Vec::new(), Ok(()));
+    for (item, waiter) in callers.into_iter().filter(|(_, each)| !each.load.get().gave_up()) {
+        let load = waiter.load.bind(py).clone();
+        let is_write = !this.settings().results || load.get().state.locked().is_put();
+        let entry = match this.settings().entry_again(py, item, partition) {
+            Ok(entry) => Ok(Entry { is_write, ..entry }),
+            Err(error) => Err(this.failure(error.into_value(py).bind(py))?),
+        };
+        let placed = place(lane, waiter, entry).and_then(|added| {
+            let Some(added) = added else { return Ok(()) };
+            opened.extend(added.opened);
+            keep_tickets(lane, &load, &[added.ticket])
+        });
+        result = placed.and(result);
+    }
+    for batch in opened {
+        result = Lane::set_deadline(lane, batch).and(result);
+    }
+    let closed = this.batcher.get().closed.load(SeqCst);
+    if closed { Lane::hurry(lane) } else { Lane::pump(lane) }.and(result)
+}
+
+fn entries(
+    lane: &Bound<'_, Lane>,
+    items: &Bound<'_, PyAny>,
+    most: usize,
+) -> PyResult<Vec<Result<Entry, Failure>>> {
+    let mut entries =
+        Vec::with_capacity(items.cast::<PyList>().map_or(0, |all| all.len().min(most)));
+    for item in items.try_iter()?.take(most) {
+        entries.push(match lane.get().settings().entry(item?) {
+            Ok(entry) => Ok(entry),
+            Err(error) => Err(own_error(lane, error)?),
+        });
+    }
+    Ok(entries)
 }
 
 /// User code sees every item before the first is queued, so that an error there queues none.
@@ -50,33 +136,25 @@ pub fn many<'py>(
     return_exceptions: bool,
 ) -> PyResult<Bound<'py, Load>> {
     let (py, settings) = (lane.py(), lane.get().settings());
+    let most = settings.max_pending.unwrap_or(usize::MAX);
     // One item past `max_pending` is enough to refuse them, however many more there are.
-    let most = settings.max_pending.map_or(usize::MAX, |most| most.saturating_add(1));
-    let mut entries =
-        Vec::with_capacity(items.cast::<PyList>().map_or(0, |all| all.len().min(most)));
-    let mut invalid = None;
-    for item in items.try_iter()?.take(most) {
-        entries.push(match settings.entry(item?) {
-            Ok(entry) => Ok(entry),
-            Err(error) => {
-                let failure = own_error(lane, error)?;
-                invalid.get_or_insert_with(|| failure.clone_ref(py));
-                Err(failure)
-            }
-        });
-    }
+    let entries = entries(lane, items, most.saturating_add(1))?;
     let count = entries.len();
     if let Some(reason) = caller.aborted()? {
         return refuse(lane, count, Refusal::Aborted(reason));
     }
-    if let Some(failure) = invalid.filter(|_| !return_exceptions) {
-        return refuse(lane, count, Refusal::Invalid(failure));
+    if !return_exceptions && let Some(failure) = entries.iter().find_map(|each| each.as_ref().err())
+    {
+        return refuse(lane, count, Refusal::Invalid(failure.clone_ref(py)));
     }
     if count == 0 {
         return create(lane, State::ended(Outcome::Value(PyList::empty(py).into_any().unbind())));
     }
     let load = create(lane, State::many(Lane::source(lane), count, return_exceptions))?;
-    enqueue(lane, load, count, caller, |load| place_all(lane, load, entries))
+    if !lane.get().reserve(count, most) {
+        return refuse(lane, count, Refusal::Full);
+    }
+    enqueue(lane, load, caller, |load| place_all(lane, load, entries))
 }
 
 fn create<'py>(lane: &Bound<'py, Lane>, state: State) -> PyResult<Bound<'py, Load>> {
@@ -88,7 +166,7 @@ fn create<'py>(lane: &Bound<'py, Lane>, state: State) -> PyResult<Bound<'py, Loa
 #[inline(always)]
 fn loop_and_time(lane: &Bound<'_, Lane>) -> PyResult<(Option<LoopRef>, Option<u64>)> {
     let (py, this) = (lane.py(), lane.get());
-    let timed = this.settings().max_queue_time.is_some() || is_observed();
+    let timed = this.settings().timed || is_observed();
     let since = timed.then(|| this.timers.get().now_ns(py)).transpose()?;
     Ok((this.event_loop.as_ref().map(|each| each.clone_ref(py)), since))
 }
@@ -98,15 +176,11 @@ fn loop_and_time(lane: &Bound<'_, Lane>) -> PyResult<(Option<LoopRef>, Option<u6
 fn enqueue<'py>(
     lane: &Bound<'py, Lane>,
     load: Bound<'py, Load>,
-    count: usize,
     caller: &Caller<'py>,
     place: impl FnOnce(&Bound<'py, Load>) -> PyResult<()>,
 ) -> PyResult<Bound<'py, Load>> {
-    if !lane.get().reserve(count) {
-        return refuse(lane, count, Refusal::Full);
-    }
-    let queued = caller
-        .announce(&load, &load)
+    let queued = BatcherCore::check_inherited(lane.get().batcher.bind(lane.py()))
+        .and_then(|()| caller.announce(&load, &load))
         .and_then(|()| place(&load))
         .and_then(|()| start_waiting(lane, &load, caller));
     match queued {
@@ -122,6 +196,9 @@ fn start_waiting<'py>(
     caller: &Caller<'py>,
 ) -> PyResult<()> {
     let (py, this) = (lane.py(), lane.get());
+    if caller.has_signal() && (caller.submits || !this.settings().results) {
+        Load::tie(load, Tie::Write(this.settings().name.clone_ref(py)))?;
+    }
     caller.obey(load)?;
     if let Some(seconds) = caller.timeout {
         let now = this.timers.get().now_ns(py)?;
@@ -130,9 +207,16 @@ fn start_waiting<'py>(
     if let (Some(seconds), Some(since)) = (this.settings().max_queue_time, load.get().since) {
         start_timer(lane, load, intern!(py, "_overdue"), since, seconds)?;
     }
-    // Its batch may be able to leave only in the place of the batch that waits for it.
-    if caller.batch.is_some() && this.settings().capped {
-        lane.call_method0(intern!(py, "_queued_by_a_batch"))?;
+    if caller.batch.is_some() {
+        // The batch that made this load may be the one that the open batches wait for.
+        let was_waiting = this.pace.locked().stop_waiting();
+        if was_waiting {
+            Lane::stop_waiting(lane)?;
+        }
+        // Its batch may be able to leave only in the place of the batch that waits for it.
+        if this.settings().queues {
+            lane.call_method0(intern!(py, "_queued_by_a_batch"))?;
+        }
     }
     // A load that got in while the batcher closes must not wait for its deadline.
     if this.batcher.get().closed.load(SeqCst) { Lane::hurry(lane) } else { Ok(()) }
@@ -153,6 +237,14 @@ fn start_timer(
     Load::tie(load, Tie::Timer(timers.clone().unbind(), id))
 }
 
+#[inline(always)]
+fn place_one(lane: &Bound<'_, Lane>, load: &Bound<'_, Load>, entry: Entry) -> PyResult<()> {
+    let Some(added) = place(lane, Waiter::new(load, 0), Ok(entry))? else { return Ok(()) };
+    keep_tickets(lane, load, &[added.ticket])?;
+    let timed = added.opened.map_or(Ok(()), |batch| Lane::set_deadline(lane, batch));
+    if added.made_due { Lane::pump(lane).and(timed) } else { timed }
+}
+
 /// Queues the entries as if they were loaded one after another: each batch leaves as it fills.
 fn place_all(
     lane: &Bound<'_, Lane>,
@@ -162,7 +254,7 @@ fn place_all(
     let (mut tickets, mut opened) = (Vec::with_capacity(entries.len()), Vec::new());
     lane.get().make_room(entries.len());
     let placed = entries.into_iter().enumerate().try_for_each(|(position, entry)| {
-        let Some(added) = place(lane, load, position, entry)? else { return Ok(()) };
+        let Some(added) = place(lane, Waiter::new(load, position), entry)? else { return Ok(()) };
         tickets.push(added.ticket);
         opened.extend(added.opened);
         if added.made_due { Lane::pump(lane) } else { Ok(()) }
@@ -193,18 +285,18 @@ fn keep_tickets(lane: &Bound<'_, Lane>, load: &Bound<'_, Load>, tickets: &[Index
 #[inline(always)]
 fn place(
     lane: &Bound<'_, Lane>,
-    load: &Bound<'_, Load>,
-    position: usize,
+    waiter: Waiter,
     entry: Result<Entry, Failure>,
 ) -> PyResult<Option<Added>> {
     let py = lane.py();
-    let waiter = || Waiter { load: load.clone().unbind(), position };
-    let failure = match entry.map(|entry| lane.get().admit(py, entry, waiter())) {
-        Ok(Ok(added)) => return Ok(Some(added)),
-        Ok(Err(error)) => own_error(lane, error)?,
-        Err(failure) => failure,
+    let (waiter, failure) = match entry {
+        Ok(entry) => match lane.get().admit(py, entry, waiter) {
+            Ok(added) => return Ok(Some(added)),
+            Err(refused) => (refused.0, own_error(lane, refused.1)?),
+        },
+        Err(failure) => (waiter, failure),
     };
-    lane.get().fail_all(py, [waiter()], &failure).map(|()| None)
+    lane.get().fail_all(py, [waiter], &failure).map(|()| None)
 }
 
 /// An `Exception` from `key`, `weight`, `partition`, `__hash__` or `__eq__` is that load's own.

@@ -1,5 +1,6 @@
 //! A batch that has left its lane, until its callers are answered.
 
+use std::collections::BTreeMap;
 use std::mem::take;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -9,8 +10,10 @@ use pyo3::prelude::*;
 use pyo3::types::{PyList, PySet};
 use pyo3::{PyTraverseError, PyVisit};
 
-use crate::batcher::lane::Lane;
+use crate::batcher::admission;
+use crate::batcher::lane::{Departed, Lane};
 use crate::batcher::options::Item;
+use crate::batcher::results::{addresses, is_permuted};
 use crate::cpython::lock::Lock;
 use crate::load::outcome::{Failure, Outcome};
 use crate::load::state::{Load, Waiter};
@@ -22,10 +25,12 @@ use crate::timers::nanoseconds;
 #[pyclass(frozen, module = "carpool._native")]
 pub struct Batch {
     lane: Py<Lane>,
+    #[pyo3(get)]
+    partition: Option<Py<PyAny>>,
     /// The halves of a batch share its serial number.
     #[pyo3(get)]
     serial: u32,
-    /// Whether this is a half, whose items were sent and counted once already.
+    /// Whether this is a half or was held back, so that its items were sent and counted once already.
     resent: bool,
     cargo: Lock<Cargo>,
 }
@@ -42,11 +47,7 @@ struct Cargo {
 }
 
 impl Batch {
-    pub fn new(
-        lane: &Bound<'_, Lane>,
-        items: Vec<(Item, f64)>,
-        waiters: Vec<(usize, Waiter)>,
-    ) -> Self {
+    pub fn new(lane: &Bound<'_, Lane>, Departed { items, waiters, partition }: Departed) -> Self {
         let serial = lane.get().serial.fetch_add(1, Relaxed);
         lane.get().options.get().note_batch(items.len());
         for same in waiters.chunk_by(|(_, one), (_, other)| one.load.is(&other.load)) {
@@ -56,7 +57,34 @@ impl Batch {
             }
         }
         let cargo = Lock::new(Cargo { items, waiters, ..Cargo::default() });
-        Self { lane: lane.clone().unbind(), serial, resent: false, cargo }
+        Self { lane: lane.clone().unbind(), partition, serial, resent: false, cargo }
+    }
+
+    fn part(&self, py: Python<'_>, items: Vec<(Item, f64)>, waiters: Vec<(usize, Waiter)>) -> Self {
+        Self {
+            lane: self.lane.clone_ref(py),
+            partition: self.partition.as_ref().map(|key| key.clone_ref(py)),
+            serial: self.serial,
+            resent: true,
+            cargo: Lock::new(Cargo { items, waiters, ..Cargo::default() }),
+        }
+    }
+
+    /// Takes each waiter, with its item.
+    fn take_callers(&self, py: Python<'_>) -> Vec<((Item, f64), Waiter)> {
+        let Cargo { items, waiters, .. } = self.cargo.taken();
+        let item = |at: usize| (items[at].0.clone_ref(py), items[at].1);
+        waiters.into_iter().map(|(at, waiter)| (item(at), waiter)).collect()
+    }
+
+    /// Takes the waiters that were put, and leaves the loads.
+    fn take_puts(&self) -> Vec<Waiter> {
+        let all = self.take_waiters().into_iter();
+        let (puts, loads): (Vec<_>, _) =
+            all.partition(|(_, each)| each.load.get().state.locked().is_put());
+        let mut cargo = self.cargo.locked();
+        (cargo.waiters, cargo.first_wanted) = (loads, 0);
+        puts.into_iter().map(|(_, waiter)| waiter).collect()
     }
 
     fn take_waiters(&self) -> Vec<(usize, Waiter)> {
@@ -64,9 +92,9 @@ impl Batch {
     }
 
     /// Unless the batch is sent, takes these waiters out, with the items that only they wanted.
-    fn unload(&self, leaves: impl Fn(&Load) -> bool) -> Vec<Waiter> {
+    fn unload(&self, leaves: impl Fn(&Waiter) -> bool) -> Vec<Waiter> {
         let mut cargo = self.cargo.locked();
-        let all_stay = || !cargo.waiters.iter().any(|(_, each)| leaves(each.load.get()));
+        let all_stay = || !cargo.waiters.iter().any(|(_, each)| leaves(each));
         if cargo.sent || (!cargo.waiters.is_empty() && all_stay()) {
             return Vec::new();
         }
@@ -74,7 +102,7 @@ impl Batch {
         let mut items: Vec<_> = items.into_iter().map(Some).collect();
         let mut left = Vec::new();
         for (at, waiter) in waiters {
-            if leaves(waiter.load.get()) {
+            if leaves(&waiter) {
                 left.push(waiter);
                 continue;
             }
@@ -161,7 +189,7 @@ impl Batch {
 
     /// Unless it is sent, drops the items that nobody wants any more. Returns how many are left.
     fn trim(&self) -> usize {
-        self.unload(Load::gave_up);
+        self.unload(|each| each.load.get().gave_up());
         self.__len__()
     }
 
@@ -174,12 +202,16 @@ impl Batch {
         };
         let failure = lane.failure(error)?;
         let latest = lane.timers.get().now_ns(py)?.checked_sub(nanoseconds(seconds)?);
-        lane.fail_all(py, self.unload(|load| load.since <= latest), &failure)
+        lane.fail_all(
+            py,
+            self.unload(|each| each.retries == 0 && each.load.get().since <= latest),
+            &failure,
+        )
     }
 
     /// Trims it for the last time, and returns the items for the bulk call.
     fn send(&self, py: Python<'_>) -> Vec<Py<PyAny>> {
-        self.unload(Load::gave_up);
+        self.unload(|each| each.load.get().gave_up());
         let mut cargo = self.cargo.locked();
         if !std::mem::replace(&mut cargo.sent, true) && !self.resent && !cargo.items.is_empty() {
             let mut counters = self.lane.get().counters();
@@ -190,8 +222,8 @@ impl Batch {
         self.items(py)
     }
 
-    /// Gives each caller the entry at its item's position. An exception there fails it, with what
-    /// `for_callers` makes of that exception.
+    /// Gives each caller the entry at its item's position. For an exception there, each gets what
+    /// `for_callers` makes of it: an error to fail with, or a result of its own.
     #[pyo3(signature = (results, for_callers, /))]
     fn resolve(&self, results: &Bound<'_, PyList>, for_callers: &Bound<'_, PyAny>) -> PyResult<()> {
         let (py, lane) = (results.py(), self.lane.get());
@@ -200,13 +232,80 @@ impl Batch {
             if !entry.is_instance_of::<PyBaseException>() {
                 return Ok(Outcome::Value(entry.unbind()));
             }
-            lane.failure(for_callers.call1((entry,))?.cast()?).map(Outcome::Failed)
+            let own = for_callers.call1((entry,))?;
+            match own.cast() {
+                Ok(error) => lane.failure(error).map(Outcome::Failed),
+                Err(_) => Ok(Outcome::Value(own.unbind())),
+            }
         };
         let outcome = |at| {
             let failed = |error| Failure::caught(py, error).map(Outcome::Failed);
             entry(at).or_else(failed).unwrap_or(Outcome::Cancelled(None))
         };
         lane.deliver(py, self.take_waiters().into_iter().map(|(at, waiter)| (waiter, outcome(at))))
+    }
+
+    /// Whether the bulk call changed the order of this list, which it got from `send`.
+    #[pyo3(signature = (given, /))]
+    fn reordered(&self, given: &Bound<'_, PyList>) -> bool {
+        let given = addresses(given);
+        is_permuted(
+            self.cargo.locked().items.iter().map(|(item, _)| item.value.as_ptr().addr()),
+            &given,
+        )
+    }
+
+    /// Answers the items that were put: they are stored, or else lost to this error.
+    #[pyo3(signature = (error, /))]
+    fn answer_puts(
+        &self,
+        py: Python<'_>,
+        error: Option<&Bound<'_, PyBaseException>>,
+    ) -> PyResult<()> {
+        let lane = self.lane.get();
+        match error.map(|error| lane.failure(error)).transpose()? {
+            Some(failure) => lane.fail_all(py, self.take_puts(), &failure),
+            None => lane.deliver(
+                py,
+                self.take_puts().into_iter().map(|each| (each, Outcome::Value(py.None()))),
+            ),
+        }
+    }
+
+    /// For each caller: its item's position, its retries, and when it loaded, in seconds. None for
+    /// one that has left.
+    fn callers(&self) -> Vec<Option<(usize, u32, f64)>> {
+        let caller = |(at, each): &(usize, Waiter)| {
+            let load = each.load.get();
+            (!load.gave_up()).then(|| (*at, each.retries, load.since.unwrap_or(0) as f64 / 1e9))
+        };
+        self.cargo.locked().waiters.iter().map(caller).collect()
+    }
+
+    /// Moves each of `callers()` that has a number here to that one of the batches it returns.
+    #[pyo3(signature = (numbers, /))]
+    fn hold_back(&self, py: Python<'_>, numbers: Vec<Option<u32>>) -> Vec<Self> {
+        let mut held: BTreeMap<u32, Cargo> = BTreeMap::new();
+        let mut cargo = self.cargo.locked();
+        let numbers = numbers.into_iter().chain(std::iter::repeat(None));
+        cargo.first_wanted = 0;
+        for ((at, mut waiter), number) in take(&mut cargo.waiters).into_iter().zip(numbers) {
+            let Some(number) = number else {
+                cargo.waiters.push((at, waiter));
+                continue;
+            };
+            let Cargo { items, waiters, .. } = held.entry(number).or_default();
+            waiter.retries = waiter.retries.saturating_add(1);
+            waiters.push((items.len(), waiter));
+            items.push((cargo.items[at].0.clone_ref(py), cargo.items[at].1));
+        }
+        drop(cargo);
+        held.into_values().map(|each| self.part(py, each.items, each.waiters)).collect()
+    }
+
+    /// Queues the callers of a batch that was held back.
+    fn requeue(&self, py: Python<'_>) -> PyResult<()> {
+        admission::again(self.lane.bind(py), self.take_callers(py), self.partition.as_ref())
     }
 
     /// With `quietly`, the error is not logged for each caller who never reads it.
@@ -220,13 +319,13 @@ impl Batch {
 
     fn cancel(&self, py: Python<'_>) -> PyResult<()> {
         wake::after(py, |ended| {
-            for (_, Waiter { load, position }) in self.take_waiters() {
-                let load = load.into_bound(py);
+            for (_, waiter) in self.take_waiters() {
+                let (position, load) = (waiter.position(), waiter.load.into_bound(py));
                 // A `load_many` that has failed already is still owed this item.
                 if !Load::leave(&load, Outcome::Cancelled(None), ended)?
                     && Load::answer(&load, position, Outcome::Cancelled(None), ended)?
                 {
-                    self.lane.get().count_given_up(1);
+                    self.lane.get().count_given_up(py, 1)?;
                 }
             }
             Ok(())
@@ -243,17 +342,12 @@ impl Batch {
         let later_items = items.split_off(middle);
         let mut later = waiters.split_off(waiters.partition_point(|&(at, _)| at < middle));
         later.iter_mut().for_each(|(at, _)| *at -= middle);
-        let half = |items, waiters| Self {
-            lane: self.lane.clone_ref(py),
-            serial: self.serial,
-            resent: true,
-            cargo: Lock::new(Cargo { items, waiters, ..Cargo::default() }),
-        };
-        Ok((half(items, waiters), half(later_items, later)))
+        Ok((self.part(py, items, waiters), self.part(py, later_items, later)))
     }
 
     fn __traverse__(&self, visit: PyVisit<'_>) -> Result<(), PyTraverseError> {
         visit.call(&self.lane)?;
+        visit.call(&self.partition)?;
         let Cargo { items, waiters, .. } = &*self.cargo.locked();
         items
             .iter()

@@ -2,14 +2,14 @@
 
 use pyo3::intern;
 use pyo3::prelude::*;
-use pyo3::types::PyDict;
+use pyo3::types::{PyDict, PyList};
 
 use crate::batcher::caller::Caller;
 use crate::batcher::lane::Lane;
 use crate::load::outcome::Outcome;
 use crate::load::sharing;
 use crate::load::state::Load;
-use crate::load::wake::give_up;
+use crate::load::wake::{self, give_up};
 
 /// `cache.get(key)`.
 #[inline]
@@ -58,4 +58,48 @@ pub fn own_future<'py>(
         lane.call_method1(intern!(py, "_waits_anew"), (batch,))?;
     }
     Ok(Some(load))
+}
+
+#[inline]
+pub fn is_done(future: &Bound<'_, PyAny>) -> PyResult<bool> {
+    match future.cast_exact::<Load>() {
+        Ok(load) => Ok(load.get().state.locked().outcome.is_some()),
+        Err(_) => future.call_method0(intern!(future.py(), "done"))?.is_truthy(),
+    }
+}
+
+/// A load for a cache hit, which the lane answers from `done` along with the misses beside it. A
+/// running batch gets `done` itself, since the next batch may have to wait for that one.
+pub fn hold<'py>(lane: &Bound<'py, Lane>, done: Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
+    let py = lane.py();
+    let caller = Caller::here(py, None, None)?;
+    if caller.batch.is_some() {
+        return Ok(done);
+    }
+    let event_loop = lane.get().event_loop.as_ref().map(|each| each.clone_ref(py));
+    let load = Load::single(py, event_loop, None, None)?;
+    let hits = lane.getattr(intern!(py, "hits"))?.cast_into::<PyList>()?;
+    if hits.is_empty() {
+        lane.call_method0(intern!(py, "_first_hit"))?;
+    }
+    hits.append((&load, done))?;
+    caller.obey(&load)?;
+    Ok(load.into_any())
+}
+
+/// Ends each `(load, done)` that `hold` listed, and wakes their callers together.
+#[pyfunction]
+#[pyo3(signature = (lane, hits, /))]
+pub fn answer_hits(lane: &Bound<'_, Lane>, hits: &Bound<'_, PyList>) -> PyResult<()> {
+    let py = lane.py();
+    wake::after(py, |ended| {
+        hits.iter().try_for_each(|hit| {
+            let (load, done): (Bound<'_, Load>, Bound<'_, PyAny>) = hit.extract()?;
+            let outcome = match done.call_method0(intern!(py, "result")) {
+                Ok(value) => Outcome::Value(value.unbind()),
+                Err(error) => Outcome::Failed(lane.get().failure(error.into_value(py).bind(py))?),
+            };
+            Load::answer(&load, 0, outcome, ended).map(drop)
+        })
+    })
 }

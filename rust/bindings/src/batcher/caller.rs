@@ -69,6 +69,8 @@ pub struct Caller<'py> {
     context: Option<Bound<'py, PyAny>>,
     pub batch: Option<Bound<'py, PyAny>>,
     pub timeout: Option<f64>,
+    /// Whether this caller may well never look at the load.
+    pub submits: bool,
 }
 
 impl<'py> Caller<'py> {
@@ -98,7 +100,19 @@ impl<'py> Caller<'py> {
             context: is_observed().then(|| context::copy_current(py)).transpose()?,
             batch: if Waits::any_alive() { context::get(wiring.running.bind(py))? } else { None },
             timeout: timeout.map(seconds).transpose()?,
+            submits: false,
         })
+    }
+
+    /// One who waits for nothing and obeys nobody, but whom observers still see.
+    pub fn putting(py: Python<'py>) -> PyResult<Self> {
+        let context = is_observed().then(|| context::copy_current(py)).transpose()?;
+        Ok(Self { context, ..Self::default() })
+    }
+
+    #[inline(always)]
+    pub fn has_signal(&self) -> bool {
+        self.signal.is_some()
     }
 
     #[inline(always)]

@@ -6,6 +6,7 @@
 use std::collections::BTreeMap;
 
 use carpool_core::list::Index;
+use pyo3::exceptions::PyException;
 use pyo3::prelude::*;
 use smallvec::SmallVec;
 
@@ -53,6 +54,19 @@ impl Search {
             self.remember(key.unbind(), false);
         }
         Ok(())
+    }
+
+    /// `compare`, for items. Those that cannot be compared, as arrays cannot, are taken to differ.
+    pub fn compare_items(&mut self, wanted: &Bound<'_, PyAny>, items: Undecided) -> PyResult<()> {
+        let py = wanted.py();
+        let compared: Vec<_> = items.0.iter().map(|item| item.clone_ref(py)).collect();
+        match self.compare(wanted, items) {
+            Err(error) if error.is_instance_of::<PyException>(py) => {
+                compared.into_iter().for_each(|item| self.remember(item, false));
+                Ok(())
+            }
+            other => other,
+        }
     }
 
     fn remember(&mut self, key: Py<PyAny>, equal: bool) {

@@ -7,7 +7,8 @@ use std::sync::atomic::{AtomicU32, AtomicUsize, Ordering::Relaxed};
 
 use carpool_core::caps::Caps;
 use carpool_core::list::{Id, Index};
-use carpool_core::queue::{Added, Queue};
+use carpool_core::pace::Pace;
+use carpool_core::queue::{Added, Departure, Origin, Queue};
 use pyo3::exceptions::PyBaseException;
 use pyo3::intern;
 use pyo3::prelude::*;
@@ -15,6 +16,7 @@ use pyo3::prelude::*;
 use crate::batcher::keys::Search;
 use crate::batcher::options::{Entry, Item, Options, Settings};
 use crate::batcher::shared::{BatcherCore, Counters};
+use crate::cpython::context;
 use crate::cpython::lock::{Guard, Lock};
 use crate::cpython::loop_ref::LoopRef;
 use crate::load::outcome::{Failure, Outcome};
@@ -24,6 +26,13 @@ use crate::timers::Timers;
 
 /// The partition key is `None` for a batcher without partitions.
 pub type Waiting = Queue<Option<Py<PyAny>>, Item, Waiter>;
+
+/// A batch that has left, with the key of its partition.
+pub struct Departed {
+    pub items: Vec<(Item, f64)>,
+    pub waiters: Vec<(usize, Waiter)>,
+    pub partition: Option<Py<PyAny>>,
+}
 
 /// The subclass runs the batches. `_native.pyi` lists what it is asked to do.
 #[pyclass(frozen, subclass, module = "carpool._native")]
@@ -37,6 +46,11 @@ pub struct Lane {
     /// The serial number of the next batch to leave.
     pub serial: AtomicU32,
     pub queue: Lock<Waiting>,
+    pub pace: Lock<Pace>,
+    /// Called whenever `pending` falls, while somebody waits for that.
+    pub on_room: Lock<Option<Py<PyAny>>>,
+    /// The context of the load that opened the last batch, if batches follow that.
+    pub opener: Lock<Option<Py<PyAny>>>,
 }
 
 impl Lane {
@@ -70,13 +84,12 @@ impl Lane {
 
     /// An error of this batcher's, which is logged if nobody reads it.
     pub fn failure(&self, error: &Bound<'_, PyBaseException>) -> PyResult<Failure> {
-        Ok(Failure::new(error)?.logged_as(self.settings().name.bind(error.py())))
+        Ok(Failure::new(error)?.copyable().logged_as(self.settings().name.bind(error.py())))
     }
 
-    /// Counts `count` more loads as pending, unless that would cross `max_pending`.
+    /// Counts `count` more loads as pending, unless that would cross `most`.
     #[inline]
-    pub fn reserve(&self, count: usize) -> bool {
-        let most = self.settings().max_pending.unwrap_or(usize::MAX);
+    pub fn reserve(&self, count: usize, most: usize) -> bool {
         let mut pending = self.pending.locked();
         let Some(sum) = pending.checked_add(count).filter(|&sum| sum <= most) else { return false };
         *pending = sum;
@@ -99,7 +112,8 @@ impl Lane {
         wake::after(py, |ended| {
             ended.loads.reserve(answers.size_hint().0);
             let (mut answered, mut failed, mut result) = (0, 0, Ok(()));
-            for (Waiter { load, position }, outcome) in answers {
+            for (waiter, outcome) in answers {
+                let (position, load) = (waiter.position(), waiter.load);
                 let is_error = matches!(outcome, Outcome::Failed(_));
                 let wanted = Load::answer(&load.into_bound(py), position, outcome, ended);
                 let wanted = wanted.unwrap_or_else(|error| {
@@ -109,9 +123,8 @@ impl Lane {
                 answered += usize::from(wanted);
                 failed += usize::from(wanted && is_error);
             }
-            *self.pending.locked() -= answered;
             self.counters().failed += failed;
-            result
+            self.release(py, answered).and(result)
         })
     }
 
@@ -125,9 +138,15 @@ impl Lane {
         self.deliver(py, waiters.into_iter().map(failed))
     }
 
-    pub fn count_given_up(&self, count: usize) {
-        *self.pending.locked() -= count;
+    pub fn count_given_up(&self, py: Python<'_>, count: usize) -> PyResult<()> {
         self.counters().cancelled += count;
+        self.release(py, count)
+    }
+
+    fn release(&self, py: Python<'_>, count: usize) -> PyResult<()> {
+        *self.pending.locked() -= count;
+        let on_room = self.on_room.locked().as_ref().map(|each| each.clone_ref(py));
+        on_room.map_or(Ok(()), |on_room| on_room.call0(py).map(drop))
     }
 
     #[inline]
@@ -140,9 +159,15 @@ impl Lane {
         }
     }
 
-    /// Gives the entry a slot, or joins the slot of an equal key. Fails only if `__eq__` does.
+    /// Gives the entry a slot, or joins the slot of an equal key. Fails only if `__eq__` does,
+    /// and then hands the waiter back.
     #[inline(always)]
-    pub fn admit(&self, py: Python<'_>, entry: Entry, waiter: Waiter) -> PyResult<Added> {
+    pub fn admit(
+        &self,
+        py: Python<'_>,
+        entry: Entry,
+        waiter: Waiter,
+    ) -> Result<Added, Box<(Waiter, PyErr)>> {
         if entry.partition.is_none() {
             let mut queue = self.queue.locked();
             if let Some(partition) = queue.first_partition()
@@ -164,9 +189,18 @@ impl Lane {
 
     /// `admit`, where there may be keys to compare.
     #[inline(never)]
-    fn admit_comparing(&self, py: Python<'_>, entry: Entry, waiter: Waiter) -> PyResult<Added> {
-        let (mut partitions, mut keys) = (Search::default(), Search::default());
+    fn admit_comparing(
+        &self,
+        py: Python<'_>,
+        entry: Entry,
+        waiter: Waiter,
+    ) -> Result<Added, Box<(Waiter, PyErr)>> {
+        let (mut partitions, mut keys, mut items) = <(Search, Search, Search)>::default();
+        let mut compared = Ok(());
         loop {
+            if let Err(error) = compared {
+                return Err(Box::new((waiter, error)));
+            }
             let mut queue = self.queue.locked();
             let partition = match &entry.partition {
                 None => queue.first_partition(),
@@ -177,7 +211,7 @@ impl Lane {
                         Ok(found) => found,
                         Err(undecided) => {
                             drop(queue);
-                            partitions.compare(key.bind(py), undecided)?;
+                            compared = partitions.compare(key.bind(py), undecided);
                             continue;
                         }
                     }
@@ -189,13 +223,30 @@ impl Lane {
                 match keys.find(key, candidates.map(|(at, item)| (at, item.key()))) {
                     Ok(None) => {}
                     Ok(Some(slot)) => {
-                        let ticket = queue.join(slot, waiter);
-                        self.counters().deduplicated += 1;
-                        return Ok(Added { ticket, opened: None, made_due: false });
+                        let (own, other) = (entry.item.value.bind(py), &queue.item(slot).value);
+                        let found = if entry.is_write && entry.item.key.is_some() {
+                            items.find(own, std::iter::once((slot, other)))
+                        } else {
+                            Ok(Some(slot))
+                        };
+                        match found {
+                            Ok(Some(_)) => {
+                                self.counters().deduplicated += usize::from(waiter.retries == 0);
+                                let ticket = queue.join(slot, waiter);
+                                return Ok(Added { ticket, opened: None, made_due: false });
+                            }
+                            // A third write that joined the first would be undone by this one.
+                            Ok(None) => queue.supersede(slot),
+                            Err(undecided) => {
+                                drop(queue);
+                                compared = items.compare_items(own, undecided);
+                                continue;
+                            }
+                        }
                     }
                     Err(undecided) => {
                         drop(queue);
-                        keys.compare(key, undecided)?;
+                        compared = keys.compare(key, undecided);
                         continue;
                     }
                 }
@@ -215,6 +266,24 @@ impl Lane {
         }
     }
 
+    /// Takes the next due batch or, given a ticket, its batch if that is due.
+    pub fn depart(
+        &self,
+        py: Python<'_>,
+        queue: &mut Waiting,
+        ticket: Option<Index>,
+    ) -> Option<Departed> {
+        let Departure { items, waiters, partition } = match ticket {
+            None => queue.take(self.caps()),
+            Some(ticket) => queue.take_for(ticket, self.caps()),
+        }?;
+        let partition = match partition {
+            Origin::Emptied(key) => key,
+            Origin::Remains(at) => queue.partition_key(at).as_ref().map(|key| key.clone_ref(py)),
+        };
+        Some(Departed { items, waiters, partition })
+    }
+
     /// Starts a new batch's one deadline. If that fails the batch is due, or it would never leave.
     pub fn set_deadline(slf: &Bound<'_, Self>, batch: Id) -> PyResult<()> {
         Self::start_timer(slf, batch).or_else(|error| Self::expire(slf, batch).and(Err(error)))
@@ -222,10 +291,14 @@ impl Lane {
 
     fn start_timer(slf: &Bound<'_, Self>, batch: Id) -> PyResult<()> {
         let (py, this) = (slf.py(), slf.get());
-        let max_wait = this.settings().max_wait;
         if !this.queue.locked().is_open(batch) {
             return Ok(());
         }
+        if this.settings().follows_opener {
+            let opener = context::copy_current(py)?.unbind();
+            let _old = this.opener.locked().replace(opener);
+        }
+        let max_wait = this.settings().max_wait.unwrap_or_else(|| this.automatic_wait());
         if max_wait == 0.0 {
             return slf.call_method1(intern!(py, "_expire_soon"), (batch,)).map(drop);
         }
@@ -235,6 +308,20 @@ impl Lane {
         let mut queue = this.queue.locked();
         queue.set_timer(batch, timer);
         this.unlock(py, queue)
+    }
+
+    /// Waiting for company must never be why a load is shed.
+    fn automatic_wait(&self) -> f64 {
+        let wait = self.pace.locked().wait(&self.options.get().calls.locked()) as f64 / 1e9;
+        self.settings().max_queue_time.map_or(wait, |most| wait.min(most / 2.0))
+    }
+
+    /// Has the open batches leave as they would with no `max_wait`. On a loop that is a turn later,
+    /// so that callers who were just answered can still join them.
+    pub fn stop_waiting(slf: &Bound<'_, Self>) -> PyResult<()> {
+        let open: Vec<_> = slf.get().queue.locked().open_batches().collect();
+        let expire = intern!(slf.py(), "_expire_soon");
+        open.into_iter().try_for_each(|batch| slf.call_method1(expire, (batch,)).map(drop))
     }
 
     pub fn expire(slf: &Bound<'_, Self>, batch: Id) -> PyResult<()> {
@@ -298,8 +385,8 @@ fn withdraw(
     Whereabouts { tickets, carriers }: Whereabouts,
 ) -> PyResult<()> {
     let this = lane.cast::<Lane>()?.get();
-    this.count_given_up(owed);
-    this.remove(load, &tickets).1?;
+    let removed = this.remove(load, &tickets).1;
+    this.count_given_up(lane.py(), owed).and(removed)?;
     if this.settings().cancel_abandoned {
         for serial in carriers {
             lane.call_method1(intern!(lane.py(), "_lost_caller"), (serial,))?;

@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use carpool_core::list::Id;
 use pyo3::exceptions::PyBaseException;
 use pyo3::prelude::*;
+use pyo3::types::PyList;
 use pyo3::{PyTraverseError, PyVisit};
 
 use crate::batcher::batch::Batch;
@@ -16,6 +17,7 @@ use crate::batcher::{admission, nesting};
 use crate::cpython::loop_ref::LoopRef;
 use crate::load::outcome::Outcome;
 use crate::load::state::Load;
+use crate::load::stream::Inbox;
 use crate::load::waits::Waits;
 use crate::load::wake::give_up;
 use crate::timers::Timers;
@@ -33,21 +35,90 @@ impl Lane {
     ) -> PyResult<Self> {
         let event_loop = event_loop.map(LoopRef::new).transpose()?;
         let size = AtomicUsize::new(options.get().settings.max_size.max(1));
-        let (pending, serial, queue) = Default::default();
-        let lane = Self { batcher, event_loop, options, timers, size, pending, serial, queue };
+        let (pending, serial, queue, pace, on_room, opener) = Default::default();
+        let lane = Self {
+            batcher,
+            event_loop,
+            options,
+            timers,
+            size,
+            pending,
+            serial,
+            queue,
+            pace,
+            on_room,
+            opener,
+        };
         lane.make_room(lane.options.get().expected_items());
         Ok(lane)
     }
 
     /// `BatcherCore.load`, for threaded code, which has no loop to find its lane by.
-    #[pyo3(signature = (item, signal, timeout, /))]
+    #[pyo3(signature = (item, signal, timeout, submits, /))]
     fn load<'py>(
         slf: &Bound<'py, Self>,
         item: Bound<'py, PyAny>,
         signal: Option<Bound<'py, PyAny>>,
         timeout: Option<Bound<'py, PyAny>>,
+        submits: bool,
     ) -> PyResult<Bound<'py, Load>> {
-        admission::one(slf, item, &Caller::here(slf.py(), signal, timeout)?)
+        // One who names a signal knows what aborting it does.
+        let submits = submits && signal.is_none();
+        let mut caller = Caller::here(slf.py(), signal, timeout)?;
+        caller.submits = submits;
+        admission::one(slf, item, &caller)
+    }
+
+    /// Queues an item that nobody waits for, unless `most` loads are pending. If it is not stored,
+    /// `lose(item, error)` is called, with no error for one that was cancelled.
+    #[pyo3(signature = (item, lose, most, /))]
+    fn put<'py>(
+        slf: &Bound<'py, Self>,
+        item: Bound<'py, PyAny>,
+        lose: Py<PyAny>,
+        most: usize,
+    ) -> PyResult<bool> {
+        admission::put(slf, item, lose, most)
+    }
+
+    /// Queues a stream's items from its `first` on, unless more than `most` loads would be pending.
+    /// Returns their load and their weight.
+    #[pyo3(signature = (items, inbox, first, most, /))]
+    fn feed<'py>(
+        slf: &Bound<'py, Self>,
+        items: &Bound<'py, PyList>,
+        inbox: Py<Inbox>,
+        first: usize,
+        most: usize,
+    ) -> PyResult<Option<(Bound<'py, Load>, f64)>> {
+        admission::feed(slf, items, inbox, first, most)
+    }
+
+    /// Has `callback()` called whenever `pending` falls; or, given None, no longer.
+    #[pyo3(signature = (callback, /))]
+    fn watch_room(&self, callback: Option<Py<PyAny>>) {
+        let _old = std::mem::replace(&mut *self.on_room.locked(), callback);
+    }
+
+    #[getter]
+    fn opener(&self, py: Python<'_>) -> Option<Py<PyAny>> {
+        self.opener.locked().as_ref().map(|each| each.clone_ref(py))
+    }
+
+    /// Tells the automatic wait that a batch begins to run. Returns the time, for `note_end`.
+    #[pyo3(signature = (serial, /))]
+    fn note_start(&self, py: Python<'_>, serial: u32) -> PyResult<u64> {
+        self.pace.locked().left(serial);
+        self.timers.get().now_ns(py)
+    }
+
+    #[pyo3(signature = (serial, started, /))]
+    fn note_end(slf: &Bound<'_, Self>, serial: u32, started: u64) -> PyResult<()> {
+        let this = slf.get();
+        let duration = this.timers.get().now_ns(slf.py())?.saturating_sub(started);
+        this.options.get().calls.locked().record(duration);
+        let releases = this.pace.locked().ended(serial);
+        if releases { Self::stop_waiting(slf) } else { Ok(()) }
     }
 
     #[pyo3(signature = (items, signal, return_exceptions, /))]
@@ -103,10 +174,10 @@ impl Lane {
     #[pyo3(signature = (run = None, /))]
     fn take(slf: &Bound<'_, Self>, run: Option<&Bound<'_, Waits>>) -> Option<Batch> {
         let departure = match run {
-            None => slf.get().queue.locked().take(slf.get().caps()),
+            None => slf.get().depart(slf.py(), &mut slf.get().queue.locked(), None),
             Some(run) => nesting::take_awaited(slf, run.get()),
         }?;
-        Some(Batch::new(slf, departure.items, departure.waiters))
+        Some(Batch::new(slf, departure))
     }
 
     /// Takes every batch, due or not.
@@ -114,9 +185,9 @@ impl Lane {
         let this = slf.get();
         let mut queue = this.queue.locked();
         queue.flush();
-        let all: Vec<_> = std::iter::from_fn(|| queue.take(this.caps())).collect();
+        let all: Vec<_> = std::iter::from_fn(|| this.depart(slf.py(), &mut queue, None)).collect();
         this.unlock(slf.py(), queue)?;
-        Ok(all.into_iter().map(|each| Batch::new(slf, each.items, each.waiters)).collect())
+        Ok(all.into_iter().map(|each| Batch::new(slf, each)).collect())
     }
 
     /// Ends a load with this error, as its caller's own choice, unless it has ended.
@@ -125,7 +196,7 @@ impl Lane {
         give_up(load, Outcome::Failed(self.failure(error)?)).map(drop)
     }
 
-    /// Fails those of a load's items that are still in the queue. Returns the serial numbers of the
+    /// Fails those of a load's items that never left the queue. Returns the serial numbers of the
     /// batches that the others left in.
     #[pyo3(signature = (load, error, /))]
     fn shed(
@@ -135,9 +206,11 @@ impl Lane {
     ) -> PyResult<Vec<u32>> {
         let failure = self.failure(error)?;
         let state = load.get().state.locked();
-        let (tickets, carriers) =
+        let (mut tickets, carriers) =
             (state.whereabouts.tickets.clone(), state.whereabouts.carriers.to_vec());
-        drop(state);
+        let queue = self.queue.locked();
+        tickets.retain(|ticket| queue.waiter(*ticket).is_some_and(|each| each.retries == 0));
+        drop((state, queue));
         let (waiters, stopped) = self.remove(load, &tickets);
         self.fail_all(load.py(), waiters, &failure).and(stopped).map(|()| carriers)
     }
@@ -162,6 +235,8 @@ impl Lane {
         self.event_loop.iter().try_for_each(|each| each.traverse(visit))?;
         visit.call(&self.timers)?;
         visit.call(&self.options)?;
+        visit.call(&*self.on_room.locked())?;
+        visit.call(&*self.opener.locked())?;
         let queue = self.queue.locked();
         queue.partition_keys().try_for_each(|key| visit.call(key))?;
         queue.items().try_for_each(|item| visit.call(&item.value).and(visit.call(&item.key)))?;
@@ -169,6 +244,6 @@ impl Lane {
     }
 
     fn __clear__(&self) {
-        drop(self.queue.taken());
+        drop((self.queue.taken(), self.on_room.taken(), self.opener.taken()));
     }
 }

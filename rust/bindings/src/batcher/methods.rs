@@ -3,7 +3,7 @@
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 use pyo3::prelude::*;
-use pyo3::types::PyWeakrefReference;
+use pyo3::types::{PyTuple, PyWeakrefReference};
 use pyo3::{PyTraverseError, PyVisit, intern};
 
 use crate::batcher::caller::Caller;
@@ -55,6 +55,10 @@ pub fn load_cached<'py>(
             Err(_) => batcher.call_method1(intern!(py, "_own_future"), (&cached,))?.extract()?,
         };
         if let Some(own) = own {
+            let may_wait = running.is_some() && !batcher.get().closed.load(Relaxed);
+            if may_wait && cache::is_done(&own)? {
+                return cache::hold(&lane_for(batcher, running.as_ref())?, own);
+            }
             return Ok(own);
         }
     }
@@ -127,8 +131,20 @@ impl BatcherCore {
         self.lanes.locked().iter().filter_map(|(_, lane)| lane.bind(py).upgrade()).collect()
     }
 
-    fn _close(&self) {
-        self.closed.store(true, SeqCst);
+    /// The lane that `load` would use.
+    fn _lane_here<'py>(slf: &Bound<'py, Self>) -> PyResult<Bound<'py, Lane>> {
+        lane_for(slf, running_loop(slf.py())?.as_ref())
+    }
+
+    #[pyo3(signature = (pairs, /))]
+    fn _inherit(&self, pairs: Bound<'_, PyTuple>) {
+        let pairs = (!pairs.is_empty()).then(|| pairs.unbind());
+        let _old = std::mem::replace(&mut *self.inherited.locked(), pairs);
+    }
+
+    #[setter(_closed)]
+    fn set_closed(&self, closed: bool) {
+        self.closed.store(closed, SeqCst);
     }
 
     #[getter]
@@ -144,10 +160,11 @@ impl BatcherCore {
     }
 
     fn __traverse__(&self, visit: PyVisit<'_>) -> Result<(), PyTraverseError> {
+        visit.call(&*self.inherited.locked())?;
         self.lanes.locked().iter().try_for_each(|(_, lane)| visit.call(lane))
     }
 
     fn __clear__(&self) {
-        drop(self.lanes.taken());
+        drop((self.lanes.taken(), self.inherited.taken()));
     }
 }

@@ -2,7 +2,7 @@
 
 mod admission;
 pub mod batch;
-mod cache;
+pub mod cache;
 pub mod caller;
 mod keys;
 pub mod lane;
@@ -10,4 +10,5 @@ mod lane_methods;
 pub mod methods;
 pub mod nesting;
 pub mod options;
+pub mod results;
 pub mod shared;

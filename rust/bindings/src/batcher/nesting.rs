@@ -1,11 +1,9 @@
 //! What the loads of a running batch are waiting for. `_nesting.py` says why that matters.
 
-use carpool_core::queue::Departure;
 use pyo3::prelude::*;
 
-use crate::batcher::lane::{Lane, is_held};
-use crate::batcher::options::Item;
-use crate::load::state::{Load, Waiter};
+use crate::batcher::lane::{Departed, Lane, is_held};
+use crate::load::state::Load;
 use crate::load::waits::Waits;
 
 /// Each lane that `run` waits for: with the serial number of a batch that has left it, or with
@@ -33,10 +31,7 @@ pub fn blockers<'py>(run: &Bound<'py, Waits>) -> Vec<(Bound<'py, Lane>, Option<u
 }
 
 /// Takes a due batch of this lane that `run` has a load in.
-pub fn take_awaited(
-    lane: &Bound<'_, Lane>,
-    run: &Waits,
-) -> Option<Departure<Option<Py<PyAny>>, Item, Waiter>> {
+pub fn take_awaited(lane: &Bound<'_, Lane>, run: &Waits) -> Option<Departed> {
     let this = lane.get();
     run.find_map(|load| {
         let load = load.bind(lane.py()).cast::<Load>().ok()?;
@@ -47,7 +42,9 @@ pub fn take_awaited(
         let state = load.get().state.locked();
         let mut queue = this.queue.locked();
         state.whereabouts.tickets.iter().rev().find_map(|&ticket| {
-            is_held(&queue, ticket, load).then(|| queue.take_for(ticket, this.caps())).flatten()
+            is_held(&queue, ticket, load)
+                .then(|| this.depart(lane.py(), &mut queue, Some(ticket)))
+                .flatten()
         })
     })
 }

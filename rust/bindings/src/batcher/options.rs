@@ -2,11 +2,14 @@
 
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
+use carpool_core::pace::Calls;
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use pyo3::types::PyString;
 use pyo3::{PyTraverseError, PyVisit};
+
+use crate::cpython::lock::Lock;
 
 /// Returns its argument. As `key=identity` it is recognised, and never called.
 #[pyfunction]
@@ -26,14 +29,20 @@ pub fn is_identity(function: &Bound<'_, PyAny>) -> PyResult<bool> {
 pub struct Settings {
     pub name: Py<PyString>,
     pub max_size: usize,
-    pub max_wait: f64,
+    /// `None` is `"auto"`.
+    pub max_wait: Option<f64>,
     pub max_weight: Option<f64>,
     pub max_pending: Option<usize>,
     pub max_queue_time: Option<f64>,
     pub padded: bool,
     pub adaptive: bool,
-    /// Whether there is a `max_concurrency`.
-    pub capped: bool,
+    /// Whether a due batch may have to wait for a running one.
+    pub queues: bool,
+    /// Whether loads are to keep their time.
+    pub timed: bool,
+    pub results: bool,
+    /// Whether a batch runs in the context of the load that opened it.
+    pub follows_opener: bool,
     pub cancel_abandoned: bool,
     item_is_key: bool,
     key: Option<Py<PyAny>>,
@@ -44,6 +53,8 @@ pub struct Settings {
 #[pyclass(frozen, module = "carpool._native")]
 pub struct Options {
     pub settings: Settings,
+    /// Kept here, since an idle lane is freed.
+    pub calls: Lock<Calls>,
     last_batch: AtomicUsize,
 }
 
@@ -67,7 +78,7 @@ impl Options {
     #[new]
     #[pyo3(signature = (settings, /))]
     fn new(settings: Settings) -> Self {
-        Self { settings, last_batch: AtomicUsize::new(0) }
+        Self { settings, calls: Lock::default(), last_batch: AtomicUsize::new(0) }
     }
 
     fn __traverse__(&self, visit: PyVisit<'_>) -> Result<(), PyTraverseError> {
@@ -83,6 +94,13 @@ pub struct Item {
 }
 
 impl Item {
+    pub fn clone_ref(&self, py: Python<'_>) -> Self {
+        Self {
+            value: self.value.clone_ref(py),
+            key: self.key.as_ref().map(|key| key.clone_ref(py)),
+        }
+    }
+
     #[inline]
     pub fn key(&self) -> &Py<PyAny> {
         self.key.as_ref().unwrap_or(&self.value)
@@ -95,6 +113,8 @@ pub struct Entry {
     pub hash: Option<u64>,
     pub weight: f64,
     pub partition: Option<(Py<PyAny>, u64)>,
+    /// A write is merged only with an equal item, and not with any of an equal key.
+    pub is_write: bool,
 }
 
 #[inline]
@@ -137,6 +157,25 @@ impl Settings {
                 Some((key.unbind(), hash))
             }
         };
-        Ok(Entry { item: Item { value: item.unbind(), key }, hash, weight, partition })
+        Ok(Entry {
+            item: Item { value: item.unbind(), key },
+            hash,
+            weight,
+            partition,
+            is_write: !self.results,
+        })
+    }
+
+    /// The entry of an item that has been in a batch, with no second call of `key` and its kin.
+    pub fn entry_again(
+        &self,
+        py: Python<'_>,
+        (item, weight): (Item, f64),
+        partition: Option<&Py<PyAny>>,
+    ) -> PyResult<Entry> {
+        let hash = self.key.as_ref().map(|_| hashed(item.key().bind(py))).transpose()?;
+        let partition =
+            partition.map(|key| PyResult::Ok((key.clone_ref(py), hashed(key.bind(py))?)));
+        Ok(Entry { item, hash, weight, partition: partition.transpose()?, is_write: !self.results })
     }
 }

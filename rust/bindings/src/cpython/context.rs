@@ -17,6 +17,19 @@ pub fn get<'py>(variable: &Bound<'py, PyAny>) -> PyResult<Option<Bound<'py, PyAn
     }
 }
 
+/// Whether a context variable has this very value. The variable stands in for a missing one.
+#[inline(always)]
+pub fn has(variable: &Bound<'_, PyAny>, value: &Bound<'_, PyAny>) -> PyResult<bool> {
+    let mut found = std::ptr::null_mut();
+    // SAFETY: the call checks the variable's type and, given a default, stores a new reference.
+    unsafe {
+        if ffi::PyContextVar_Get(variable.as_ptr(), variable.as_ptr(), &mut found) < 0 {
+            return Err(PyErr::fetch(variable.py()));
+        }
+        Ok(Bound::from_owned_ptr(variable.py(), found).is(value))
+    }
+}
+
 pub fn copy_current(py: Python<'_>) -> PyResult<Bound<'_, PyAny>> {
     // SAFETY: the call returns a new reference, or null with an error set.
     unsafe { Bound::from_owned_ptr_or_err(py, ffi::PyContext_CopyCurrent()) }

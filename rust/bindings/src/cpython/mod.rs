@@ -4,6 +4,7 @@
 pub mod asyncio;
 pub mod context;
 pub mod free_list;
+pub mod handling;
 pub mod lock;
 pub mod loop_ref;
 pub mod slots;

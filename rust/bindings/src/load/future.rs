@@ -12,11 +12,13 @@ use pyo3::types::PyType;
 use pyo3::{PyTraverseError, PyVisit, intern};
 use smallvec::SmallVec;
 
+use crate::cpython::handling::is_handling;
 use crate::cpython::loop_ref::LoopRef;
 use crate::cpython::slots::{Future, Step};
 use crate::cpython::{asyncio, context, trash};
 use crate::load::outcome::{Failure, Outcome};
 use crate::load::state::{Callback, Load};
+use crate::load::ties::Tie;
 use crate::load::wake::{self, give_up};
 
 fn cancelled_error(message: Option<Py<PyAny>>) -> PyErr {
@@ -46,6 +48,7 @@ impl Future for Load {
             Some(_) => Step::Raise,
             None => {
                 self.blocking.store(true, Relaxed);
+                self.note_handling(py);
                 Step::Suspend
             }
         }
@@ -53,6 +56,7 @@ impl Future for Load {
 
     #[cold]
     fn error(&self, py: Python<'_>) -> PyErr {
+        self.note_handling(py);
         self.exception(py)
             .map_or_else(|error| error, |error| error.map_or_else(not_done, PyErr::from_value))
     }
@@ -74,6 +78,13 @@ impl Future for Load {
 }
 
 impl Load {
+    #[inline(always)]
+    fn note_handling(&self, py: Python<'_>) {
+        if is_handling(py) {
+            self.handling.store(true, Relaxed);
+        }
+    }
+
     fn peek(&self, py: Python<'_>) -> Option<Outcome> {
         self.state.locked().outcome.as_ref().map(|outcome| outcome.clone_ref(py))
     }
@@ -129,7 +140,9 @@ impl Load {
         };
         drop(state);
         match outcome {
-            Some(Outcome::Failed(failure)) => failure.restored(py).map(Some),
+            Some(Outcome::Failed(failure)) => {
+                failure.for_caller(py, self.handling.load(Relaxed)).map(Some)
+            }
             Some(Outcome::Cancelled(message)) => Err(cancelled_error(message)),
             _ => Err(not_done()),
         }
@@ -154,10 +167,18 @@ impl Load {
         Self::force(slf, Outcome::Failed(failure))
     }
 
-    /// A signal's callback, on any thread. Whoever aborts knows the reason, so it is not logged.
+    /// A signal's callback, on any thread. A read that nobody waits for is no loss, so only a write's
+    /// is logged.
     #[pyo3(signature = (reason, /))]
     pub fn _abort(slf: &Bound<'_, Self>, reason: &Bound<'_, PyBaseException>) -> PyResult<()> {
-        give_up(slf, Outcome::Failed(Failure::new(reason)?)).map(drop)
+        let (py, mut failure) = (slf.py(), Failure::new(reason)?);
+        let state = slf.get().state.locked();
+        let origin = state.ties.iter().find_map(Tie::write_to).map(|name| name.clone_ref(py));
+        drop(state);
+        if let Some(origin) = origin {
+            failure = failure.logged_as(origin.bind(py));
+        }
+        give_up(slf, Outcome::Failed(failure)).map(drop)
     }
 
     #[getter(get_loop)]

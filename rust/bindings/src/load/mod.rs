@@ -4,6 +4,7 @@ pub mod future;
 pub mod outcome;
 pub mod sharing;
 pub mod state;
+pub mod stream;
 pub mod ties;
 pub mod waits;
 pub mod wake;

@@ -2,16 +2,20 @@
 
 use pyo3::exceptions::{PyBaseException, PyRuntimeError, PyStopIteration};
 use pyo3::prelude::*;
+use pyo3::sync::PyOnceLock;
 use pyo3::types::PyString;
 use pyo3::{PyTraverseError, PyVisit, intern};
 
-/// An exception with the traceback it had when it became an answer. It is boxed so that an
+/// An exception with the traceback and context it had when it became an answer. It is boxed so that an
 /// [`Outcome`], which is usually a value, fits in two registers.
 pub struct Failure(Box<Details>);
 
 struct Details {
     error: Py<PyBaseException>,
     traceback: Py<PyAny>,
+    context: Py<PyAny>,
+    /// Whether a caller may be given a copy. A signal's reason is known by its identity.
+    copyable: bool,
     /// The name to log it under if nobody reads it. `None` for one that its maker knows about.
     origin: Option<Py<PyString>>,
 }
@@ -27,7 +31,14 @@ impl Failure {
             error = wrapper.into_value(py).into_bound(py);
         }
         let traceback = error.getattr(intern!(py, "__traceback__"))?.unbind();
-        Ok(Self(Box::new(Details { error: error.unbind(), traceback, origin: None })))
+        let context = error.getattr(intern!(py, "__context__"))?.unbind();
+        let error = error.unbind();
+        Ok(Self(Box::new(Details { error, traceback, context, copyable: false, origin: None })))
+    }
+
+    pub fn copyable(mut self) -> Self {
+        self.0.copyable = true;
+        self
     }
 
     pub fn logged_as(mut self, origin: &Bound<'_, PyString>) -> Self {
@@ -47,6 +58,8 @@ impl Failure {
         Self(Box::new(Details {
             error: self.0.error.clone_ref(py),
             traceback: self.0.traceback.clone_ref(py),
+            context: self.0.context.clone_ref(py),
+            copyable: self.0.copyable,
             origin: self.0.origin.as_ref().map(|origin| origin.clone_ref(py)),
         }))
     }
@@ -57,9 +70,22 @@ impl Failure {
 
     /// The exception as it was. Callers share it, and each raise adds that caller's frames.
     pub fn restored<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
-        // Not an assignment, which a frozen dataclass would refuse.
-        let restore = py.get_type::<PyBaseException>().getattr(intern!(py, "with_traceback"))?;
-        restore.call1((&self.0.error, &self.0.traceback))
+        // Not assignments, which a frozen dataclass would refuse.
+        let base = py.get_type::<PyBaseException>();
+        let context = base.getattr(intern!(py, "__context__"))?;
+        context.call_method1(intern!(py, "__set__"), (&self.0.error, &self.0.context))?;
+        base.call_method1(intern!(py, "with_traceback"), (&self.0.error, &self.0.traceback))
+    }
+
+    /// A caller who is `handling` an exception gets a copy. Python chains that exception to the one
+    /// that is raised, where the other callers would find it.
+    pub fn for_caller<'py>(&self, py: Python<'py>, handling: bool) -> PyResult<Bound<'py, PyAny>> {
+        static COPY: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+        let error = self.restored(py)?;
+        if handling && self.0.copyable {
+            return COPY.import(py, "carpool.batching._errors", "copy_of")?.call1((error,));
+        }
+        Ok(error)
     }
 }
 
@@ -84,7 +110,9 @@ impl Outcome {
         match self {
             Self::Value(value) => visit.call(value),
             Self::Failed(Failure(failure)) => {
-                visit.call(&failure.error).and(visit.call(&failure.traceback))
+                [failure.error.as_any(), &failure.traceback, &failure.context]
+                    .into_iter()
+                    .try_for_each(|each| visit.call(each))
             }
             Self::Cancelled(message) => visit.call(message),
         }

@@ -31,7 +31,7 @@ pub fn follow<'py>(
         Some(other) => Some(LoopRef::new(other)?),
     };
     let source = Source::Leader(leader.clone().unbind());
-    let follower = Load::single(py, event_loop, None, source)?;
+    let follower = Load::single(py, event_loop, None, Some(source))?;
     lead(leader.get(), &follower, 0)?;
     Ok(Some(follower))
 }
@@ -58,7 +58,7 @@ pub fn gather<'py>(futures: &Bound<'py, PyTuple>) -> PyResult<Option<Bound<'py, 
 fn lead(leader: &Load, follower: &Bound<'_, Load>, position: usize) -> PyResult<()> {
     let mut state = leader.state.locked();
     let Some(outcome) = &state.outcome else {
-        state.followers.push(Waiter { load: follower.clone().unbind(), position });
+        state.followers.push(Waiter::new(follower, position));
         state.following += 1;
         return Ok(());
     };

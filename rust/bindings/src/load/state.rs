@@ -13,9 +13,11 @@ use pyo3::{PyTraverseError, PyVisit};
 use smallvec::SmallVec;
 
 use crate::cpython::free_list::{FreeList, Recycled};
+use crate::cpython::handling::is_handling;
 use crate::cpython::lock::{Guard, Lock};
 use crate::cpython::loop_ref::LoopRef;
 use crate::load::outcome::Outcome;
+use crate::load::stream::Inbox;
 use crate::load::ties::Tie;
 
 /// The future of one caller's result, as `load()` and `load_many()` return it.
@@ -29,6 +31,8 @@ pub struct Load {
     /// When it was made, in nanoseconds, if anything needs to know.
     pub since: Option<u64>,
     pub blocking: AtomicBool,
+    /// Whether its caller made it, or awaited it, inside an `except` block.
+    pub handling: AtomicBool,
     gave_up: AtomicBool,
     pub state: Lock<State>,
 }
@@ -43,7 +47,22 @@ impl Recycled for Load {
 /// A load, and which of its items this is.
 pub struct Waiter {
     pub load: Py<Load>,
-    pub position: usize,
+    position: u32,
+    /// How often the item has been sent again for this load.
+    pub retries: u32,
+}
+
+impl Waiter {
+    /// A queue numbers its waiters in 32 bits too.
+    #[inline(always)]
+    pub fn new(load: &Bound<'_, Load>, position: usize) -> Self {
+        Self { load: load.clone().unbind(), position: position as u32, retries: 0 }
+    }
+
+    #[inline(always)]
+    pub fn position(&self) -> usize {
+        self.position as usize
+    }
 }
 
 pub struct Callback {
@@ -86,9 +105,10 @@ pub enum Source {
     Leaders(Py<PyTuple>),
 }
 
-struct Many {
-    results: Vec<Option<Py<PyAny>>>,
-    return_exceptions: bool,
+/// Where the answers to a load of many items go.
+enum Many {
+    List { results: Vec<Option<Py<PyAny>>>, return_exceptions: bool },
+    Stream { inbox: Py<Inbox>, first: usize },
 }
 
 /// What is left to do once loads have ended.
@@ -103,8 +123,18 @@ pub struct Ended {
 impl State {
     pub fn many(source: Source, count: usize, return_exceptions: bool) -> Self {
         let results = std::iter::repeat_with(|| None).take(count).collect();
-        let many = Some(Box::new(Many { results, return_exceptions }));
+        let many = Some(Box::new(Many::List { results, return_exceptions }));
         Self { source: Some(source), owed: count, many, ..Self::default() }
+    }
+
+    /// The items of a stream from its `first` on. Once they are all answered, it ends with `None`.
+    pub fn streamed(source: Source, count: usize, inbox: Py<Inbox>, first: usize) -> Self {
+        let many = Some(Box::new(Many::Stream { inbox, first }));
+        Self { source: Some(source), owed: count, many, ..Self::default() }
+    }
+
+    pub fn is_put(&self) -> bool {
+        self.ties.iter().any(Tie::is_put)
     }
 
     pub fn ended(outcome: Outcome) -> Self {
@@ -124,8 +154,12 @@ impl State {
             visit.call(function).and(visit.call(context))?;
         }
         self.followers.iter().try_for_each(|follower| visit.call(&follower.load))?;
-        if let Some(many) = &self.many {
-            many.results.iter().try_for_each(|result| visit.call(result))?;
+        match self.many.as_deref() {
+            Some(Many::List { results, .. }) => {
+                results.iter().try_for_each(|each| visit.call(each))?
+            }
+            Some(Many::Stream { inbox, .. }) => visit.call(inbox)?,
+            None => {}
         }
         self.ties.iter().try_for_each(|tie| tie.traverse(visit))
     }
@@ -140,7 +174,11 @@ impl Load {
         state: State,
     ) -> PyResult<Bound<'_, Self>> {
         let (blocking, gave_up) = Default::default();
-        Bound::new(py, Self { event_loop, since, blocking, gave_up, state: Lock::new(state) })
+        let handling = AtomicBool::new(is_handling(py));
+        Bound::new(
+            py,
+            Self { event_loop, since, blocking, handling, gave_up, state: Lock::new(state) },
+        )
     }
 
     /// A load that waits for one answer. Its state is large, so it is filled in where it will stay.
@@ -149,11 +187,11 @@ impl Load {
         py: Python<'_>,
         event_loop: Option<LoopRef>,
         since: Option<u64>,
-        source: Source,
+        source: Option<Source>,
     ) -> PyResult<Bound<'_, Self>> {
         let load = Self::create(py, event_loop, since, State::default())?;
         let mut state = load.get().state.locked();
-        (state.source, state.owed) = (Some(source), 1);
+        (state.source, state.owed) = (source, 1);
         drop(state);
         Ok(load)
     }
@@ -198,24 +236,41 @@ impl Load {
             return Ok(wanted);
         }
         let complete = state.owed == 0;
-        let (many, entry, _failure) = match (&mut state.many, outcome) {
-            (Some(many), Outcome::Value(value)) => (many, value, None),
-            (Some(many), Outcome::Failed(failure)) if many.return_exceptions => {
-                (many, failure.error().clone_ref(py).into_any(), Some(failure))
+        let (results, entry, _failure) = match (state.many.as_deref_mut(), outcome) {
+            (Some(Many::List { results, .. }), Outcome::Value(value)) => (results, value, None),
+            (Some(Many::List { results, return_exceptions: true }), Outcome::Failed(failure)) => {
+                (results, failure.error().clone_ref(py).into_any(), Some(failure))
+            }
+            (
+                Some(Many::Stream { inbox, first }),
+                outcome @ (Outcome::Value(_) | Outcome::Failed(_)),
+            ) => {
+                let (inbox, position) = (inbox.clone_ref(py), *first + position);
+                drop(state);
+                let received = inbox.get().receive(py, position, outcome);
+                if complete {
+                    Self::complete(slf, py.None(), ended)?;
+                }
+                return received.map(|()| true);
             }
             (_, outcome) => return Self::end(slf, state, outcome, ended).map(|()| true),
         };
-        many.results[position] = Some(entry);
-        let results = complete.then(|| take(&mut many.results));
+        results[position] = Some(entry);
+        let results = complete.then(|| take(results));
         drop(state);
         if let Some(results) = results {
-            let list = Outcome::Value(PyList::new(py, results)?.into_any().unbind());
-            let state = slf.get().state.locked();
-            if state.outcome.is_none() {
-                Self::end(slf, state, list, ended)?;
-            }
+            Self::complete(slf, PyList::new(py, results)?.into_any().unbind(), ended)?;
         }
         Ok(true)
+    }
+
+    fn complete(slf: &Bound<'_, Self>, result: Py<PyAny>, ended: &mut Ended) -> PyResult<()> {
+        let state = slf.get().state.locked();
+        if state.outcome.is_some() {
+            drop(state);
+            return Ok(());
+        }
+        Self::end(slf, state, Outcome::Value(result), ended)
     }
 
     /// Ends the load before its answer, and with it each leader that nobody else follows.
@@ -290,7 +345,14 @@ impl Load {
         if leads {
             ended.unanswered.push((take(&mut state.followers), outcome.clone_ref(py)));
         }
-        state.unread = matches!(outcome, Outcome::Failed(_)) && !leads;
+        let lost = match &outcome {
+            Outcome::Failed(failure) if state.is_put() => {
+                Some(failure.error().clone_ref(py).into_any())
+            }
+            Outcome::Cancelled(_) if state.is_put() => Some(py.None()),
+            _ => None,
+        };
+        state.unread = matches!(outcome, Outcome::Failed(_)) && !leads && lost.is_none();
         state.outcome = Some(outcome);
         if !state.callbacks.is_empty() {
             ended.loads.push(slf.clone().unbind());
@@ -300,6 +362,9 @@ impl Load {
         drop(state);
         let mut result = Ok(());
         for tie in ties {
+            if let (Tie::Put(item, lose), Some(error)) = (&tie, &lost) {
+                result = lose.call1(py, (item, error)).map(drop).and(result);
+            }
             result = tie.undo(slf).and(result);
         }
         if leads && !ended.answering { ended.answer_followers(py).and(result) } else { result }
@@ -311,8 +376,9 @@ impl Ended {
         let mut result = Ok(());
         self.answering = true;
         while let Some((followers, outcome)) = self.unanswered.pop() {
-            for Waiter { load, position } in &followers {
-                let answered = Load::answer(load.bind(py), *position, outcome.clone_ref(py), self);
+            for each in &followers {
+                let answered =
+                    Load::answer(each.load.bind(py), each.position(), outcome.clone_ref(py), self);
                 result = answered.and(result);
             }
         }

@@ -2,7 +2,7 @@
 
 use carpool_core::list::{Id, Index};
 use pyo3::prelude::*;
-use pyo3::types::PyDict;
+use pyo3::types::{PyDict, PyString};
 use pyo3::{PyTraverseError, PyVisit, intern};
 
 use crate::load::waits::Waits;
@@ -16,6 +16,10 @@ pub enum Tie {
     Timer(Py<Timers>, Id),
     /// The caller's context variables, for observers.
     Context(Py<PyAny>),
+    /// The name of the batcher, for a load whose caller may well not wait for it.
+    Write(Py<PyString>),
+    /// An item that was put, and the function to call with it and the error if it is not stored.
+    Put(Py<PyAny>, Py<PyAny>),
 }
 
 impl Tie {
@@ -27,9 +31,17 @@ impl Tie {
             }
             Self::Maker(waits, index) => drop(waits.get().remove(index)),
             Self::Timer(timers, id) => drop(Timers::stop(timers.bind(py), id)?),
-            Self::Context(_) => {}
+            Self::Context(_) | Self::Write(_) | Self::Put(..) => {}
         }
         Ok(())
+    }
+
+    pub fn write_to(&self) -> Option<&Py<PyString>> {
+        if let Self::Write(name) = self { Some(name) } else { None }
+    }
+
+    pub fn is_put(&self) -> bool {
+        matches!(self, Self::Put(..))
     }
 
     pub fn maker(&self) -> Option<&Py<PyAny>> {
@@ -46,6 +58,8 @@ impl Tie {
             Self::Maker(waits, _) => visit.call(waits),
             Self::Timer(timers, _) => visit.call(timers),
             Self::Context(context) => visit.call(context),
+            Self::Write(name) => visit.call(name),
+            Self::Put(item, lose) => visit.call(item).and(visit.call(lose)),
         }
     }
 }
