@@ -1,5 +1,6 @@
 import asyncio
 import contextlib
+import functools
 import sqlite3
 
 import pytest
@@ -73,7 +74,7 @@ async def test_a_batch_has_a_span_that_links_to_its_callers(otel):
     assert [link.context for link in batch.links] == [spans["a"].context, spans["b"].context]
     assert (batch.parent, spans["query"].parent) == (None, batch.context)
     assert [point.sum for point in points["carpool.batch.size"]] == [4]
-    assert [point.sum for point in points["carpool.batch.queue_time"]] == [pytest.approx(5)]
+    assert [point.sum for point in points["carpool.batch.queue_time"]] == [pytest.approx(0.005)]
     assert SECRET not in otel.everything()
 
 
@@ -87,7 +88,7 @@ def test_a_failed_batch_records_its_retries_and_no_message(otel):
         batcher.load(SECRET)
     spans = otel.spans()
     batch = spans["batch store"]
-    assert [link.context for link in batch.links] == [spans["request"].context]
+    assert [link.context for link in batch.links] == [batch.parent] == [spans["request"].context]
     assert (batch.status.status_code, batch.attributes["error.type"]) == (
         StatusCode.ERROR,
         "KeyError",
@@ -107,6 +108,7 @@ def test_pipeline_events_go_on_the_current_span(otel, blocking):
     ]
     assert dict(events[0].attributes) == {
         "carpool.strategy": "Retry",
+        "carpool.function": "Script.blocking" if blocking else "Script.awaiting",
         "error.type": "OSError",
         "carpool.attempt": 1,
         "carpool.delay": 0.1,
@@ -120,6 +122,21 @@ def test_pipeline_events_go_on_the_current_span(otel, blocking):
     assert states() == ["open"]
     breaker.reset()
     assert states() == ["closed"]
+    assert SECRET not in otel.everything()
+
+
+def test_named_breakers_are_told_apart(otel):
+    breakers = [CircuitBreaker(min_calls=1, name=name) for name in ("cards", "banks")]
+    for breaker in breakers:
+        Pipeline(breaker, name="pay").settle_sync(functools.partial(int, SECRET))
+    breakers[1].reset()
+    points = otel.points()
+    keys = "carpool.pipeline", "carpool.strategy.name", "carpool.state"
+    states = {
+        tuple(map(p.attributes.get, keys)) for p in points["carpool.breaker.state"] if p.value
+    }
+    assert states == {("pay", "cards", "open"), ("pay", "banks", "closed")}
+    assert [point.value for point in points["carpool.pipeline.events"]] == [1, 1, 1]
     assert SECRET not in otel.everything()
 
 

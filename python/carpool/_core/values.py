@@ -26,7 +26,8 @@ def is_one_shot(value: Any) -> bool:
     if type(own) is not dict:
         return False
     # Temporary files, uploads, and the unread responses of requests and httpx.
-    inner = own.get("file", own.get("raw"))
+    raw = own.get("raw")
+    inner = own.get("file", None if isinstance(raw, io.BytesIO) else raw)
     is_open = isinstance(inner, io.IOBase) and not inner.closed
     return is_open or own.get("is_stream_consumed") is False
 

@@ -16,7 +16,7 @@ try:
     import redis.asyncio
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError(
-        "carpool.contrib.redis needs redis: pip install 'carpool[redis]'", name=error.name
+        "carpool.contrib.redis needs redis, from carpool's `redis` extra", name=error.name
     ) from error
 
 __all__ = ["RateLimit"]
