@@ -94,8 +94,10 @@ def test_a_busy_deployment_is_waited_for(deployment):
     assert deployment.sizes() == [100] * 41
 
 
-def test_a_conflict_at_one_document_is_tried_again_but_not_for_ever(deployment):
-    deployment.seed(3).inject(*[CONFLICT] * 5, {}, CONFLICT | {"lasting": True})
+@pytest.mark.parametrize("delay", [0.05, 60])
+def test_a_conflict_at_one_document_is_tried_again_but_not_for_ever(deployment, delay):
+    passing = [TOO_MANY_WRITES] * 10 + [CONFLICT] * 5
+    deployment.seed(3).inject(*passing, {}, CONFLICT | {"lasting": True, "delay": delay})
 
     status = deployment.finish(batchSize=1)
 
@@ -125,6 +127,7 @@ def test_one_large_document_after_smaller_ones_is_paced_too(deployment):
 @pytest.mark.parametrize("redact", [False, True], ids=["development", "production"])
 def test_it_fails_at_one_document_ends_its_series_and_resumes(deploy, database, redact):
     deployment = deploy(redact=redact).seed(15).seed(1, status="broken").seed(4)
+    deployment.migrations(database).run_sync(check=False)
 
     status = deployment.finish(NAME, SECOND)
 

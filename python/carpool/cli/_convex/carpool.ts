@@ -543,7 +543,7 @@ async function workShift(ctx: ActionCtx, run: Run, rate: number): Promise<End> {
   const until = Date.now() + SHIFT;
   // Convex allows about 15 s in the database and 1 s of JavaScript, and reports neither.
   let timeLimit = 10 * SECOND;
-  let setbacks = 0;
+  let [refusals, retries] = [0, 0];
   do {
     const batchSize = sizer.size;
     const room = await pacer.room(batchSize);
@@ -555,15 +555,19 @@ async function workShift(ctx: ActionCtx, run: Run, rate: number): Promise<End> {
     } catch (error) {
       // `batch` turns all that it can catch into a ConvexError, and those would happen again.
       const [text, repeats] = [textOf(error), error instanceof ConvexError];
-      const busy = !repeats && BUSY.test(text);
       if (text.includes("timed out")) {
         timeLimit = Math.min(timeLimit, Math.max(Date.now() - started, SECOND));
       }
-      if (!busy && sizer.failed()) continue;
-      if (!busy && (repeats || setbacks >= MOST_RETRIES)) return { error: failure(text) };
-      await sleep(Math.min(125 * 2 ** setbacks++, 30 * SECOND) * (0.5 + Math.random() / 2));
+      if (!repeats && BUSY.test(text)) {
+        retries = 0;
+        await backOff(refusals++);
+      } else if (!sizer.failed()) {
+        if (repeats || retries === MOST_RETRIES) return { error: failure(text) };
+        await backOff(retries++);
+      }
       continue;
     }
+    refusals = retries = 0;
     if (outcome.isDone || outcome.refused === "cancelled") return { isDone: outcome.isDone };
     if (outcome.refused === "taken") {
       await sleep(10 * SECOND);
@@ -573,8 +577,8 @@ async function workShift(ctx: ActionCtx, run: Run, rate: number): Promise<End> {
     const [written, time] = [outcome.metrics.writeRate!.used, Date.now() - started];
     sizer.succeeded(outcome.scanned, [...shares, written / rate, time / timeLimit]);
     pacer.wrote(written, outcome.scanned);
-    setbacks = 0;
-  } while (Date.now() < until);
+    // The next worker would count a document's retries from zero, and might never give up.
+  } while (Date.now() < until || retries > 0);
   return { size: sizer.size };
 }
 
@@ -584,6 +588,10 @@ function failure(text: string): string {
     'Run it with "dryRun": true to see what that batch logs, such as the id of the document. ' +
     "Once the cause is gone, run it again to resume."
   );
+}
+
+function backOff(earlier: number): Promise<void> {
+  return sleep(Math.min(125 * 2 ** earlier, 30 * SECOND) * (0.5 + Math.random() / 2));
 }
 
 function sleep(milliseconds: number): Promise<void> {

@@ -13,7 +13,9 @@ def corrected(stored: Status, remote: Mapping[str, Any]) -> Status:
     state = _state(stored, remote)
     if state == "not_started":
         return Status(name=stored.name, changed=None)
-    error = stored.error if stored.state == "failed" else remote.get("error")
+    # Once another runner has got further and failed, our own error is the older one.
+    overtaken = "error" in remote and remote["processed"] != stored.processed
+    error = stored.error if stored.state == "failed" and not overtaken else remote.get("error")
     return replace(
         stored,
         state=state,
