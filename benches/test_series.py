@@ -22,12 +22,23 @@ def db():
         yield Postgres(server.url())
 
 
-def finished(db, count):
+def series(db, count):
     migrations = Migrations(db.url)
     for number in range(count):
         migrations.update(f"m{number}", "items", set="n = n + 1")
-    migrations.run_sync()
     return migrations
+
+
+def finish(db, count):
+    """One real run, and copies of its state."""
+    series(db, 1).run_sync()
+    for table in "migrations", "checkpoints", "runs", "controls":
+        db.run(
+            f"INSERT INTO carpool_{table} SELECT (jsonb_populate_record(t, "
+            f"jsonb_build_object('name', 'm' || n))).* FROM carpool_{table} AS t, "
+            f"generate_series(1, {count - 1}) AS n"
+        )
+    db.run("ANALYZE")
 
 
 def from_the_command_line(migrations):
@@ -38,7 +49,8 @@ def from_the_command_line(migrations):
 
 def test_finished_migrations(bench, db):
     db.create("items", item_rows(1))
-    few, many = finished(db, 250), finished(db, 1000)
+    finish(db, 1000)
+    few, many = series(db, 250), series(db, 1000)
     medians = bench.race(
         "A long series",
         "1,000 finished migrations, on PostgreSQL",

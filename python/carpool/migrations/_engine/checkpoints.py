@@ -62,7 +62,7 @@ class CheckpointWriter:
         """Replace the stored checkpoint that has `new`'s version. Returns it as it is stored."""
         store, name = self.store, self.lease.name
         version = new.version + max(len(attempts), 1)
-        saved = replace(new, version=version, updated_at=max(self.lease.now(), new.updated_at))
+        saved = replace(new, version=version, updated_at=max(await store.now(), new.updated_at))
         matching = {"name": name, "part": new.part} | fence(self.lease, new)
         if not await store.change("checkpoints", saved.record(), **matching):
             raise Superseded

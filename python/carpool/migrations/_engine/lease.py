@@ -34,15 +34,6 @@ class Lease:
         self._is_borrowed = borrowed is not None
         self._seconds, self._interval = timings.lease, timings.lease / timings.renewals_per_lease
         self._renewed_at = time.monotonic()
-        self._clock_offset = 0.0
-
-    def now(self) -> int:
-        """The database's clock, as carried forward from its last reading, to save a round trip."""
-        return round(1000 * time.monotonic() + self._clock_offset)
-
-    def set_clock(self, now: int) -> int:
-        self._clock_offset = now - 1000 * time.monotonic()
-        return now
 
     def owns(self, token: str | None) -> bool:
         """Whether a stored token is this run's."""
@@ -87,7 +78,7 @@ class Lease:
         return time.monotonic() > self._renewed_at + intervals * self._interval
 
     async def _renew(self, store: StateStore) -> None:
-        await self.note(store, lease_expires=self._expiry(self.set_clock(await store.now())))
+        await self.note(store, lease_expires=self._expiry(await store.now()))
         self._renewed_at = time.monotonic()
 
     def kept(self, address: Address, stop: Signal) -> contextlib.AbstractAsyncContextManager[None]:
@@ -113,10 +104,10 @@ class Lease:
 
         return self._in_background(address, stop, tick)
 
-    async def has_ended(self, store: StateStore, record: Record) -> bool:
+    @staticmethod
+    async def has_ended(store: StateStore, record: Record) -> bool:
         """Nobody renews the lease of a dead runner, and its shards must not carry on alone."""
-        now = self.set_clock(await store.now())
-        return bool(record["cancelled"] or record["lease_expires"] <= now)
+        return bool(record["cancelled"] or record["lease_expires"] <= await store.now())
 
     def _expiry(self, now: int) -> int:
         return now + round(self._seconds * 1000)

@@ -171,7 +171,6 @@ class Run:
 
     async def load(self) -> None:
         self.stored = await self.database.load(self.name)
-        self.lease.set_clock(self.stored.now)
 
     async def skipped(self, *, accepted: bool) -> list[Skip]:
         if not self.stored.skipped:
@@ -232,7 +231,8 @@ class Run:
             return
         if reason == (before := (self.stored.run or {}).get("waiting_for")):
             return
-        self.stored = replace(self.stored, now=(now := self.lease.now()))
+        now = await self.database.retrying(self.store.now)
+        self.stored = replace(self.stored, now=now)
         values: Record = {"waiting_for": reason, "busy_since": now}
         if before == PAUSED:
             # Other waits will recur, and so belong in the rate.
