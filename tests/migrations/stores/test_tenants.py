@@ -1,12 +1,11 @@
 """A schema for each tenant, and the settings that a connection is given."""
 
-import asyncio
 from urllib.parse import quote
 
 import pytest
 
 from carpool.migrations import Migrations, SetupError
-from carpool.migrations.stores._registry import Address
+from carpool.migrations.adapters import Adapter, ConnectionSettings
 from carpool.resilience import Retry
 from tests.migrations import backends
 from tests.migrations.helpers import increment
@@ -31,8 +30,7 @@ def fleet(request):
 def counting(url, table="items", **settings):
     migrations = Migrations(url)
     migrations.define("m", table)(increment)
-    migrations._address = lambda _: Address.of(url, **settings)
-    return migrations
+    return migrations.using(**settings)
 
 
 def test_a_tenant_has_its_own_tables_and_state(fleet):
@@ -67,11 +65,11 @@ def test_a_tenants_state_beside_anothers_table_is_refused(fleet):
 
 def test_schemas_are_found_by_name_or_pattern(fleet):
     db, (a, b) = fleet
-    address = Address.of(db.url)
-    assert asyncio.run(address.schemas([b, f"{db.database}_[a-z]"])) == [b, a]
-    assert "information_schema" not in asyncio.run(address.schemas(["*"]))
+    schemas = Migrations(db.url).schemas_sync
+    assert schemas(b, f"{db.database}_[a-z]") == [b, a]
+    assert "information_schema" not in schemas("*")
     with pytest.raises(SetupError, match=r"matches 'none_\*'"):
-        asyncio.run(address.schemas([a, "none_*"]))
+        schemas(a, "none_*")
 
 
 @pytest.mark.parametrize("url", ["sqlite:///shop.db", "mongodb://127.0.0.1/shop"])
@@ -94,15 +92,19 @@ def test_settings_hold_through_a_pooler_and_do_not_outlast_a_transaction(postgre
         options += rf' -c search_path="a\ b" -crole={role} --TimeZone=Asia/Tokyo'
     else:
         settings = {"search_path": '"a b"', "role": role, "time_zone": "Asia/Tokyo"}
+
+    class Framework(Adapter):
+        def settings(self):
+            return ConnectionSettings(**settings)
+
     with pgbouncer(postgres.server) as port:
         url = postgres.server.url(postgres.database, port=port)
-        migrations = Migrations()
-        migrations._address = lambda _: Address.of(f"{url}?options={quote(options)}", **settings)
+        migrations = Migrations(f"{url}?options={quote(options)}", adapter=Framework())
         migrations.update("m", "items", set=f"seen = {seen}")
         migrations.run_sync(fixed_batch_size=2)
         assert postgres.sql('SELECT seen FROM "a b".items') == [(f"{role}|Asia/Tokyo|off",)] * 5
         postgres.sql(f"REVOKE ALL ON carpool_migrations FROM {role}")
-        with pytest.raises(Exception, match="permission denied"):
+        with pytest.raises(SetupError, match=f"permission denied.*--grant {role}"):
             migrations.status_sync()
         postgres.url, direct = url, postgres.url
         try:
@@ -110,6 +112,23 @@ def test_settings_hold_through_a_pooler_and_do_not_outlast_a_transaction(postgre
                 assert postgres.sql(f"SELECT {seen}")[0][0].startswith("postgres|")
         finally:
             postgres.url = direct
+
+
+@pytest.mark.parametrize("undo", ["RESET search_path", "SET search_path TO DEFAULT", "reset all;"])
+def test_a_setting_that_is_reset_is_the_tenants_again(postgres, undo):
+    postgres.items(1)
+    postgres.sql("CREATE SCHEMA a; CREATE TABLE a.items (LIKE items INCLUDING ALL)")
+    postgres.sql("INSERT INTO a.items TABLE items")
+    migrations = Migrations(postgres.url)
+
+    @migrations.define("m", "items")
+    async def write(ctx, row):
+        await ctx.execute("SET LOCAL search_path = pg_catalog")
+        await ctx.execute(undo)
+        await ctx.execute("UPDATE items SET n = 5")
+
+    migrations.using(schema="a").run_sync()
+    assert (postgres.sql("SELECT n FROM a.items"), postgres.column()) == ([(5,)], [0])
 
 
 def test_options_that_the_server_rejects_or_that_forbid_writing_are_obeyed(postgres):

@@ -247,9 +247,9 @@ class PostgresConnection(SqlConnection):
         finally:
             self.rollback()
 
-    def note_output(self) -> None:
-        """The user's SQL, which has just run, may have changed a setting."""
-        self._then_note_output([])
+    def note_setting(self, statement: str) -> None:
+        """The user's SET or RESET has just run. To the user, a default is what the URL says."""
+        self._then_note_output(settings.undone_by(statement, self._prelude))
 
     def _then_note_output(self, statements: list[str]) -> None:
         self.settle()

@@ -19,7 +19,7 @@ _OF_REPLICAS = f"""
 SELECT {_CLUSTER}, pg_current_wal_flush_lsn() - '0/0';
 SELECT slot_name, application_name, pid IS NOT NULL,
   extract(epoch FROM CASE WHEN replay_lsn < pg_current_wal_flush_lsn() THEN replay_lag END),
-  coalesce(write_lsn, confirmed_flush_lsn, restart_lsn) - '0/0',
+  coalesce(write_lsn, replay_lsn, confirmed_flush_lsn, restart_lsn) - '0/0',
   coalesce(replay_lsn, confirmed_flush_lsn, restart_lsn) - '0/0'
 FROM pg_catalog.pg_stat_replication FULL JOIN pg_catalog.pg_replication_slots ON pid = active_pid
 WHERE (replay_lsn IS NOT NULL

@@ -4,6 +4,7 @@ Each is set with SET LOCAL, so that none outlives a transaction on a pooled conn
 """
 
 import math
+import re
 from collections.abc import Mapping, Sequence
 
 from carpool.migrations.stores._postgres.dialect import DIALECT, quoted
@@ -50,6 +51,15 @@ def for_each_transaction(options: Mapping[str, str], settings: StoreSettings) ->
         rest = "nullif(btrim(current_setting('search_path')), '')"
         values.append(("search_path", f"concat_ws(', ', {first}, {rest})"))
     return statements + [f"SELECT set_config({quoted(k)}, {v}, true)" for k, v in values]
+
+
+def undone_by(statement: str, prelude: Sequence[str]) -> list[str]:
+    """Those of `for_each_transaction` whose setting the user's SET or RESET gave its default."""
+    words = re.findall(r"[\w.]+", re.sub(r"time\s+zone", "timezone", statement.lower()))
+    if "reset" not in words and words[-1:] != ["default"]:
+        return []
+    starts = tuple(f"SELECT set_config({quoted(word)}," for word in words)
+    return [each for each in prelude if "all" in words or each.startswith(starts)]
 
 
 def time_limits(seconds: float | None) -> list[str]:

@@ -156,7 +156,7 @@ class PostgresStore(SqlStore):
                 groups = [[dict(zip(columns, row, strict=True)) for row in rows]]
                 found = Found(groups, nbytes, None if reads else len(rows))
         if command in ("SET", "RESET"):
-            connection.note_output()
+            connection.note_setting(statement)
         return found
 
     def _held(
