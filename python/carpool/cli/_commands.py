@@ -123,7 +123,7 @@ def _after_cancel(status: Status) -> str:
 
 def _after_pause(status: Status) -> str:
     if status.state == "done":
-        held = "What runs it next will wait until it is resumed."
+        held = "Its next round, or the rest of its series, waits until it is resumed."
         return f"is done. {held if status.waiting_for else 'There is nothing to pause.'}"
     if status.runner:
         return "will wait after its batch, until it is resumed"

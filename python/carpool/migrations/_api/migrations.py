@@ -15,14 +15,12 @@ from carpool._core.signal import Signal
 from carpool.migrations._api import checks
 from carpool.migrations._api.setup import Setup
 from carpool.migrations._engine import control
-from carpool.migrations._engine.blocking import blocking
+from carpool.migrations._engine.blocking import blocking, stopping_gently
 from carpool.migrations._engine.database import Database, connected
 from carpool.migrations._engine.options import RunOptions, Timings
 from carpool.migrations._engine.recipe import Recipe
 from carpool.migrations._engine.series import run_series
-from carpool.migrations._engine.skipped import load_skipped
-from carpool.migrations._engine.state import load_history, load_names
-from carpool.migrations._engine.stopping import stopping_gently
+from carpool.migrations._engine.state import load_history, load_names, load_skipped
 from carpool.migrations._model.definition import Definition
 from carpool.migrations._model.errors import (
     MigrationFailedError,

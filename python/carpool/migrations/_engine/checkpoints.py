@@ -7,8 +7,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from carpool.migrations._engine.lease import Lease, LeaseLost
-from carpool.migrations._engine.skipped import add_skipped, remove_skipped
-from carpool.migrations._engine.state import load_checkpoints
+from carpool.migrations._engine.state import add_skipped, load_checkpoints, remove_skipped
 from carpool.migrations._kinds.protocol import Skip
 from carpool.migrations._model.checkpoint import Checkpoint
 from carpool.migrations._model.state import Record

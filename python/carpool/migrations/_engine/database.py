@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Self, TypeAlias, TypeVar
 
 from carpool._core.signal import Signal
-from carpool.migrations._engine import stopping
+from carpool.migrations._engine.blocking import cancellation, sleep
 from carpool.migrations._engine.state import load_stored
 from carpool.migrations._kinds.protocol import Kind
 from carpool.migrations._model.errors import (
@@ -83,11 +83,11 @@ class Database:
 
     def check_stop(self) -> None:
         if self.stop.aborted:
-            raise stopping.cancellation(self.stop)
+            raise cancellation(self.stop)
 
     async def wait(self, seconds: float) -> None:
         """Sleep, unless told to stop."""
-        await stopping.sleep(seconds, self.stop)
+        await sleep(seconds, self.stop)
 
     async def load(self, name: str) -> Stored:
         return await self.retrying(lambda: self.store.hand_over(load_stored(self.store, name)))
@@ -122,7 +122,7 @@ class Database:
                 outcome = await Pipeline(self.reconnect).execute(again)
         except BaseException as error:
             if error is self.stop.reason:
-                raise stopping.cancellation(self.stop) from None
+                raise cancellation(self.stop) from None
             raise
         if isinstance(outcome, Failure):
             raise outcome.error

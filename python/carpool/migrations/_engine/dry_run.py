@@ -4,8 +4,7 @@ import logging
 from collections.abc import Sequence
 from dataclasses import replace
 
-from carpool.migrations._engine.failures import FirstRowFails
-from carpool.migrations._engine.loop import Advance, BatchLoop
+from carpool.migrations._engine.loop import Advance, BatchLoop, FirstRowFails
 from carpool.migrations._engine.run import Run
 from carpool.migrations._engine.throttle import Throttle
 from carpool.migrations._kinds.protocol import RemoteKind, Result, Skip, TableKind

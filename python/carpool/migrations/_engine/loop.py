@@ -10,18 +10,65 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from carpool.migrations._engine.checkpoints import Attempt, Superseded, TooManySkipped
-from carpool.migrations._engine.database import HELD_UP, POLL_SECONDS, transaction
-from carpool.migrations._engine.failures import FailedAttempt, OutOfTime, classified, final_error
+from carpool.migrations._engine.database import HELD_UP, POLL_SECONDS, Database, transaction
 from carpool.migrations._engine.run import MOST_SCHEMA_CHANGES, Run
 from carpool.migrations._engine.sizing import Sizing
 from carpool.migrations._engine.throttle import Throttle
-from carpool.migrations._kinds.protocol import Batch, Replay, Request, Result, Skip, TableKind
+from carpool.migrations._kinds.protocol import (
+    Batch,
+    RemoteKind,
+    Replay,
+    Request,
+    Result,
+    Skip,
+    TableKind,
+    Unreadable,
+)
 from carpool.migrations._model.checkpoint import Checkpoint
-from carpool.migrations._model.errors import FatalError, RunCancelled, SchemaChanged, Stopped
+from carpool.migrations._model.errors import (
+    FatalError,
+    LimitExceededError,
+    OverLimit,
+    RunCancelled,
+    SchemaChanged,
+    Stopped,
+)
+from carpool.migrations._model.specs import METRICS, Limits
 from carpool.migrations.stores._protocol import Connection, ErrorClass, Mode
 
 # How many batches after a conflict lock what they read.
 _LOCKING_BATCHES = 8
+
+
+class _OutOfTime(TimeoutError):
+    """We cancelled the batch at its time limit."""
+
+
+class FirstRowFails(FatalError):
+    """The row after the checkpoint does not go through, even in a batch of its own."""
+
+
+class _FailedAttempt(NamedTuple):
+    error: Exception
+    error_class: ErrorClass
+    metric: str | None = None  # the limit that is to blame
+
+    @property
+    def halves(self) -> bool:
+        """Whether fewer rows may go through, or at least bring the culprit to the front."""
+        narrowed = isinstance(self.error, Unreadable | TooManySkipped)
+        return narrowed or self.error_class in (
+            ErrorClass.TIMEOUT,
+            ErrorClass.TOO_LARGE,
+            ErrorClass.CONFLICT,
+        )
+
+    @property
+    def outcome(self) -> str:
+        """What the history calls it."""
+        if isinstance(self.error, Replay | SchemaChanged):
+            return "replayed"
+        return "error" if self.error_class is ErrorClass.HALT else self.error_class.value
 
 
 class Advance(NamedTuple):
@@ -107,7 +154,7 @@ class BatchLoop:
             raise
         except Exception as error:
             self._in_doubt = True
-            failed = classified(self._database, error)
+            failed = _classified(self._database, error)
             if batch is not None:
                 usage = dict(batch.usage())
                 self._unsaved.append(Attempt(started, request.size, 0, usage, failed.outcome))
@@ -225,7 +272,7 @@ class BatchLoop:
         self._checkpoint, self._in_doubt, self._unsaved = new, False, []
         return new.batches > old.batches or new.done > old.done
 
-    async def _recover(self, failed: FailedAttempt, request: Request, batch: Batch | None) -> None:
+    async def _recover(self, failed: _FailedAttempt, request: Request, batch: Batch | None) -> None:
         """Prepare the next attempt after a failed one, or raise."""
         error, conflict = failed.error, failed.error_class is ErrorClass.CONFLICT
         backoff = self._run.timings.conflict_backoff
@@ -253,7 +300,7 @@ class BatchLoop:
             self._throttle.rest(backoff[self._conflicts] * random.uniform(0.75, 1.25))
             self._conflicts += 1
         else:
-            raise await final_error(self._run, failed, request)
+            raise await _final_error(self._run, failed, request)
 
 
 @contextlib.asynccontextmanager
@@ -286,7 +333,58 @@ async def _time_limit(limit: float | None) -> AsyncIterator[Callable[[Awaitable[
             yield timed
     except Exception:
         if deadline.expired():
-            raise OutOfTime("the batch was cancelled at its time limit") from None
+            raise _OutOfTime("the batch was cancelled at its time limit") from None
         raise
     finally:
         is_open = False
+
+
+def _classified(database: Database, error: Exception) -> _FailedAttempt:
+    if isinstance(error, LimitExceededError):
+        return _FailedAttempt(error, ErrorClass.TOO_LARGE, error.metric)
+    error_class = ErrorClass.TIMEOUT if isinstance(error, _OutOfTime) else database.classify(error)
+    return _FailedAttempt(error, error_class, "time" if error_class is ErrorClass.TIMEOUT else None)
+
+
+async def _final_error(run: Run, failed: _FailedAttempt, request: Request) -> FatalError:
+    """The failure for a batch of one that still does not go through."""
+    error = failed.error
+    if isinstance(error, TooManySkipped):
+        most, skip = run.recipe.settings.max_skipped, error.skip
+        return FatalError(
+            f"{skip.error}\nSkipping this row would be one more than max_skipped={most:,}.",
+            skip.key,
+            skip.place,
+            "Remove the cause or raise max_skipped, and run again to resume.",
+        )
+    if isinstance(run.kind, RemoteKind):
+        failure = run.kind.too_much(error)
+    else:
+        key, place = None, ""
+        with contextlib.suppress(Exception):
+            key, place = await run.read(lambda: run.kind.locate(request), run.time_limit)
+        if isinstance(error, Unreadable):
+            return FirstRowFails.of(error.__cause__ or error, key, place)
+        reason, advice = _too_much(run, failed)
+        failure = FirstRowFails(reason, key, place, advice)
+    if isinstance(error, OverLimit | _OutOfTime):
+        error = LimitExceededError(failed.metric, str(error)).with_traceback(error.__traceback__)
+    failure.__cause__ = error
+    return failure
+
+
+def _too_much(run: Run, failed: _FailedAttempt) -> tuple[str, str]:
+    """The reason, and the advice."""
+    error, error_class, metric = failed
+    detail = str(error).partition("\n")[0]
+    if error_class is ErrorClass.CONFLICT:
+        reason = f"this row kept conflicting with another transaction ({detail})."
+        return reason, "Run again to resume once that is over."
+    if not run.kind.transactional:
+        return f"a step of one item is still too much: {detail}.", ""
+    if error_class is ErrorClass.TIMEOUT and run.time_limit is not None:
+        detail = f"takes longer than the time limit of {Limits.format('time', run.time_limit)}"
+    elif not isinstance(error, OverLimit):
+        detail = f"is too much: {detail}"
+    advice = f"Raise Limits({metric}=...) and run again to resume." if metric in METRICS else ""
+    return f"this row alone {detail}.", advice

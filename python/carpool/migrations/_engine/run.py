@@ -16,8 +16,7 @@ from carpool.migrations._engine.database import Database, Operation
 from carpool.migrations._engine.lease import Lease
 from carpool.migrations._engine.options import RunOptions
 from carpool.migrations._engine.recipe import Recipe
-from carpool.migrations._engine.skipped import load_skipped
-from carpool.migrations._engine.state import load_controls
+from carpool.migrations._engine.state import load_controls, load_skipped
 from carpool.migrations._kinds.protocol import Kind, RemoteKind, Skip, TableKind
 from carpool.migrations._model.checkpoint import Checkpoint, Position
 from carpool.migrations._model.errors import (

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple, NoReturn
 
+from carpool.migrations._engine.blocking import cancellation, within_grace
 from carpool.migrations._engine.checkpoints import Superseded
 from carpool.migrations._engine.database import POLL_SECONDS
 from carpool.migrations._engine.dry_run import DryRun
@@ -23,7 +24,6 @@ from carpool.migrations._engine.start import (
     edited_plan,
 )
 from carpool.migrations._engine.state import load_stored, set_controls
-from carpool.migrations._engine.stopping import cancellation, within_grace
 from carpool.migrations._engine.throttle import Check, Throttle, lag_check, user_check
 from carpool.migrations._kinds.protocol import RemoteKind
 from carpool.migrations._model.checkpoint import Checkpoint

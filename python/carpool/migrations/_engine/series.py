@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from carpool._core.signal import Signal
+from carpool.migrations._engine.blocking import within_grace
 from carpool.migrations._engine.control import status_of
 from carpool.migrations._engine.database import POLL_SECONDS, Database, connected
 from carpool.migrations._engine.options import RunOptions
@@ -14,7 +15,6 @@ from carpool.migrations._engine.recipe import Recipe
 from carpool.migrations._engine.run import Run
 from carpool.migrations._engine.runner import Ending, RemoteRunner, Runner
 from carpool.migrations._engine.state import load_names
-from carpool.migrations._engine.stopping import within_grace
 from carpool.migrations._model.errors import (
     MigrationFailedError,
     MigrationIncompleteError,

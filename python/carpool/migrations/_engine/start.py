@@ -174,7 +174,7 @@ def _edit_refused(stored: Stored, edited: Sequence[str]) -> SetupError:
     if any(each.startswith("ran with") for each in edited):
         computed = (
             "\nIf it holds a value that is computed at each start, such as the time of day, make "
-            "that a constant, or say recurring=True."
+            "that a constant. A job that is meant to be repeated takes recurring=True."
         )
     return SetupError(
         f"{stored.name} {'; it '.join(edited)}. So {rows} may not be as it would now leave them."
