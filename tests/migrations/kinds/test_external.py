@@ -114,8 +114,8 @@ def test_a_row_that_is_deleted_or_deselected_meanwhile_is_dropped(db, migrations
     assert (status.processed, status.changed, status.retries) == (5, 3, 0)
 
 
-def test_a_row_that_keeps_changing_is_a_conflict(db, migrations, calls, monkeypatch):
-    monkeypatch.setattr("carpool.migrations._engine.loop.CONFLICT_BACKOFF", (0.001,))
+def test_a_row_that_keeps_changing_is_a_conflict(db, migrations, calls, timings):
+    timings(conflict_backoff=(0.001,))
     db.items(8)
 
     @migrations.define("m", "items", external=True)

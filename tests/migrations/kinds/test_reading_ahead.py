@@ -23,7 +23,7 @@ def shop(db):
 
 
 def weigh(db, key_of=lambda row: row["owner"], **limits):
-    migrations = Migrations(db.url, limits=Limits(time=None, **limits))
+    migrations = Migrations(db.url, limits=Limits(time=None, lock_time=None, **limits))
 
     @migrations.define("m", "items", parallelize=40)
     async def copy_weight(ctx, row):
@@ -92,7 +92,9 @@ def test_what_is_read_ahead_does_not_stop_a_batch_early(sqlite):
     tables = ["a", "b", "c"]
     for table in "items", *tables:
         sqlite.items(1500, table)
-    migrations = Migrations(sqlite.url, limits=Limits(time=None, rows_read=1000), target=0.8)
+    migrations = Migrations(
+        sqlite.url, limits=Limits(time=None, lock_time=None, rows_read=1000), target=0.8
+    )
 
     @migrations.define("m", "items", parallelize=40)
     async def look_up(ctx, row):

@@ -98,7 +98,15 @@ def test_update_resumes_and_meters_rows_and_time(db, migrations):
     migrations.run_sync()
     assert db.column() == [1] * 500
     history = migrations.history_sync("m")
-    assert history.dtype.names == ("size", "rows", "rows_read", "rows_written", "time", "outcome")
+    assert history.dtype.names == (
+        "size",
+        "rows",
+        "rows_read",
+        "rows_written",
+        "time",
+        "lock_time",
+        "outcome",
+    )
     assert history["outcome"][0] == "limit"
 
 

@@ -146,7 +146,7 @@ async def test_an_upsert_that_loses_a_race_is_a_conflict(postgres):
 async def test_rows_are_fetched_as_they_now_are(db):
     db.items(300, busy=lambda key: 0, result=lambda key: 0)
     async with opened(db) as store:
-        selection = {"where": db.where_at_least("n", 0), "columns": ("n",), "whole_refs": True}
+        selection = {"where": db.where_at_least("n", 0), "columns": ("n",), "watches_hidden": True}
         scan, old = await scan_of(store, **selection)
         for key, column, amount in (1, "n", -1), (2, "n", 1), (3, "busy", 1), (4, "result", 1):
             db.add("items", column, amount, **{db.key: key})

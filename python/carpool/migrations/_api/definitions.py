@@ -10,12 +10,10 @@ from carpool._core.durations import Duration
 from carpool._core.options import ErrorFilter, error_filter, flag, whole_number, wrong_type
 from carpool.batching import BatchSizer
 from carpool.migrations._api import checks, convex
-from carpool.migrations._kinds.delete import DeleteKind
 from carpool.migrations._kinds.protocol import Kind
-from carpool.migrations._kinds.rows.external import ExternalKind
-from carpool.migrations._kinds.rows.kind import RowKind
+from carpool.migrations._kinds.rows.kind import FunctionKind
+from carpool.migrations._kinds.statements import DeleteKind, UpdateKind
 from carpool.migrations._kinds.step import StepKind
-from carpool.migrations._kinds.update import UpdateKind
 from carpool.migrations._model.definition import Definition, FunctionDefinition, Settings, Target
 from carpool.migrations._model.plan import stored_clause, stored_ranges
 from carpool.migrations._model.specs import (
@@ -117,28 +115,57 @@ class Definitions:
                 An edited definition starts the round again. `require_done` with no names leaves
                 it out.
         """
-        selection = _selection(ranges, where, verify, allow_row_security)
-        selection = replace(selection, columns=checks.optional(checks.columns, columns, "columns"))
-        in_force = self._table_limits(limits)
-        if flag(external, "external"):
-            in_force[CALLS] = _CALL_SECONDS
-        options: dict[str, Any] = {
-            "parallelize": checks.parallelize(parallelize),
-            "idempotent": flag(idempotent, "idempotent"),
-            "skip_on": checks.optional(error_filter, skip_on, "skip_on"),
-            "name_table": str,
-        }
-        kind = partial(ExternalKind if external else RowKind, **options)
-        settings = self._settings(name, kind, in_force, initial_batch_size, recurring)
+        selection = _selection(ranges, where, verify, allow_row_security, columns)
+        kind = _function_kind(parallelize, idempotent, external, skip_on)
+        settings = self._settings(
+            name, kind, self._function_limits(limits, external), initial_batch_size, recurring
+        )
         settings = _for_table(settings, selection, max_skipped)
         settings = replace(settings, instances=flag(instances, "instances"))
-        fields = {"name": name, "table": self._table(table), "idempotent": idempotent}
+        return self._decorator(name, table, idempotent, settings, "row")
 
-        def decorate(fn: Callable[_P, _R]) -> FunctionDefinition[_P, _R]:
-            checks.takes(fn, "ctx", "row")
-            return self._add(FunctionDefinition(function=fn, settings=settings, **fields))
+    def define_bulk(
+        self,
+        name: str,
+        table: object,
+        *,
+        max_size: int | None = None,
+        instances: bool = False,
+        ranges: _Ranges | None = None,
+        where: _Condition | None = None,
+        columns: Iterable[str] | None = None,
+        initial_batch_size: int | None = None,
+        limits: Limits | None = None,
+        parallelize: bool | int = False,
+        idempotent: bool = False,
+        external: bool = False,
+        skip_on: ErrorFilter | None = None,
+        max_skipped: int = _MAX_SKIPPED,
+        verify: _Condition | None = None,
+        allow_row_security: bool = False,
+        recurring: bool = False,
+    ) -> Callable[[Callable[_P, _R]], FunctionDefinition[_P, _R]]:
+        """Decorate `fn(ctx, rows)`, which is given a list of rows and returns a result for each.
 
-        return decorate
+        The results come in the order of the rows. Each is a patch, None, `DELETE`, or an exception
+        that is that row's error. The other arguments are those of `define`. With `skip_on`, a call
+        that raises is halved until its row is found.
+
+        Args:
+            max_size: The most rows in one call.
+        """
+        selection = _selection(ranges, where, verify, allow_row_security, columns)
+        kind = partial(
+            _function_kind(parallelize, idempotent, external, skip_on),
+            takes_list=True,
+            max_size=checks.optional(whole_number, max_size, "max_size"),
+        )
+        settings = self._settings(
+            name, kind, self._function_limits(limits, external), initial_batch_size, recurring
+        )
+        settings = _for_table(settings, selection, max_skipped)
+        settings = replace(settings, bulk=True, instances=flag(instances, "instances"))
+        return self._decorator(name, table, idempotent, settings, "rows")
 
     def update(
         self,
@@ -165,7 +192,7 @@ class Definitions:
             set: What follows SET in SQL, or a MongoDB update document or pipeline.
         """
         selection = _selection(ranges, where, verify, allow_row_security)
-        selection = replace(selection, set=checks.set_(set), columns=())
+        selection = replace(selection, set=checks.set_(set))
         if not flag(idempotent, "idempotent") and selection.ranges:
             raise ValueError(
                 "update with ranges needs idempotent=True: "
@@ -190,6 +217,7 @@ class Definitions:
         ranges: _Ranges | None = None,
         initial_batch_size: int | None = None,
         limits: Limits | None = None,
+        idempotent: bool = False,
         allow_row_security: bool = False,
         recurring: bool = False,
     ) -> Definition:
@@ -202,11 +230,12 @@ class Definitions:
         if where is None and isinstance(table, str) and not self._has_adapter():
             raise TypeError("delete needs a where, or it would delete every row")
         selection = _selection(ranges, where, None, allow_row_security)
+        kind = partial(DeleteKind, idempotent=flag(idempotent, "idempotent"))
         in_force = self._table_limits(limits, DeleteKind.metrics)
         settings = _for_table(
-            self._settings(name, DeleteKind, in_force, initial_batch_size, recurring), selection, 0
+            self._settings(name, kind, in_force, initial_batch_size, recurring), selection, 0
         )
-        by_row = partial(RowKind, parallelize=True, idempotent=True, skip_on=None, name_table=str)
+        by_row = _function_kind(True, True, False, None)
         settings = replace(settings, make_row_kind=by_row)
         return self._add(
             Definition(name=name, table=self._table(table), idempotent=True, settings=settings)
@@ -279,6 +308,20 @@ class Definitions:
         settings = self._settings(name, kind, {}, initial_batch_size, recurring)
         return self._add(Definition(name=name, settings=replace(settings, remote=True)))
 
+    def _decorator(
+        self, name: str, table: object, idempotent: bool, settings: Settings, argument: str
+    ) -> Callable[[Callable[_P, _R]], FunctionDefinition[_P, _R]]:
+        fields = {"name": name, "table": self._table(table), "idempotent": idempotent}
+
+        def decorate(fn: Callable[_P, _R]) -> FunctionDefinition[_P, _R]:
+            checks.takes(fn, "ctx", argument)
+            return self._add(FunctionDefinition(function=fn, settings=settings, **fields))
+
+        return decorate
+
+    def _function_limits(self, limits: Limits | None, external: bool) -> dict[str, float]:
+        return self._table_limits(limits) | ({CALLS: _CALL_SECONDS} if external else {})
+
     def _table(self, table: object) -> object:
         if isinstance(table, str):
             return checked_name(table, "table")
@@ -329,6 +372,18 @@ class Definitions:
         return definition
 
 
+def _function_kind(
+    parallelize: object, idempotent: object, external: object, skip_on: object
+) -> Callable[..., Kind]:
+    return partial(
+        FunctionKind,
+        parallelize=checks.parallelize(parallelize),
+        idempotent=flag(idempotent, "idempotent"),
+        external=flag(external, "external"),
+        skip_on=checks.optional(error_filter, skip_on, "skip_on"),
+    )
+
+
 def _for_table(settings: Settings, selection: Selection, max_skipped: int) -> Settings:
     return replace(
         settings,
@@ -344,12 +399,13 @@ def _for_table(settings: Settings, selection: Selection, max_skipped: int) -> Se
 
 
 def _selection(
-    ranges: object, where: object, verify: object, allow_row_security: bool
+    ranges: object, where: object, verify: object, allow_row_security: bool, columns: object = ()
 ) -> Selection:
     return Selection(
         "",
         checks.ranges(ranges),
         checks.optional(checks.condition, where, "where"),
+        checks.optional(checks.columns, columns, "columns"),
         verify=checks.optional(checks.condition, verify, "verify"),
         allow_row_security=flag(allow_row_security, "allow_row_security"),
     )

@@ -1,36 +1,24 @@
 """A driver's tuples as dicts."""
 
-import functools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from operator import itemgetter
 from typing import Any, overload
 
-from carpool.migrations._model.values import Row
-
-
-@functools.cache
-def _maker(width: int) -> Callable[..., Iterator[Row]]:
-    """A function of rows and their columns' names. A dict display is thrice as fast as `zip`."""
-    names = "".join(f", name{at}" for at in range(width))
-    items = ", ".join(f"name{at}: row[{at}]" for at in range(width))
-    return eval(f"lambda rows{names}: ({{{items}}} for row in rows)")  # type: ignore[no-any-return]
+from carpool._native import as_dicts
+from carpool.migrations._model.values import Row, own_copy
 
 
 class Dicts(Sequence[Row]):
-    """Makes a new dict each time that a row is asked for. Values beyond `names` are left out.
-
-    A dict that is made, used and freed in one go stays in the processor's cache, and is made while
-    the server writes the rows before it.
-    """
+    """Makes new dicts each time that rows are asked for. Values beyond `names` are left out."""
 
     def __init__(self, names: Sequence[str], rows: Sequence[tuple[Any, ...]]) -> None:
-        self._names, self._rows = names, rows
+        self._names, self._rows = tuple(names), rows
 
     def __len__(self) -> int:
         return len(self._rows)
 
     def __iter__(self) -> Iterator[Row]:
-        return _maker(len(self._names))(self._rows, *self._names)
+        return iter(as_dicts(self._names, self._rows, own_copy))
 
     @overload
     def __getitem__(self, at: int) -> Row: ...
@@ -39,7 +27,7 @@ class Dicts(Sequence[Row]):
     def __getitem__(self, at: int | slice) -> "Row | Dicts":
         if isinstance(at, slice):
             return Dicts(self._names, self._rows[at])
-        return dict(zip(self._names, self._rows[at], strict=False))
+        return as_dicts(self._names, [self._rows[at]], own_copy)[0]
 
     def column(self, name: str) -> Iterable[Any]:
         if name not in self._names:

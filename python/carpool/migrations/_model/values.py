@@ -1,13 +1,14 @@
-"""The special values of a patch, and how many bytes a value counts for."""
+"""The special values of a patch, and copying, comparing and sizing any value."""
 
 import copy
 import enum
+import functools
 from collections.abc import Iterable, Mapping
 from typing import Any, Final, TypeAlias
 
 import numpy as np
 
-from carpool._native import total_size
+from carpool._native import same_values, total_size
 
 Row: TypeAlias = dict[str, Any]
 
@@ -51,6 +52,15 @@ def own_copy(value: Any) -> Any:
     if kind is list:
         return value.copy() if _UNCHANGING.issuperset(map(type, value)) else [*map(own_copy, value)]
     return copy.deepcopy(value) if isinstance(value, _CHANGING) else value
+
+
+def _same_text(one: Any, other: Any) -> bool:
+    state = [getattr(each, "__dict__", None) for each in (one, other)]
+    return repr(one) == repr(other) and state[0] == state[1]
+
+
+same = functools.partial(same_values, _same_text)
+"""Whether a value is just as it was read. Unlike `==`, it tells 1 from 1.0, and NaN is itself."""
 
 
 def size_of(value: Any) -> int:

@@ -9,10 +9,11 @@ A `Table` or `Scan` never works from a stale description. Any call on one may ra
 """
 
 import enum
-from collections.abc import Awaitable, Collection, Coroutine, Iterable, Sequence
+from collections.abc import Callable, Collection, Coroutine, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar
 
+from carpool._core.errors import CarpoolError
 from carpool.migrations._model.checkpoint import Position as Position
 from carpool.migrations._model.errors import SetupError, shown
 from carpool.migrations._model.plan import Sorting
@@ -63,8 +64,17 @@ class Selection:
     set: Any = None
     verify: Any = None  # for `Scan.misses`
     allow_row_security: bool = False  # without it, a table that may hide rows is refused
-    # Refs hold the whole row, even where `columns` narrows what is shown, for `Scan.differs`.
-    whole_refs: bool = False
+    # Refs show a change to the columns that `columns` leaves out too, for `Scan.differs`.
+    watches_hidden: bool = False
+    # Given a column's name and a value of a range, it gives that value as the column stores it.
+    to_stored: Callable[[str, Any], Any] | None = None
+
+
+class WriteIgnoredError(CarpoolError, RuntimeError):
+    """The database reported no error, and did not make the write."""
+
+    def __str__(self) -> str:
+        return f"a trigger or rule on {self.args[0]!r} cancelled the write, so it was not made"
 
 
 def check_fit(range_: Range, indexed: Sequence[str]) -> None:
@@ -116,6 +126,16 @@ class Page(NamedTuple):
     end: Position  # of the last row scanned; unused if there is none
     exhausted: bool  # true only if no row lies between `end` and `upto`
     nbytes: int
+    stamp: object = None  # `Scan.stamp`, as it was read
+    # A store leaves these to the reader.
+    read_outside: bool = False  # the transaction that is to write it
+    after: Position | None = None
+    failing: Any = None  # the skip of a row that ends it, and is known to fail
+
+
+class Written(NamedTuple):
+    rows: int  # as the database counts them
+    others: bool  # triggers or cascades may have changed other rows of the table as well
 
 
 class Fetched(NamedTuple):
@@ -134,7 +154,8 @@ class Table(Protocol):
     key: tuple[str, ...]  # empty if it has none
     # A write here can show in another table, or the reverse: triggers, cascades, views.
     has_side_effects: bool
-    computed: Collection[str]  # columns that the database derives from the row's others
+    has_triggers: bool  # or rules. Either may alter any column of a write, or cancel it
+    computed: Collection[str]  # columns that the database sets by itself when a row is written
 
     async def is_empty(self) -> bool:
         """Whether it surely has no row. It needs no key."""
@@ -187,12 +208,17 @@ class Scan(Protocol):
     # What else decides the order: directions, collations, types. Stored, to notice a change.
     sortings: tuple[Sorting | str, ...]
     bounded_by: tuple[str, ...]  # the columns that decide whether a row is in the range
+    selects_by_row: bool  # `where` has no subquery
+    has_versions: bool  # `write` can be asked to leave out the rows that have changed
 
     async def last(self) -> Position | None:
         """The position of the range's last row, or one just after it. None if it has none."""
 
-    def misses(self, *, heeding_where: bool = True) -> "Scan":
-        """The same range, selecting only the rows that `where` does and `verify` is not true of."""
+    def misses(self) -> "Scan":
+        """The same, selecting only those of its rows that `verify` is not true of."""
+
+    def anywhere(self) -> "Scan":
+        """The same without `where`, and whose `fetch` finds a row outside the ranges too."""
 
     async def estimate(self) -> int:
         """Roughly how many rows the range holds. It is quick, however large the table."""
@@ -207,24 +233,30 @@ class Scan(Protocol):
     ) -> Page:
         """Scan up to `limit` rows, as they now are in this transaction.
 
-        The chunk ends before the row that would take it past `max_bytes`, unless that is its
+        The page ends before the row that would take it past `max_bytes`, unless that is its
         first, and not much more than that is ever held in memory.
         """
 
-    async def start_write(self, refs: Sequence[Ref], writes: Sequence[Write]) -> Awaitable[bool]:
+    async def stamp(self) -> object:
+        """What stays equal for as long as nobody else writes to the database. None if unknown."""
+
+    async def write(
+        self, refs: Sequence[Ref], writes: Sequence[Write], *, if_unchanged: bool = False
+    ) -> Written:
         """Apply each write to its row, in bulk. A patch's key columns are unchanged: skip them.
 
-        It may return while the server is still at work, so that Python can be too. Await what it
-        returns before any other call but `rollback`. That is true if triggers or cascades may
-        have changed other rows of the table as well. Either step may raise the write's errors.
-
-        On a table with no side effects, the next `start_write` may take the place of that await.
+        A value that is as it was read stays just as it is stored. The rows were read in this
+        transaction, or else `if_unchanged` leaves out those that have changed since, or are no
+        longer selected. A write that a trigger cancels raises `WriteIgnoredError`.
         """
 
-    async def fetch(self, row_ids: Sequence[str]) -> Fetched:
-        """These rows as they now are, in or out of the range, and as safe to write as `read`'s.
+    async def lock(self, refs: Sequence[Ref]) -> None:
+        """Keep rows that this transaction has read as they were, or raise a CONFLICT."""
 
-        One that is gone, or that the scan's conditions do not select, is left out.
+    async def fetch(self, row_ids: Sequence[str]) -> Fetched:
+        """These rows as they now are, and as safe to write as `read`'s.
+
+        One that is gone, that `where` does not select or that is in no range is left out.
         """
 
     def row_id(self, ref: Ref) -> str:
@@ -233,7 +265,7 @@ class Scan(Protocol):
     def differs(self, old: Ref, new: Ref, patched: Collection[str]) -> bool:
         """Whether two readings of a row differ in a column that is shown, or that a patch names.
 
-        It needs `Selection.whole_refs`.
+        The second needs `Selection.watches_hidden`.
         """
 
     async def update(self, after: Position | None, upto: Position) -> int:
@@ -259,7 +291,7 @@ class Scan(Protocol):
         """The row as read: at least its key, and what any of the ranges is ordered by."""
 
     def nbytes(self, refs: Sequence[Ref]) -> int:
-        """What these rows add to a chunk's `nbytes`."""
+        """What these rows add to a page's `nbytes`."""
 
 
 class Connection(Protocol):
@@ -267,9 +299,6 @@ class Connection(Protocol):
 
     # True if a batch locks out all other writers, and with them shards and lease renewals.
     single_writer: bool
-    # How many rows' patches go to one `start_write`. Fewer make more calls, but let a server that
-    # works in the background start sooner.
-    slice_rows: int
 
     async def connect(self) -> None:
         """Connect for the first time, or raise a `SetupError` that says why not."""
@@ -324,7 +353,7 @@ class StateStore(Connection, Protocol):
 
 
 class DataStore(Connection, Protocol):
-    """The user's tables. Every call but those about lag is made in a transaction."""
+    """The user's tables. Every call is made in a transaction."""
 
     async def table(self, name: str) -> Table:
         """Look a table up, from a cache after the first time."""
@@ -353,15 +382,6 @@ class DataStore(Connection, Protocol):
 
     async def check_deferred(self) -> None:
         """Raise now for any constraint that would otherwise fail the commit."""
-
-    async def replica_lag(self) -> float:
-        """How many seconds the slowest of this server's replicas is behind. Idling is not lag.
-
-        A `SetupError` says what it takes to know: a grant, or the replicas' own URLs.
-        """
-
-    async def own_lag(self) -> float:
-        """The same, asked of a replica itself. Infinite if its replication has stopped."""
 
 
 class Store(StateStore, DataStore, Protocol):

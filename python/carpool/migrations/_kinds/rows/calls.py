@@ -1,143 +1,152 @@
-"""The `ctx` that a row is given. It keeps track of the row's calls, and hands them on."""
+"""The calls for one page: what they return or raise, and when to start no more of them."""
 
 import asyncio
-import inspect
-from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping
-from typing import Any, NamedTuple, TypeVar
+import math
+from collections.abc import Awaitable, Iterator, Mapping
+from typing import Any
 
-from carpool.migrations._kinds.rows.context import MigrationContext
-from carpool.migrations._kinds.rows.lookups import Lookups
-from carpool.migrations._kinds.rows.writes import Writes
-from carpool.migrations._model.errors import RefusedError
-from carpool.migrations._model.values import Row
-from carpool.migrations.stores._protocol import Ref
+from carpool.migrations._kinds.meter import Meter
+from carpool.migrations._kinds.rows.access import Access, SharedTransaction, ShortTransactions
+from carpool.migrations._kinds.rows.function import Function
+from carpool.migrations._kinds.rows.workers import Workers
+from carpool.migrations._kinds.scan.faults import RowError, is_rows_fault
+from carpool.migrations._kinds.scan.job import Changes, Job
+from carpool.migrations._kinds.scan.writer import Writer
+from carpool.migrations._model.errors import LimitExceededError, RefusedError, shown
+from carpool.migrations._model.values import DELETE, own_copy, size_of_all
 
-_T = TypeVar("_T")
-
-
-class Services(NamedTuple):
-    """What the contexts of one batch share."""
-
-    lookups: Lookups
-    writes: Writes | None  # None where the function runs outside the transaction
-    fail: Callable[[BaseException, Ref], None]  # hears of every error, caught or not
+# The results of one page, whatever the limits allow.
+_MOST_BYTES = 4 << 20
+# How long calls that never wait may keep the event loop, and the GIL, from the last page's write.
+_BUSY_SECONDS = 0.001
 
 
-class RowContext(MigrationContext):
-    """Its methods are plain, so that a call is known of even if nobody awaits it."""
+class Calls:
+    """Without a `writer`, they are made before the batch's transaction begins."""
 
-    __slots__ = ("_cancelled", "_ended", "_services", "calls", "ref", "wrote")
+    def __init__(
+        self,
+        job: Job,
+        function: Function,
+        meter: Meter,
+        writer: Writer | None,
+        changes: Changes,
+        items: Iterator[Any],
+    ) -> None:
+        self._job, self._meter, self._writer, self.changes = job, meter, writer, changes
+        self.in_order = job.findings.one_by_one or function.width == 1
+        self.workers = Workers(1 if self.in_order else function.width, items)
+        self.access: Access = ShortTransactions(job, function, meter)
+        if writer is not None:
+            self.access = SharedTransaction(job, function, meter, writer, self._flush)
+        self._on_threads, self._loop = function.threads is not None, asyncio.get_running_loop()
+        self.running: set[int] = set()
+        self._counted = 0, 0
+        self._busy_since, self._calls_seen = meter.clock(), 0
+        # After a call, any of these asks for a `pace`.
+        self.clock, self.deadline = meter.clock, -math.inf
+        self.row_mark, self.byte_mark = math.inf, math.inf
 
-    def __init__(self, services: Services) -> None:
-        self._services = services
-        self._ended = self.wrote = False
-        self._cancelled = ""
-        self.calls: list[Any] = []
-        self.ref: Ref = None
-
-    def __repr__(self) -> str:
-        return "<MigrationContext>"
-
-    def get(self, table: object, key: Any) -> Coroutine[Any, Any, Row | None]:
-        if self._ended:
-            raise self._too_late("get")
-        self.calls.append(call := self._get(table, key))
-        return call
-
-    async def _get(self, table: object, key: Any) -> Row | None:
-        lookups = self._services.lookups
-        try:
-            return lookups.known(table, key) or await lookups.get(table, key)
-        except Exception as error:
-            self._services.fail(error, self.ref)
-            raise
-
-    def find(self, table: object, /, **equal: Any) -> Coroutine[Any, Any, list[Row]]:
-        return self._start("find", lambda: self._services.lookups.find(table, equal))
-
-    def query(self, sql: Any, params: Any = None) -> Coroutine[Any, Any, list[Row]]:
-        return self._start("query", lambda: self._query(sql, params))
-
-    async def _query(self, sql: Any, params: Any) -> list[Row]:
-        found = await self._services.lookups.query(sql, params)
-        if found.written is not None:
-            self._writes("query").count_statement(found.written, sql, params)
-        return found.groups[0]
-
-    def insert(self, table: object, row: Mapping[str, Any]) -> Coroutine[Any, Any, Any]:
-        return self._write("insert", lambda writes: writes.insert(table, row))
-
-    def upsert(
-        self, table: object, row: Mapping[str, Any], *, on: str | Iterable[str] | None = None
-    ) -> Coroutine[Any, Any, Any]:
-        return self._write("upsert", lambda writes: writes.upsert(table, row, on))
-
-    def patch(self, table: object, key: Any, patch: Mapping[str, Any]) -> Coroutine[Any, Any, bool]:
-        return self._write("patch", lambda writes: writes.patch(table, key, patch))
-
-    def delete(self, table: object, key: Any) -> Coroutine[Any, Any, bool]:
-        return self._write("delete", lambda writes: writes.delete(table, key))
-
-    def execute(self, sql: Any, params: Any = None) -> Coroutine[Any, Any, int]:
-        return self._write("execute", lambda writes: writes.execute(sql, params))
-
-    def _writes(self, name: str) -> Writes:
-        if self._services.writes is None:
+    def keep(self, place: int, result: object) -> None:
+        """Take what was returned for a row. It is copied, as the function may use it again."""
+        if isinstance(result, Mapping):
+            if patch := own_copy(dict(result)):
+                self.changes.writes[place] = patch
+                self.changes.nbytes += size_of_all(patch.values())
+        elif result is DELETE:
+            self.changes.writes[place] = DELETE
+        elif result is not None:
             raise RefusedError(
-                f"ctx.{name}() may not write with external=True, since the function runs outside "
-                "the transaction. Return a patch, and do other writes in a migration of their own."
+                f"the function returned {shown(result)}. It must return a dict of the columns to "
+                "change, None for no change, or DELETE."
             )
-        self.wrote = True
-        return self._services.writes
 
-    def _write(self, name: str, call: Callable[[Writes], Awaitable[_T]]) -> Coroutine[Any, Any, _T]:
-        async def write() -> _T:
-            try:
-                return await call(self._writes(name))
-            except asyncio.CancelledError:
-                self._cancelled = name
-                raise
+    def raised(self, error: BaseException, place: int, *, left_no_trace: bool) -> None:
+        """The function raised. If that is not from `ctx`, it says nothing about our database."""
+        self._fail(error, place, isinstance(error, LimitExceededError), left_no_trace)
 
-        return self._start(name, write)
+    def ctx_failed(self, error: BaseException, place: int) -> None:
+        """A call of `ctx` has raised, whether or not the function catches that."""
+        self._fail(error, place, self.is_no_fault(error), False)
 
-    def _start(self, name: str, call: Callable[[], Awaitable[_T]]) -> Coroutine[Any, Any, _T]:
-        if self._ended:
-            raise self._too_late(name)
-        self.calls.append(started := self._reporting(call))
-        started.__name__ = name  # type: ignore[attr-defined]
-        return started
+    def is_no_fault(self, error: BaseException) -> bool:
+        """Whether an error of `ctx` calls for another attempt, and not for a row to blame."""
+        return not is_rows_fault(self._job.store, error)
 
-    async def _reporting(self, call: Callable[[], Awaitable[_T]]) -> _T:
+    def _fail(self, error: BaseException, place: int, retry: bool, left_no_trace: bool) -> None:
+        changes = self.changes
+        self.deadline = -math.inf
+        if self.workers.abandoned or place in changes.failures or place in changes.unanswered:
+            return
+        if retry:
+            changes.unanswered.add(place)
+            self.stop(error)
+        elif self._writer is None or (left_no_trace and self.access.breakage is None):
+            changes.failures[place] = error
+            if not self._job.findings.may_skip(error):
+                self.stop(None)
+        else:
+            self.stop(RowError(error, changes.page.refs[place]))
+
+    def stop(self, error: BaseException | None) -> None:
+        """An outside call that has started is paid for, and so is left to end."""
+        self.changes.error = self.changes.error or error
+        self.workers.halted, self.deadline = True, -math.inf
+        if not self._job.external:
+            self.workers.abandon()
+
+    async def outcome_of(self, call: Awaitable[Any]) -> Any:
+        """On a thread, nothing may suspend."""
+
+        async def awaited() -> Any:
+            return await call
+
+        if self._on_threads:
+            return asyncio.run_coroutine_threadsafe(awaited(), self._loop).result()
+        return await call
+
+    async def pace(self) -> bool:
+        """Between calls: count the results, and say whether to go on. Raises at a limit."""
+        workers, meter, writer = self.workers, self._meter, self._writer
         try:
-            return await call()
-        except Exception as error:
-            self._services.fail(error, self.ref)
-            raise
+            self.count()
+        except LimitExceededError as error:
+            self.stop(error)
+        # Rows that run at once are independent, so none writes a row that was read for another.
+        is_outdated = writer is not None and writer.outdated_rows and self.in_order
+        if meter.is_full() or is_outdated or self.changes.nbytes > _MOST_BYTES:
+            workers.halted = True
+        if not (workers.halted or self._on_threads):
+            await self._share_the_loop()
+        self.set_marks()
+        return not workers.halted
 
-    def _too_late(self, name: str) -> RefusedError:
-        error = RefusedError(
-            f"ctx.{name}() was called after its row had ended. "
-            "Use each ctx only until the function that was given it returns."
-        )
-        self._services.fail(error, self.ref)
-        return error
+    async def _share_the_loop(self) -> None:
+        if self.access.calls == self._calls_seen:  # A call to the store has let it turn.
+            if self.clock() < self._busy_since + _BUSY_SECONDS:
+                return
+            await self.workers.let_others_run()
+        self._busy_since, self._calls_seen = self.clock(), self.access.calls
 
-    def left_no_trace(self) -> bool:
-        """Whether the row can be skipped with nothing to undo."""
-        return not self.wrote and all(call.cr_frame is None for call in self.calls)
+    def set_marks(self) -> None:
+        """Ask for a `pace` half-way to any limit."""
+        meter, (rows, nbytes) = self._meter, self._counted
+        self.row_mark = rows + meter.left("rows_written") / 2
+        self.byte_mark = min(nbytes + meter.left("bytes_written") / 2, _MOST_BYTES)
+        seconds = min(meter.seconds_left() / 2, _BUSY_SECONDS)
+        self.deadline = -math.inf if self.workers.halted else self.clock() + seconds
 
-    def end(self) -> None:
-        """The row has ended. It fails if one of its calls has not."""
-        self._ended = True
-        if self._cancelled:
-            unknown = f"ctx.{self._cancelled}() was cancelled, so what it did is unknown"
-            self._services.fail(RefusedError(unknown), self.ref)
-        for call in self.calls:
-            if call.cr_frame is not None:
-                error = RefusedError(
-                    f"ctx.{call.__name__.lstrip('_')}() was never awaited. "
-                    "Make the function `async def`, and await every call before it returns."
-                )
-                self._services.fail(error, self.ref)
-                if inspect.getcoroutinestate(call) == inspect.CORO_CREATED:
-                    call.close()
+    def count(self) -> None:
+        """Count what has been returned since the last time."""
+        now = len(self.changes.writes), self.changes.nbytes
+        (rows, nbytes), self._counted = self._counted, now
+        self._meter.add(rows_written=now[0] - rows, bytes_written=now[1] - nbytes)
+
+    async def _flush(self) -> None:
+        """Write what has been returned, so that the next call of `ctx` sees it."""
+        assert self._writer is not None
+        self.count()
+        changes = self.changes
+        writes, changes.nbytes, self._counted = changes.writes.copy(), 0, (0, 0)
+        changes.writes.clear()
+        await self._writer.write_rows(changes.page.refs, writes)

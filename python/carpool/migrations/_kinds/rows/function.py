@@ -1,25 +1,40 @@
-"""A migration's function, and how it is to be called."""
+"""A migration's function, how it is to be called, and what a run learns of it."""
 
+import inspect
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 from carpool.migrations._kinds.rows.references import References
 
-# Turns a table as `ctx` is given it, such as a framework's model, into the store's name for it.
-NameTable: TypeAlias = Callable[[object], str]
-
-# How many rows run at once under `parallelize=True`.
+# How many calls run at once under `parallelize=True`.
 _DEFAULT_WIDTH = 500
 
 
-def width_of(parallelize: bool | int) -> int:
-    return _DEFAULT_WIDTH if parallelize is True else parallelize or 1
+class Function:
+    """`rows_per_call` is None for a function that takes one row, and not a list of them."""
 
+    def __init__(
+        self,
+        call: Callable[..., Any],
+        *,
+        parallelize: bool | int,
+        external: bool,
+        rows_per_call: int | None,
+    ) -> None:
+        self.call, self.external = call, external
+        self.width = _DEFAULT_WIDTH if parallelize is True else parallelize or 1  # calls at once
+        self.rows_per_call = rows_per_call
+        self.references = References()
+        is_plain = not any(map(inspect.iscoroutinefunction, (call, type(call).__call__)))
+        # Whether it writes through `ctx`, or reads what the batch may write. None until its first
+        # batch has shown, since calling it again to find out would repeat what it does besides.
+        self.uses_transaction: bool | None = False if is_plain or external else None
+        # Any other stays on the caller's thread, to which a connection of its own may be tied.
+        self.threads = None
+        if external and is_plain:
+            self.threads = ThreadPoolExecutor(self.width, "carpool-external")
 
-@dataclass(frozen=True)
-class RowFunction:
-    call: Callable[..., Any]
-    width: int  # the most calls at once
-    name_table: NameTable
-    references: References = field(default_factory=References)
+    def close(self) -> None:
+        if self.threads is not None:
+            self.threads.shutdown(wait=False, cancel_futures=True)

@@ -3,37 +3,42 @@
 import asyncio
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
-from carpool.migrations._kinds.rows.function import NameTable
-from carpool.migrations._kinds.rows.loaders import GroupLoader, KeyLoader, Loader, find
-from carpool.migrations._kinds.rows.references import Outlook, References, infer
-from carpool.migrations._kinds.rows.turns import Turns
+from carpool._core.options import wrong_type
+from carpool.migrations._kinds.rows.access import Access
+from carpool.migrations._kinds.rows.function import Function
+from carpool.migrations._kinds.rows.loaders import (
+    PLAIN_KEYS,
+    GroupLoader,
+    KeyLoader,
+    Loader,
+    Sought,
+    find,
+)
+from carpool.migrations._kinds.rows.references import Progress, infer
 from carpool.migrations._model.errors import RefusedError, shown
 from carpool.migrations._model.values import Row, own_copy
 from carpool.migrations.stores._protocol import Found, Key, Table
 
 
-class Foresight(NamedTuple):
-    """What it takes to read ahead of the function."""
-
-    references: References
-    outlook: Callable[[], Outlook]
-
-
 class Lookups:
-    """With `shared`, rows run at once, and their lookups go through loaders."""
+    """With `shared`, rows run at once, and their lookups go through loaders.
+
+    With `progress` too, it reads ahead of the function. What it finds is kept for one page: a
+    later page's rows may be newer.
+    """
 
     def __init__(
         self,
-        turns: Turns,
-        name_table: NameTable,
+        access: Access,
+        function: Function,
         *,
         shared: bool,
-        foresight: Foresight | None = None,
+        progress: Callable[[], Progress] | None,
     ) -> None:
-        self._turns, self._name_table, self._shared = turns, name_table, shared
-        self._foresight = foresight if shared else None
+        self._access, self._shared = access, shared
+        self._references, self._progress = function.references, progress if shared else None
         self._tables: dict[object, Table] = {}
         self._describing: dict[object, asyncio.Event] = {}
         self._by_key: dict[object, KeyLoader] = {}
@@ -45,6 +50,7 @@ class Lookups:
     async def close(self) -> None:
         for loader in self._loaders():
             await loader.close()
+        self._progress = None  # It leads back here, and would keep the page until a collection.
 
     def forget(self, table: Table | None) -> None:
         """Drop what was found in a table that has been written to, or with None in any."""
@@ -53,6 +59,8 @@ class Lookups:
                 loader.forget()
 
     async def table(self, name: object) -> Table:
+        if not isinstance(name, str):
+            raise wrong_type("table", "a name", name)
         # A wave's rows wait together. Queueing for their turns would string their calls out.
         while name not in self._tables:
             if name in self._describing:
@@ -60,8 +68,11 @@ class Lookups:
                 continue
             self._describing[name] = asyncio.Event()
             try:
-                describe = functools.partial(self._turns.store.table, self._name_table(name))
-                self._tables[name] = await self._turns.call(describe, flush=False)
+                describe = functools.partial(self._access.store.table, name)
+                table = await self._access.call(describe, flush=False)
+                if self._access.sees_patches(table):
+                    self._access.use_transaction()
+                self._tables[name] = table
             finally:
                 self._describing.pop(name).set()
         return self._tables[name]
@@ -80,7 +91,7 @@ class Lookups:
             values = key_of(table, key)
             if None in values:
                 return None
-            if not (self._shared and _hashable(values)) or isinstance(key, tuple | bool):
+            if not (self._shared and type(key) in PLAIN_KEYS):
                 rows = await self._look_up(table, table.key, values)
                 return own_copy(rows[0]) if rows else None
             loader = self._key_loader(name, table)
@@ -91,20 +102,20 @@ class Lookups:
     def _key_loader(self, name: object, table: Table) -> KeyLoader:
         if name not in self._by_key:
             learn = functools.partial(self._learn, name)
-            self._by_key[name] = KeyLoader(self._turns, table, learn)
+            self._by_key[name] = KeyLoader(self._access, table, learn)
         return self._by_key[name]
 
     async def _learn(self, name: object, asked: Sequence[Any], nbytes: int) -> None:
-        if self._foresight is not None:
-            loader, (running, coming) = self._by_key[name], self._foresight.outlook()
+        if self._progress is not None:
+            loader, (running, coming) = self._by_key[name], self._progress()
             if reference := infer(running, asked, loader.kept.keys(), nbytes / len(asked)):
-                self._foresight.references.add(name, reference)
+                self._references.add(name, reference)
                 await loader.read_ahead(reference.keys_in(coming), reference.row_bytes)
 
     async def read_ahead(self, rows: Sequence[Row]) -> bool:
         """Read what these rows are known to refer to. False if nothing is known."""
         known = False
-        for name, reference in self._foresight.references.for_chunk() if self._foresight else ():
+        for name, reference in self._references.for_page() if self._progress else ():
             loader, known = self._key_loader(name, await self.table(name)), True
             await loader.read_ahead(reference.keys_in(rows), reference.row_bytes)
         return known
@@ -115,20 +126,22 @@ class Lookups:
 
     async def query(self, sql: Any, params: Any) -> Found:
         async def query() -> Found:
-            found = await self._turns.store.raw(sql, params, self._turns.meter.room())
-            self._turns.meter.add_found(found)
+            found = await self._access.store.raw(sql, params, self._access.meter.budget())
+            self._access.meter.add_found(found)
             return found
 
-        return await self._turns.call(query)
+        self._access.use_transaction()
+        return await self._access.call(query)
 
     async def _look_up(self, table: Table, columns: tuple[str, ...], values: Key) -> list[Row]:
-        if not (self._shared and _hashable(values)):
-            return (await find(self._turns, table, columns, [values])).groups[0]
-        # True equals 1 in Python, but not in every database, so they never share a query.
+        if not self._shared:
+            return (await find(self._access, table, columns, [values])).groups[0]
+        # A driver may take a query's values for those of one type.
         kind = table, columns, tuple(map(type, values)) if bool in map(type, values) else ()
         if (loader := self._by_columns.get(kind)) is None:
-            loader = self._by_columns[kind] = GroupLoader(self._turns, table, columns)
-        return loader.kept[values] if values in loader.kept else await loader.load(values)
+            loader = self._by_columns[kind] = GroupLoader(self._access, table, columns)
+        sought = Sought(values)
+        return loader.kept[sought] if sought in loader.kept else await loader.load(sought)
 
 
 def key_of(table: Table, key: Any) -> Key:
@@ -141,11 +154,3 @@ def key_of(table: Table, key: Any) -> Key:
             "does not fit. A composite key is a tuple."
         )
     return values
-
-
-def _hashable(values: Key) -> bool:
-    try:
-        hash(values)
-    except TypeError:
-        return False
-    return True

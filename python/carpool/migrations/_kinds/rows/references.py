@@ -13,11 +13,11 @@ from carpool.migrations._model.values import Row
 
 # So many keys do not match a column by chance.
 _CONVINCING_KEYS = 32
-# For how many chunks a reference is trusted, before the function must show it again.
-_TRUSTED_CHUNKS = 16
+# For how many pages a reference is trusted, before the function must show it again.
+_TRUSTED_PAGES = 16
 
 
-class Outlook(NamedTuple):
+class Progress(NamedTuple):
     """The scanned rows of this moment."""
 
     running: Sequence[Row]
@@ -60,12 +60,12 @@ class References:
         self._trusted: dict[object, tuple[Reference, int]] = {}
 
     def add(self, table: object, reference: Reference) -> None:
-        self._trusted[table] = reference, _TRUSTED_CHUNKS
+        self._trusted[table] = reference, _TRUSTED_PAGES
 
-    def for_chunk(self) -> Iterator[tuple[object, Reference]]:
+    def for_page(self) -> Iterator[tuple[object, Reference]]:
         """One is dropped if the caller fails while using it."""
         for table in list(self._trusted):
-            reference, chunks = self._trusted.pop(table)
+            reference, pages = self._trusted.pop(table)
             yield table, reference
-            if chunks > 1:
-                self._trusted[table] = reference, chunks - 1
+            if pages > 1:
+                self._trusted[table] = reference, pages - 1

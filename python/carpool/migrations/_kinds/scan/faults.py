@@ -5,7 +5,9 @@ attempt found out is kept for the next one.
 """
 
 import contextlib
+import math
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 from carpool.migrations._kinds.protocol import Replay, Skip
@@ -20,38 +22,80 @@ from carpool.migrations.stores._protocol import Connection, ErrorClass, Key, Ref
 
 SkipOn: TypeAlias = Callable[[BaseException], object]
 
+# After this many conflicts a batch locks its rows as it reads them, and so do some that follow.
+_MOST_CONFLICTS = 2
+_CONTENDED_BATCHES = 8
+_FEWEST_ROWS = 8
+
 
 class RowError(Exception):
-    """One scanned row failed with `error`."""
+    """One scanned row failed with `error`, or one call for `count` rows that begin with it."""
 
-    def __init__(self, error: BaseException, ref: Ref) -> None:
+    def __init__(self, error: BaseException, ref: Ref, count: int = 1) -> None:
         super().__init__(f"a row of this batch failed: {type(error).__name__}")
-        self.error, self.ref = error, ref
+        self.error, self.ref, self.count = error, ref, count
 
 
 class BulkError(Exception):
     """Work on several rows at once went wrong, as its cause says, and any may be at fault."""
 
 
+class OtherRowsChanged(BulkError):
+    """A trigger or a cascade may have changed rows that had been read already."""
+
+
+@dataclass
 class Findings:
     """What the attempts at one batch have found out. Each `Replay` adds to it, so they end."""
 
-    def __init__(self, number: int, skip_on: SkipOn | None, *, skip_any: bool) -> None:
-        self.number = number
-        self._skip_on, self._skip_any = skip_on, skip_any
-        self.one_by_one = False
-        # The rows to skip unhandled, by their ids. The batch ends with the first of them, so
-        # that many such rows do not each repeat all those before.
-        self.bad: dict[str, Skip] = {}
+    number: int
+    skip_on: SkipOn | None
+    skip_any: bool
+    one_by_one: bool = False
+    # The rows to skip unhandled, by their ids. The batch ends with the first of them, so that
+    # many such rows do not each repeat all those before.
+    bad: dict[str, Skip] = field(default_factory=dict)
+    ends_before: str | None = None  # the row that stops the run, once those before it are stored
+    changes_seen: int = 0  # how often a row turned out to have changed since it was read
+    conflicts: int = 0
+    scanned: int = 0  # by its last attempt
+    # Earlier batches pass these on.
+    most_rows: float = math.inf
+    contended_for: int = 0
+    changes_other_rows: bool = False
+
+    def following(self, number: int) -> "Findings":
+        """Those that the next batch starts with.
+
+        A bad row wastes the work on the rows after it. So batches start small again, and double,
+        which keeps that waste in proportion to the rows that go through.
+        """
+        contended = self.conflicts >= _MOST_CONFLICTS
+        return Findings(
+            number,
+            self.skip_on,
+            self.skip_any,
+            most_rows=max(self.scanned // 2, _FEWEST_ROWS) if self.bad else 2.0 * self.most_rows,
+            contended_for=_CONTENDED_BATCHES if contended else max(self.contended_for - 1, 0),
+            changes_other_rows=self.changes_other_rows,
+        )
+
+    @property
+    def is_contended(self) -> bool:
+        return self.conflicts >= _MOST_CONFLICTS or self.contended_for > 0
+
+    @property
+    def has_faults(self) -> bool:
+        return self.one_by_one or bool(self.bad) or self.ends_before is not None
 
     def may_skip(self, error: BaseException) -> bool:
         # Both are a ValueError, but they are faults of the migration and not of a row.
         if isinstance(error, SetupError):
             return False
-        if self._skip_any or isinstance(error, RefusedError):
-            return self._skip_any
+        if self.skip_any or isinstance(error, RefusedError):
+            return self.skip_any
         try:
-            return self._skip_on is not None and bool(self._skip_on(error))
+            return self.skip_on is not None and bool(self.skip_on(error))
         except Exception as own:
             raise FatalError(f"skip_on raised {type(own).__name__}: {own}") from own
 
@@ -59,6 +103,7 @@ class Findings:
         if self.one_by_one:
             return FatalError.of(error.__cause__ or error)
         self.one_by_one = True
+        self.changes_other_rows |= isinstance(error, OtherRowsChanged)
         return Replay()
 
     def replay_without(self, skip: Skip) -> Replay:
@@ -66,10 +111,14 @@ class Findings:
         self.bad[skip.row_id] = skip
         return Replay()
 
+    def replay_up_to(self, row_id: str) -> Replay:
+        self.one_by_one, self.ends_before = False, row_id
+        return Replay()
+
 
 def is_rows_fault(store: Connection, error: BaseException) -> bool:
     """Whether an error from the store is one that no retry mends, and has no row yet."""
-    sorted_out = isinstance(error, LimitExceededError | RowError | BulkError | FatalError)
+    sorted_out = isinstance(error, LimitExceededError | RowError | BulkError | FatalError | Replay)
     return not sorted_out and store.classify(error) is ErrorClass.FATAL
 
 
@@ -93,8 +142,12 @@ def place_of(table: Table, key: Key) -> str:
     return f"{table.name}.{columns} = {shown(public_key(key))}"
 
 
-def fatal_at(table: Table, key: Key, error: BaseException) -> FatalError:
-    return FatalError.of(error, public_key(key), place_of(table, key))
+def fatal_at(scan: Scan, failed: RowError) -> FatalError:
+    key = scan.key(failed.ref)
+    place = place_of(scan.table, key)
+    if failed.count > 1:
+        return FatalError.of(failed.error, None, f"the {failed.count:,} rows from {place}")
+    return FatalError.of(failed.error, public_key(key), place)
 
 
 def skip_of(scan: Scan, range_index: int, ref: Ref, reason: str) -> Skip:

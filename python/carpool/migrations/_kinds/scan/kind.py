@@ -1,22 +1,29 @@
 """A kind that walks a `Selection`: its first pass, its verify pass, and its skipped rows."""
 
 import itertools
+import time
 from abc import abstractmethod
+from collections.abc import Collection
 from operator import attrgetter
 from typing import ClassVar
 
 from carpool.migrations._kinds.protocol import Batch, Request, TableKind
-from carpool.migrations._kinds.scan.batch import ChunkBatch, Job
+from carpool.migrations._kinds.scan.batch import StatementBatch
 from carpool.migrations._kinds.scan.faults import Findings, SkipOn, place_of, public_key
-from carpool.migrations._kinds.scan.readers import ListReader, RangeReader, Reader
+from carpool.migrations._kinds.scan.guard import Guard
+from carpool.migrations._kinds.scan.job import Job
 from carpool.migrations._kinds.scan.verification import Verification
 from carpool.migrations._model.errors import shown
 from carpool.migrations._model.plan import Action, Plan
 from carpool.migrations.stores._protocol import Position, Scan, Selection, Store, Window
 
+# About as many as a batch of one row makes while it holds its locks.
+_ROUND_TRIPS = 8
+
 
 class ScanKind(TableKind):
     action: ClassVar[Action]
+    metrics: Collection[str]
 
     def __init__(
         self, selection: Selection, *, idempotent: bool = False, skip_on: SkipOn | None = None
@@ -33,12 +40,13 @@ class ScanKind(TableKind):
         self._store = store
         self._scans = await store.scans(self._selection)
         self._verifications = list(map(self._verification, self._scans))
+        self._round_trip = min([await _round_trip(store) for _ in range(3)])
 
     def _verification(self, scan: Scan) -> Verification | None:
         if (verify := self._selection.verify) is None:
             return None
         complaint = f"does not meet verify={shown(verify)}"
-        every = scan.misses(heeding_where=False)
+        every = scan.anywhere().misses()
         return Verification(scan.misses(), every, complaint, self._may_leave_range)
 
     def plan(self) -> Plan:
@@ -74,29 +82,43 @@ class ScanKind(TableKind):
 
     def batch(self, request: Request) -> Batch:
         index, revisit = request.range_index, request.revisit
-        if self._findings is None or self._findings.number != request.number:
-            self._findings = Findings(request.number, self._skip_on, skip_any=request.skip_any)
+        if self._findings is None:
+            self._findings = Findings(request.number, self._skip_on, request.skip_any)
+        elif self._findings.number != request.number:
+            self._findings = self._findings.following(request.number)
         # Whether the rows may have been handled before, and are only suspected of missing `verify`.
         again = revisit[0].unverified if revisit else request.verifying
         scan, verification = self._scans[index], self._verifications[index]
         if again and verification:
             scan = verification.every if revisit and revisit[0].departed else verification.selected
-        reader: Reader = RangeReader(self._store, scan, request.after, request.upto)
+        listed = None
         if revisit:
             alike = next(itertools.groupby(revisit, attrgetter("unverified", "departed")))[1]
-            reader = ListReader(self._store, scan, [skip.row_id for skip in alike])
+            listed = [skip.row_id for skip in alike]
         elif not again:
             may_depart = self._selection.where is not None or self._may_leave_range
             verification = verification if may_depart and not request.dry_run else None
+        guard = Guard(scan.table)
+        if not self._idempotent:
+            guard = Guard.of(self._scans, request.uppers, index)
         job = Job(
             store=self._store,
+            scan=scan,
             request=request,
-            reader=reader,
+            guard=guard,
+            listed=listed,
+            lock_allowance=_ROUND_TRIPS * self._round_trip,
             findings=self._findings,
             verification=verification,
             passed_over=request.skipped if again and not revisit else frozenset(),
         )
         # Once `verify` is taken off the definition, the rows that missed it need nothing more.
         if again and not (self._idempotent and verification):
-            return ChunkBatch(job)
+            return StatementBatch(job, None, self.metrics)
         return self._handling(job)
+
+
+async def _round_trip(store: Store) -> float:
+    started = time.perf_counter()
+    await store.now()
+    return time.perf_counter() - started

@@ -28,6 +28,7 @@ class Collection:
         options = listed["options"]
         self.kind: str = "capped collection" if options.get("capped") else listed["type"]
         self.collation: Row = options.get("collation", SIMPLE_COLLATION)
+        self.has_validator = bool(options.get("validator"))
         self._identity = _identity(listed)
         # The indexes that a scan relies on. None if this is not the collection being scanned.
         self._walked: dict[str, Row] | None = None

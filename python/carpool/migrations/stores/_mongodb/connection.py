@@ -87,7 +87,6 @@ class MongoConnection:
     """Outside a transaction, and in a READ one, each command stands alone."""
 
     single_writer = False
-    slice_rows = 1024
 
     def __init__(self, source: UrlSource) -> None:
         self.source = source
@@ -274,8 +273,7 @@ class MongoConnection:
     async def _lock_contended(self) -> None:
         """Before the snapshot is taken, lock the documents that others keep writing first.
 
-        Otherwise one that is written without a break would win every time. Only a write that
-        changes a document locks it, so this adds a field and takes it away again.
+        Otherwise one that is written without a break would win every time.
         """
         transaction = self.transaction
         if transaction is None or transaction.written_alone is not None:
@@ -283,16 +281,7 @@ class MongoConnection:
         transaction.written_alone = set()
         if not (transaction.locking and self._contended) or transaction.begun:
             return
-        locks = [
-            {
-                "update": collection,
-                "updates": [
-                    {"q": RawBSONDocument(key), "u": {operator: {_LOCK_FIELD: True}}}
-                    for operator in ("$set", "$unset")
-                ],
-            }
-            for collection, key in sorted(self._contended)
-        ]
+        locks = [locking(name, RawBSONDocument(key)) for name, key in sorted(self._contended)]
         try:
             await self._open_with(transaction, locks)
         except OperationFailure:
@@ -318,6 +307,12 @@ class MongoConnection:
         if self._sorting is not None:
             sorting, self._sorting = self._sorting, None
             await sorting
+
+
+def locking(collection: str, match: Mapping[str, Any]) -> Row:
+    """Only a write that changes a document locks it, so this adds a field and takes it away."""
+    changes = ({operator: {_LOCK_FIELD: True}} for operator in ("$set", "$unset"))
+    return {"update": collection, "updates": [{"q": match, "u": u, "multi": True} for u in changes]}
 
 
 def _count(reply: Row) -> int:

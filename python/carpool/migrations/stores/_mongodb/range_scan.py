@@ -57,11 +57,19 @@ class RangeScan(MongoScan):
 
     async def _are_new(self, entries: Sequence[Entry]) -> list[bool]:
         """For each, whether no earlier range holds it."""
-        held: set[bytes] = set()
-        for collation, walks in itertools.groupby(self._earlier, lambda walk: walk.collation):
-            match = all_of(_listed(entries), {"$or": [walk.filter for walk in walks]})
-            held.update(map(self._codec.id_of, await self._ids(match, collation=collation)))
+        found = await self._held_by(self._earlier, [entry.id for entry in entries])
+        held = set(map(self._codec.id_of, found))
         return [not held or self._codec.id_of(entry.id) not in held for entry in entries]
+
+    async def _within_ranges(self, ids: list[Any]) -> list[Any]:
+        return await self._held_by(self._walks, ids)
+
+    async def _held_by(self, walks: Sequence[Walk], ids: list[Any]) -> list[Any]:
+        held = []
+        for collation, alike in itertools.groupby(walks, lambda walk: walk.collation):
+            match = all_of({"_id": {"$in": ids}}, {"$or": [walk.filter for walk in alike]})
+            held += await self._ids(match, collation=collation)
+        return held
 
     async def last(self) -> Position | None:
         place = await self._keys.last()

@@ -1,19 +1,18 @@
 """What every walk of a MongoDB collection does, and the walk of a whole one."""
 
-import asyncio
 import dataclasses
 import itertools
 import math
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, Self
 
 from bson import Int64, ObjectId
 
 from carpool.migrations._model.plan import Sorting
 from carpool.migrations._model.values import Row
-from carpool.migrations.stores._mongodb.connection import Pipeline
+from carpool.migrations.stores._mongodb.connection import Pipeline, locking
 from carpool.migrations.stores._mongodb.index import all_of, compared
 from carpool.migrations.stores._mongodb.table import MongoTable
 from carpool.migrations.stores._mongodb.values import projected, projection
@@ -27,6 +26,7 @@ from carpool.migrations.stores._protocol import (
     Selection,
     Window,
     Write,
+    Written,
 )
 
 _BY_ID = {"_id": 1}
@@ -40,12 +40,14 @@ class MongoScan(ABC):
     ordered_by: tuple[str, ...] = ("_id",)
     bounded_by: tuple[str, ...] = ()
     sortings: tuple[Sorting | str, ...] = ()
+    selects_by_row, has_versions = True, False
+    _in_ranges = True
 
     def __init__(self, table: MongoTable, selection: Selection) -> None:
         self.table, self._collection, self._codec = table, table.collection, table.collection.codec
         self._selection, self._where = selection, selection.where
         self._shown = None if selection.columns is None else projection(selection.columns)
-        on_server = self._shown and not selection.whole_refs
+        on_server = self._shown and not selection.watches_hidden
         self._narrowed: Pipeline = [{"$project": self._shown}] if on_server else []
         self._only: Sequence[Any] = ()  # the `_id` in the last window, if it had just one
 
@@ -94,9 +96,16 @@ class MongoScan(ABC):
     def row_id(self, ref: Ref) -> str:
         return str(self._codec.position(ref[:1]))
 
-    def misses(self, *, heeding_where: bool = True) -> Self:
-        where = all_of(self._where if heeding_where else None, {"$nor": [self._selection.verify]})
-        return self._selecting(dataclasses.replace(self._selection, where=where))
+    def misses(self) -> Self:
+        return self._with(all_of(self._where, {"$nor": [self._selection.verify]}), self._in_ranges)
+
+    def anywhere(self) -> Self:
+        return self._with(None, False)
+
+    def _with(self, where: Row | None, in_ranges: bool) -> Self:
+        scan = self._selecting(dataclasses.replace(self._selection, where=where))
+        scan._in_ranges = in_ranges  # noqa: SLF001
+        return scan
 
     def differs(self, old: Ref, new: Ref, patched: Collection[str]) -> bool:
         if old[1] == new[1] or self._shown is None:
@@ -132,10 +141,24 @@ class MongoScan(ABC):
             return rows
         return [projected(row, self._shown) for row in rows]
 
+    async def _within_ranges(self, ids: list[Any]) -> list[Any]:
+        return ids
+
+    async def stamp(self) -> None:
+        return None
+
+    async def lock(self, refs: Sequence[Ref]) -> None:
+        ids = [ref[0] for ref in refs]
+        command = locking(self.table.name, {"_id": {"$in": ids}})
+        if self._collection.has_validator:
+            command["bypassDocumentValidation"] = True
+        await self._collection.write(command, ids if len(ids) == 1 else ())
+
     async def fetch(self, row_ids: Sequence[str]) -> Fetched:
         codec = self._codec
         ids = [codec.values(row_id)[0] for row_id in row_ids]
-        pipeline = [{"$match": all_of({"_id": {"$in": ids}}, self._where)}, *self._narrowed]
+        wanted = await self._within_ranges(ids) if self._in_ranges else ids
+        pipeline = [{"$match": all_of({"_id": {"$in": wanted}}, self._where)}, *self._narrowed]
         raws = await self._collection.read(pipeline, hint=_BY_ID)
         rows = self._rows(raws)
         index = {codec.id_of(row["_id"]): at for at, row in enumerate(rows)}
@@ -143,8 +166,9 @@ class MongoScan(ABC):
         refs = await self._refs([ids[at] for at in found], [raws[at] for at in found.values()])
         return Fetched([*found], [rows[at] for at in found.values()], refs, self.nbytes(refs))
 
-    async def start_write(self, refs: Sequence[Ref], writes: Sequence[Write]) -> Awaitable[bool]:
-        """The driver shares the event loop with the user's function, so nothing can overlap."""
+    async def write(
+        self, refs: Sequence[Ref], writes: Sequence[Write], *, if_unchanged: bool = False
+    ) -> Written:
         writes = [
             without_echoes(self._codec, ref[1], write)
             if type(write) is dict and may_echo(ref[1], write)
@@ -154,9 +178,7 @@ class MongoScan(ABC):
         # Of a document that `columns` narrowed, there is no telling how large the rest is.
         sizes = [math.inf if self._narrowed else len(ref[1]) for ref in refs]
         await self.table.apply([ref[0] for ref in refs], sizes, writes)
-        strayed = asyncio.get_running_loop().create_future()
-        strayed.set_result(False)
-        return strayed
+        return Written(len(refs), False)
 
     def _updating(self, match: Row) -> Row:
         update = {"q": all_of(match, self._where), "u": self._selection.set, "multi": True}

@@ -19,6 +19,7 @@ from carpool.migrations.stores._protocol import Found, Key, ReadBudget, Write
 class MongoTable:
     key: tuple[str, ...] = ("_id",)
     computed: Names[str] = ()
+    has_triggers = False
 
     def __init__(self, collection: Collection) -> None:
         self.collection, self.name, self._codec = collection, collection.name, collection.codec

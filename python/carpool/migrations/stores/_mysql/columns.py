@@ -79,6 +79,7 @@ def column_of(table: str, shown: Mapping[str, Any], *, checked_as_json: bool) ->
         f"{table}.{quote(shown['Field'])}",
         not_null=shown["Null"] == "NO",
         generated=bool(re.search(r"\b(virtual|stored) generated", extra)),
+        readable="select" in _text(shown["Privileges"]),
         kind="json" if kind == "text" and checked_as_json else kind,
         declared=declared,
         collation=shown["Collation"] or "",

@@ -1,8 +1,7 @@
 """The half of a table that writes nothing: what the catalog says of it, and its values in SQL."""
 
-import datetime
 from abc import ABC
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import pymysql
@@ -21,9 +20,6 @@ from carpool.migrations.stores._sql.keyset import Term
 from carpool.migrations.stores._sql.pages import Pager
 from carpool.migrations.stores._sql.schema import Column, Index, Ordered
 from carpool.migrations.stores._sql.table import SqlTable
-
-# In place of a value that is to stay as it is.
-UNCHANGED: Any = object()
 
 # As many rows as cannot come to more than this are read at once.
 _PAGE_BYTES = 16 << 20
@@ -46,7 +42,7 @@ class DescribedTable(SqlTable, ABC):
         columns, self._may_update = catalog.columns(session, place, self._definition)
         self._columns = {column.name: column for column in columns}
         self.columns = dict(self._columns)
-        self.computed = {column.name for column in columns if column.generated}
+        self.computed = {column.name for column in columns if column.generated or column.on_update}
         safe = int(min(_PAGE_BYTES / sum(column.widest for column in columns), _LONGEST_PAGE))
         self.pager = Pager(first=safe, most=safe) if safe else Pager()
 
@@ -62,9 +58,9 @@ class DescribedTable(SqlTable, ABC):
         self.visible = [each for each in columns if not each.invisible or each.name in self.key]
 
         self._cascades = catalog.cascades(session, place)
-        self._may_trigger = bool(self._triggers) or not catalog.sees_triggers(session, place)
+        self.has_triggers = bool(self._triggers) or not catalog.sees_triggers(session, place)
         is_view = place.engine is None
-        self.has_side_effects = is_view or self._may_trigger or self._cascades.has_side_effects
+        self.has_side_effects = is_view or self.has_triggers or self._cascades.has_side_effects
 
     def _own(self, column: Column) -> MysqlColumn:
         return self._columns[column.name]
@@ -170,32 +166,14 @@ class DescribedTable(SqlTable, ABC):
     def user_literal(self, params: Params, column: Column, value: Any) -> str:
         return self.literal(params, column, self.encoder.text(self._own(column), value))
 
-    def is_fragile(self, column: Column, value: Any) -> bool:
-        if isinstance(value, str):
-            return (
-                column.kind in ("date", "datetime", "timestamp")  # such as 0000-00-00
-                or (column.kind == "enum" and not value)  # what a bad member was stored as
-                or (self._own(column).recoded and not value.isascii())
-                or column.generated
-            )
-        if column.kind == "timestamp" and isinstance(value, datetime.datetime):
-            return column.generated or not self.connection.session.has_fixed_offset
-        return column.generated
+    def is_lossless(self, column: Column) -> bool:
+        # The others have zero dates, the hour that comes twice, and JSON's spacing, among more.
+        is_plain = column.kind in ("int", "decimal", "double", "binary", "text")
+        return is_plain and not (column.generated or self._own(column).recoded)
 
-    def as_read(self, column: Column, values: list[Any], read: Iterable[Any]) -> list[Any]:
-        if column.kind == "json":
-            # MariaDB keeps a document's spacing, and MySQL types that JSON's text cannot show.
-            dumps, loads = self.connection.json.dumps, self.connection.json.loads
-            return [
-                UNCHANGED if text and self.encode(column, value) == dumps(loads(text)) else value
-                for value, text in zip(values, read, strict=True)
-            ]
-        if column.kind in ("date", "datetime", "timestamp", "enum") or self._own(column).recoded:
-            return [
-                UNCHANGED if value == old and self.is_fragile(column, value) else value
-                for value, old in zip(values, read, strict=True)
-            ]
-        return values
+    def fingerprint(self, column: Column) -> str:
+        size, value = f"LENGTH({column.sql})", f"CAST({column.sql} AS BINARY)"
+        return f"IF({size} > 256, CAST({size} AS BINARY), {value})"
 
     # Comparisons.
 

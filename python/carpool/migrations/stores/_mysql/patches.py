@@ -8,8 +8,9 @@ from carpool.migrations._model.errors import RefusedError
 from carpool.migrations.stores._mysql import keys
 from carpool.migrations.stores._mysql.bulk import Items
 from carpool.migrations.stores._mysql.columns import MysqlColumn
-from carpool.migrations.stores._mysql.described import UNCHANGED, DescribedTable
-from carpool.migrations.stores._sql.keyed import places_by
+from carpool.migrations.stores._mysql.described import DescribedTable
+from carpool.migrations.stores._sql.patches import places_by
+from carpool.migrations.stores._sql.schema import Column
 from carpool.migrations.stores._sql.text import where
 
 Lists: TypeAlias = Sequence[Sequence[Any]]  # one for each column
@@ -17,7 +18,7 @@ Values: TypeAlias = Mapping[MysqlColumn, Sequence[Any]]
 
 
 def patch_statements(
-    table: DescribedTable, identities: Lists, values: Values
+    table: DescribedTable, identities: Lists, values: Values, kept: Sequence[Column]
 ) -> Iterator[tuple[str | bytes, int]]:
     """Each with the number of rows that it should find."""
     for column in values:
@@ -26,27 +27,21 @@ def patch_statements(
     session = table.connection.session
     pairs = zip(table.key_columns, identities, strict=True)
     ids = [keys.joinable(session, *pair) for pair in pairs]
-    marked = any(type(UNCHANGED) in set(map(type, each)) for each in values.values())
-    if not marked and not any(None in each for each in ids):
-        yield from _joined(table, ids, values, [])
+    unchanged = [f"{column.sql} = {column.sql}" for column in kept]
+    if not any(None in each for each in ids):
+        yield from _joined(table, ids, values, unchanged)
         return
-
-    def label(place: int) -> tuple[int | None, tuple[MysqlColumn, ...]]:
-        alone = place if any(each[place] is None for each in ids) else None
-        return alone, tuple(column for column in values if values[column][place] is UNCHANGED)
-
-    for (alone, unchanged), places in places_by(map(label, range(len(ids[0])))).items():
-        changed = {c: [values[c][at] for at in places] for c in values if c not in unchanged}
-        if not changed:
-            continue
-        # Unless it is assigned, an ON UPDATE column is set to the time.
-        kept = [f"{column.sql} = {column.sql}" for column in unchanged if column.on_update]
+    # A row whose key cannot be joined on has a statement to itself.
+    labels = (at if None in key else None for at, key in enumerate(zip(*ids, strict=True)))
+    for alone, places in places_by(labels).items():
+        given = {column: [each[at] for at in places] for column, each in values.items()}
         if alone is None:
-            yield from _joined(table, [[each[at] for at in places] for each in ids], changed, kept)
+            some = [[each[at] for at in places] for each in ids]
+            yield from _joined(table, some, given, unchanged)
         else:
-            new = [f"{c.sql} = {table.user_literal({}, c, v)}" for c, (v,) in changed.items()]
+            new = [f"{c.sql} = {table.user_literal({}, c, v)}" for c, (v,) in given.items()]
             row = keys.matching(session, table.key_columns, [[each[alone]] for each in identities])
-            yield f"UPDATE {table.by_key} SET {', '.join(new + kept)} WHERE {row}", 1
+            yield f"UPDATE {table.by_key} SET {', '.join(new + unchanged)} WHERE {row}", 1
 
 
 def _joined(

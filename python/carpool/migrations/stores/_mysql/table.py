@@ -4,7 +4,7 @@ Rows are locked through their key. A statement that locks through another index 
 first and the row second, the reverse of an application's UPDATE, and the two can deadlock.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import pymysql
@@ -20,7 +20,7 @@ from carpool.migrations.stores._protocol import Key
 from carpool.migrations.stores._sql.connection import KeyTaken
 from carpool.migrations.stores._sql.pages import Pages, Tuples, by_column
 from carpool.migrations.stores._sql.schema import Column, Ordered
-from carpool.migrations.stores._sql.table import Intent, Rows
+from carpool.migrations.stores._sql.table import Intent, Rows, Targets
 
 # From a thousand on, MariaDB turns a list into a subquery.
 _KEYS_AT_ONCE = 500
@@ -150,30 +150,32 @@ class MysqlTable(DescribedTable):
             raise
 
     def update_rows(
-        self, columns: Sequence[Column], identities: Sequence[Any], values: Sequence[Any]
-    ) -> None:
+        self, targets: Targets, values: Mapping[Column, Sequence[Any]], kept: Sequence[Column]
+    ) -> int:
         self._begin_writing()
         self._cascaded += self._cascades.updates_return
-        new = dict(zip(map(self._own, columns), values, strict=True))
-        for sql, expected in patch_statements(self, identities, new):
-            self._check_found(self._update(sql), expected)
+        new = {self._own(column): some for column, some in values.items()}
+        statements = patch_statements(self, targets.identities, new, kept)
+        return sum(self._check_found(self._update(sql), expected) for sql, expected in statements)
 
-    def _check_found(self, found: int, expected: int) -> None:
+    def _check_found(self, found: int, expected: int) -> int:
         """These rows are locked, so only a cascade could have taken one away."""
         if found < expected and not self._cascades.inward:
             raise RefusedError(
                 f"the server did not find a row of {self.name!r} by the key that it was read with"
             )
+        return found
 
     def _update(self, sql: str | bytes) -> int:
         self._updates += 1
         return self.connection.write(sql)
 
-    def delete_rows(self, identities: Sequence[Any]) -> None:
+    def delete_rows(self, targets: Targets) -> int:
+        identities = targets.identities
         self._cascaded += self._cascades.deletes_return
         listed = self._in_lists(Rows(self.sql, [], {}), list(zip(*identities, strict=True)))
         self._deleted += (count := sum(map(self.delete_where, listed)))
-        self._check_found(count, len(identities[0]))
+        return self._check_found(count, len(identities[0]))
 
     def _in_lists(self, rows: Rows, identities: Tuples) -> Iterator[Rows]:
         for start in range(0, len(identities), _KEYS_AT_ONCE):
@@ -205,7 +207,7 @@ class MysqlTable(DescribedTable):
         The server does not count what cascades do, but it counts the writes that may start one.
         """
         cascades = self._cascades
-        if not (self._may_trigger and cascades.inward):
+        if not (self.has_triggers and cascades.inward):
             return self._cascaded
         counts = {name: int(count) for name, count in self.seek(_WRITE_COUNTS, {})}
         deleted = counts["Handler_delete"] - self._deleted

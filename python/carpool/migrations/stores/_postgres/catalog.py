@@ -5,17 +5,9 @@ from typing import Any, NamedTuple
 
 import psycopg
 
-from carpool.migrations._model.errors import resolve
 from carpool.migrations.stores._postgres.connection import PostgresConnection
 from carpool.migrations.stores._postgres.dialect import DIALECT, quoted
 from carpool.migrations.stores._sql.schema import Column, Ordered
-
-_TABLES = """
-SELECT c.oid, n.nspname, c.relname, pg_table_is_visible(c.oid)
-FROM pg_catalog.pg_class c JOIN pg_catalog.pg_namespace n ON n.oid = c.relnamespace
-WHERE c.relkind IN ('r', 'p', 'v', 'm', 'f') AND """
-_NAMED = "(c.relname::text = {0} OR n.nspname || '.' || c.relname = {0})"
-_ANY = "n.nspname NOT IN ('pg_catalog', 'information_schema')"
 
 # The table, its partitions and the tables that inherit from it.
 _TREE = """
@@ -46,15 +38,19 @@ SELECT has_any_column_privilege(c.oid, 'SELECT'),
   c.relkind NOT IN ('r', 'm') OR c.relhassubclass
   OR EXISTS (SELECT FROM pg_catalog.pg_inherits WHERE inhrelid = c.oid),
   c.relhasrules
-  OR EXISTS (SELECT FROM pg_catalog.pg_trigger WHERE tgrelid = ANY ({tree}) AND NOT tgisinternal)
-  OR EXISTS (SELECT FROM pg_catalog.pg_constraint WHERE confrelid = ANY ({tree})
-             AND (confdeltype NOT IN ('a', 'r') OR confupdtype NOT IN ('a', 'r'))),
+  OR EXISTS (SELECT FROM pg_catalog.pg_trigger WHERE tgrelid = ANY ({tree}) AND NOT tgisinternal),
+  EXISTS (SELECT FROM pg_catalog.pg_trigger t JOIN pg_catalog.pg_constraint k
+          ON k.oid = t.tgconstraint WHERE tgrelid = ANY ({tree}) AND confrelid = ANY ({tree})
+          AND (confdeltype NOT IN ('a', 'r') OR confupdtype NOT IN ('a', 'r'))),
   c.relkind NOT IN ('r', 'p') OR c.relhasrules OR row_security_active(c.oid)
   OR EXISTS (SELECT FROM pg_catalog.pg_trigger WHERE tgrelid = c.oid AND tgtype & 3 = 2),
   EXISTS (SELECT FROM pg_catalog.pg_class WHERE oid = ANY ({tree}) AND relkind = 'f'),
   c.relkind = 'r' AND NOT c.relhassubclass
   AND coalesce(pg_relation_size(nullif(c.reltoastrelid, 0)), 0) = 0,
-  pg_relation_size(c.oid) > 8 << 20 AND NOT c.relhassubclass
+  pg_relation_size(c.oid) > 8 << 20 AND NOT c.relhassubclass,
+  has_table_privilege(c.oid, 'SELECT')
+  AND NOT EXISTS (SELECT FROM pg_catalog.pg_class t LEFT JOIN pg_catalog.pg_am m ON m.oid = t.relam
+    WHERE t.oid = ANY ({tree}) AND relkind <> 'p' AND amname IS DISTINCT FROM 'heap')
 FROM pg_catalog.pg_class c WHERE c.oid = {oid}"""
 
 # The type is the one under any domains, and has no length: an explicit cast to varchar(3) would
@@ -68,7 +64,8 @@ WITH RECURSIVE based (attnum, typid) AS (
 SELECT a.attnum, a.attname, t.oid, format_type(t.oid, -1), t.typcategory = 'A', a.attnotnull,
   EXISTS (SELECT FROM pg_catalog.pg_constraint
           WHERE conrelid = {oid} AND contype = 'n' AND NOT convalidated AND conkey[1] = a.attnum),
-  a.attgenerated <> '', a.attidentity = 'a', nullif(a.attcollation, 0)::regcollation::text,
+  a.attgenerated <> '', a.attidentity = 'a', has_column_privilege(a.attrelid, a.attnum, 'SELECT'),
+  nullif(a.attcollation, 0)::regcollation::text,
   (SELECT opcnamespace::regnamespace::text FROM pg_catalog.pg_opclass
    JOIN pg_catalog.pg_am m ON m.oid = opcmethod AND amname = 'btree'
    WHERE opcintype = t.oid AND opcdefault AND opcnamespace <> 'pg_catalog'::regnamespace)
@@ -122,13 +119,19 @@ class Traits(NamedTuple):
     has_policies: bool  # row-level security applies to this role
     is_inherited: bool  # so its keys and NOT NULLs bind only some of the rows that it shows
     shares_rows: bool  # with a table above or below it, or behind it if it is a view
-    has_side_effects: bool  # triggers, rules or cascades
+    has_triggers: bool  # or rules
+    has_cascades: bool
     # The user's SQL is planned with a write, or runs before its first row: a view, a rule, a
     # policy, or a BEFORE trigger for each statement.
     joins_in_writes: bool
     has_foreign_rows: bool
     is_narrow: bool  # it has no value in TOAST, so its rows are small as stored
     is_large: bool  # no planner would read it all to find ten rows by their keys
+    has_xmin: bool  # that this role can read. Other kinds of storage than the heap have none
+
+    @property
+    def has_side_effects(self) -> bool:
+        return self.has_triggers or self.has_cascades
 
 
 @dataclass(frozen=True)
@@ -140,28 +143,6 @@ class BTree:
     @property
     def is_key(self) -> bool:
         return self.is_unique and all(each.column.not_null for each in self.order)
-
-
-def _named(connection: PostgresConnection, name: str | None) -> list[tuple[Relation, bool]]:
-    """The tables that may go by this name, or all. Each says whether it is on the search path."""
-    condition = _ANY if name is None else _NAMED.format(quoted(name))
-    return [(Relation(*row[:3]), row[3]) for row in connection.run(_TABLES + condition)]
-
-
-def oid_of(connection: PostgresConnection, name: str) -> str | None:
-    """Of the table whose `Relation.name` is exactly this."""
-    return next((str(each.oid) for each, _ in _named(connection, name) if each.name == name), None)
-
-
-def find_table(connection: PostgresConnection, name: str) -> Relation:
-    def by_name(found: list[tuple[Relation, bool]]) -> dict[str, Relation]:
-        # A name with a dot in it beats schema.table.
-        bare = {each.bare_name: each for each, visible in found if visible}
-        return {f"{each.schema}.{each.bare_name}": each for each, _ in found} | bare
-
-    if name not in (tables := by_name(_named(connection, name))):
-        tables = by_name(_named(connection, None))
-    return tables[resolve("table", name, tables)]
 
 
 class Description:
@@ -196,19 +177,20 @@ class Description:
         return self._connection.seek(self._about(query)).fetchall()
 
     def _column(self, name: str, type_oid: int, type_: str, is_array: bool, *facts: Any) -> Column:
-        not_null, unvalidated, computed, always_identity, collation, operator_schema = facts
+        not_null, unvalidated, computed, always_identity, readable, collation, schema = facts
         self._shape.append((name, type_oid))
         if computed:
             self.computed.add(name)
         if unvalidated:
             self.unvalidated.append(name)
-        if operator_schema:
-            self._operator_schemas[name] = operator_schema
+        if schema:
+            self._operator_schemas[name] = schema
         return Column(
             name,
             f"{self.relation.sql}.{DIALECT.quote(name)}",
             not_null=not_null and not unvalidated,
             generated=computed or always_identity,
+            readable=readable,
             type=type_,
             kind=_KINDS.get(type_, "array" if is_array else ""),
             collation=collation or "",

@@ -2,30 +2,31 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import datetime
 from operator import itemgetter
 from typing import Any
 
-from carpool.migrations._model.errors import SetupError, resolve, shown
+from carpool.migrations._model.errors import RefusedError, SetupError, resolve, shown
 from carpool.migrations._model.plan import Sorting
 from carpool.migrations._model.values import Row
 from carpool.migrations.stores._postgres.catalog import BTree, Description
 from carpool.migrations.stores._postgres.connection import PostgresConnection
 from carpool.migrations.stores._postgres.dialect import DIALECT, quoted
-from carpool.migrations.stores._postgres.values import JSON_KINDS, MOMENTS, Verbatim, is_aware
-from carpool.migrations.stores._postgres.writes import Writer
+from carpool.migrations.stores._postgres.values import JSON_KINDS, MOMENTS, is_aware
+from carpool.migrations.stores._postgres.writes import Writes
 from carpool.migrations.stores._protocol import Key, ReadBudget, Selection
 from carpool.migrations.stores._sql.dialect import Params
 from carpool.migrations.stores._sql.pages import Pager, Pages, Tuples, by_column
 from carpool.migrations.stores._sql.schema import Column, Index, Ordered
-from carpool.migrations.stores._sql.table import Intent, Rows, SqlTable
+from carpool.migrations.stores._sql.table import Intent, Rows, SqlTable, Targets
 from carpool.migrations.stores._sql.text import where
 
 _PLACE = Column("place", "", kind="int")
 # Up to this many rows by the planner's guess, counting them is quick enough.
 _WORTH_COUNTING = 50_000
 _NARROW_PAGE_ROWS = 1024
+_PLAIN_TYPES = "boolean", "bytea", "numeric", "uuid"
 
 
 class PostgresTable(SqlTable):
@@ -46,10 +47,15 @@ class PostgresTable(SqlTable):
             if isinstance(index, BTree) and index.is_unique
         }
         self.has_side_effects = self._traits.shares_rows or self._traits.has_side_effects
+        traits, self.has_triggers = self._traits, self._traits.has_triggers
+        if traits.has_xmin and not (
+            traits.has_triggers or traits.has_policies or traits.is_inherited
+        ):
+            self.version = f"{self.sql}.xmin"
         self.hides_rows = self._traits.has_policies
         # Even a narrow table's pages start small: a value may be compressed a hundredfold in place.
         self.pager = Pager(most=_NARROW_PAGE_ROWS) if self._traits.is_narrow else Pager()
-        self._writer = Writer(connection, described)
+        self._writes = Writes(connection, described)
 
     def is_current(self) -> bool:
         return self._described.is_current()
@@ -133,17 +139,16 @@ class PostgresTable(SqlTable):
             return f"{quoted(value.isoformat())}::timestamp{'tz' * is_aware(value)}"
         return super().user_literal(params, column, value)
 
-    def as_read(self, column: Column, values: list[Any], read: Iterable[Any]) -> list[Any]:
-        if column.kind != "json":
-            return values
-        # Unlike jsonb, json keeps its spacing and repeated keys, which parsing loses.
-        dumps, loads = self.connection.json.dumps, self.connection.json.loads
-        return [
-            Verbatim(text)
-            if text is not None and self.encode(column, value) == dumps(loads(text))
-            else value
-            for value, text in zip(values, read, strict=True)
-        ]
+    def is_lossless(self, column: Column) -> bool:
+        # The others have an array's bounds and json's spacing, among more.
+        is_plain = column.kind in ("int", "text", "jsonb") or column.type in _PLAIN_TYPES
+        return is_plain and not column.generated
+
+    def fingerprint(self, column: Column) -> str:
+        size = f"pg_column_size({column.sql})"
+        return (
+            f"CASE WHEN {size} > 2000 THEN {size} ELSE hashtextextended({column.sql}::text, 0) END"
+        )
 
     def operator(self, column: Column, symbol: str) -> str:
         return self._described.operator(column, symbol)
@@ -171,6 +176,18 @@ class PostgresTable(SqlTable):
         if traits.has_policies or not traits.may_update:
             raise self.connection.do_without_locks()
         return True
+
+    def lock(self, rows: Iterable[Rows], count: int) -> None:
+        if self.connection.locking and self._traits.may_update:
+            return
+        # Under REPEATABLE READ, locking a row that has changed since it was read is a conflict.
+        lockable = rows if self._traits.may_update else ()
+        locked = sum(len(self.seek(f"{some.select('1')} FOR SHARE", {})) for some in lockable)
+        if locked < count and (self._traits.has_policies or not self._traits.may_update):
+            raise RefusedError(
+                f"this role may not update this row of {self.name!r}, and so cannot lock it while "
+                "what was written from it commits. Grant UPDATE on any one column."
+            )
 
     def _unmoved(self, order: Sequence[Ordered]) -> str:
         """After a wait for a row's lock the server returns its new version, in the old's place.
@@ -214,16 +231,16 @@ class PostgresTable(SqlTable):
         conditions: list[str],
         intent: Intent,
     ) -> Pages:
-        source, params = "(SELECT 0) AS carpool_rows (c0)", list[str]()
+        source, params = "(SELECT 0) AS carpool_rows (carpool_0)", list[str]()
         if columns:
             lists = [range(len(wanted)), *by_column(wanted)]
             source, (_, *values), params = self.connection.encoder.unnest([_PLACE, *columns], lists)
             pairs = zip(columns, values, strict=True)
             conditions = [self._equal(c.sql, c, value) for c, value in pairs] + conditions
-        sql = f"SELECT {select}, carpool_rows.c0 FROM {source}, {self.sql}{where(conditions)}"
+        sql = f"SELECT {select}, carpool_0 FROM {source}, {self.sql}{where(conditions)}"
         is_unique = frozenset(column.name for column in columns) in self.unique
         if self.key and not is_unique:
-            sql += f" ORDER BY carpool_rows.c0, {', '.join(map(DIALECT.sorted, self.key_order))}"
+            sql += f" ORDER BY carpool_0, {', '.join(map(DIALECT.sorted, self.key_order))}"
         return self._looked_up(sql, params, len(wanted) if is_unique else math.inf, intent)
 
     def get_many(self, keys: Sequence[Any], budget: ReadBudget) -> tuple[list[Row | None], int]:
@@ -262,21 +279,21 @@ class PostgresTable(SqlTable):
         self, columns: Sequence[Column], rows: Sequence[Sequence[Any]], unique: Sequence[str]
     ) -> list[Key]:
         is_deferrable = self.unique.get(frozenset(unique))
-        return self._writer.insert(columns, rows, () if is_deferrable else unique)
+        return self._writes.insert(columns, rows, () if is_deferrable else unique)
 
     def update_where(self, rows: Rows, assignments: str) -> int:
-        return self._writer.write_where(f"UPDATE {self.sql} SET {assignments}", rows)
+        return self._writes.write_where(f"UPDATE {self.sql} SET {assignments}", rows)
 
     def delete_where(self, rows: Rows) -> int:
-        return self._writer.write_where(f"DELETE FROM {self.sql}", rows)
+        return self._writes.write_where(f"DELETE FROM {self.sql}", rows)
 
     def update_rows(
-        self, columns: Sequence[Column], identities: Sequence[Any], values: Sequence[Any]
-    ) -> None:
-        self._writer.update_rows(columns, identities, values)
+        self, targets: Targets, values: Mapping[Column, Sequence[Any]], kept: Sequence[Column]
+    ) -> int:
+        return self._writes.update_rows(targets, values, kept)
 
-    def delete_rows(self, identities: Sequence[Any]) -> None:
-        self._writer.delete_rows(identities)
+    def delete_rows(self, targets: Targets) -> int:
+        return self._writes.delete_rows(targets)
 
     def other_rows_changed(self) -> int | None:
-        return self._writer.other_rows_changed()
+        return self._writes.other_rows_changed()

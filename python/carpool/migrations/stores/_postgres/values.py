@@ -1,6 +1,5 @@
 """Values on their way to and from PostgreSQL, so that none changes on a round trip."""
 
-import contextlib
 import datetime
 import json
 from collections.abc import Iterable, Mapping, Sequence
@@ -15,6 +14,7 @@ from psycopg.types.json import set_json_dumps
 from psycopg.types.multirange import Multirange
 from psycopg.types.range import Range
 
+from carpool._native import postgres_array
 from carpool.migrations._model.values import JSON_NULL, UNSET
 from carpool.migrations.stores._sql.json import JsonCodec
 from carpool.migrations.stores._sql.schema import Column
@@ -22,10 +22,6 @@ from carpool.migrations.stores._sql.schema import Column
 _TEMPORAL = "date", "time", "timetz", "timestamp", "timestamptz", "interval"
 MOMENTS = "date", "timestamp without time zone", "timestamp with time zone"
 JSON_KINDS = "json", "jsonb"
-
-
-class Verbatim(str):
-    """A column's own text, to be sent as it is."""
 
 
 class _Interval(datetime.timedelta):
@@ -115,23 +111,25 @@ class Encoder:
         return self._dumped(value)
 
     def _texts(self, column: Column, values: Sequence[Any]) -> Sequence[str | None]:
-        if column.kind not in JSON_KINDS and set(map(type, values)) == {str}:
+        if column.kind not in JSON_KINDS and set(map(type, values)) <= {str, type(None)}:
             return values
-        return [v if type(v) is Verbatim else self.text(column, v) for v in values]
+        return [self.text(column, value) for value in values]
 
     def column(self, column: Column, values: Sequence[Any], *, exact: bool) -> tuple[str, str, str]:
         """Many values as one array: its text, its type, and the cast that each item then needs."""
-        if _are_integers(column, values):
-            return "{" + repr(list(values))[1:-1] + "}", "bigint[]", ""
+        if column.kind == "int" and (integers := postgres_array(values, True)):
+            return integers, "bigint[]", ""
         return array(values if exact else self._texts(column, values)), "text[]", _cast(column)
 
     def indexed(
         self, column: Column, values: Sequence[Any], param: str, place: str
     ) -> tuple[str, str]:
         """Many values as the text of `param`, and SQL for the one at `place`, counting from 1."""
-        if _are_integers(column, values):
-            return self.column(column, values, exact=True)[0], f"({param}::bigint[])[{place}]"
-        # The server finds an item of a text array by stepping over all before it, but not of jsonb.
+        # The server finds an item by stepping over all before it, in an array of text or with a
+        # NULL in it, but not in jsonb.
+        integers = postgres_array(values, True) if column.kind == "int" else None
+        if integers and "NULL" not in integers:
+            return integers, f"({param}::bigint[])[{place}]"
         texts = json.dumps(self._texts(column, values), ensure_ascii=False)
         return texts, f"({param}::jsonb ->> ({place} - 1)){_cast(column)}"
 
@@ -148,8 +146,8 @@ class Encoder:
             params.append(param)
             # The subquery hides the array's length from the planner. Expecting a few rows, it
             # probes the index for each in turn, and never joins them against the whole table.
-            arrays.append(f"unnest((SELECT ${at + 1}::{array_type})) AS c{at}")
-            values.append(f"carpool_rows.c{at}{cast}")
+            arrays.append(f"unnest((SELECT ${at + 1}::{array_type})) AS carpool_{at}")
+            values.append(f"carpool_rows.carpool_{at}{cast}")
         # In a select list, unlike in FROM, the server does not copy the rows into a store first.
         return f"(SELECT {', '.join(arrays)}) AS carpool_rows", values, params
 
@@ -170,10 +168,6 @@ class Encoder:
         return array([None if each is None else self._dumped(each) for each in values], comma)
 
 
-def _are_integers(column: Column, values: Sequence[Any]) -> bool:
-    return column.kind == "int" and set(map(type, values)) == {int}
-
-
 def _cast(column: Column) -> str:
     return "::numeric" if column.kind == "int" else f"::{column.type}"
 
@@ -183,11 +177,8 @@ def is_aware(moment: datetime.datetime) -> bool:
 
 
 def array(texts: Sequence[str | None], comma: str = ",") -> str:
-    # All at once if possible. NUL is free to part the items, as no valid text holds one.
-    with contextlib.suppress(TypeError):
-        joined = "\0".join(texts)  # type: ignore[arg-type]
-        if joined.count("\0") == len(texts) - 1:
-            return "{" + _item(joined).replace("\0", f'"{comma}"') + "}"
+    if comma == "," and (rendered := postgres_array(texts, False)):
+        return rendered
     return "{" + comma.join(["NULL" if text is None else _item(text) for text in texts]) + "}"
 
 

@@ -1,6 +1,6 @@
 """The statements that write to a PostgreSQL table."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from carpool.migrations._model.errors import RefusedError
@@ -8,12 +8,13 @@ from carpool.migrations.stores._postgres import settings
 from carpool.migrations.stores._postgres.catalog import Description
 from carpool.migrations.stores._postgres.connection import PostgresConnection
 from carpool.migrations.stores._postgres.dialect import DIALECT
+from carpool.migrations.stores._postgres.values import array
 from carpool.migrations.stores._protocol import Key
 from carpool.migrations.stores._sql.connection import KeyTaken
 from carpool.migrations.stores._sql.pages import by_column
 from carpool.migrations.stores._sql.schema import Column
-from carpool.migrations.stores._sql.table import Rows
-from carpool.migrations.stores._sql.text import has_any, where
+from carpool.migrations.stores._sql.table import Rows, Targets
+from carpool.migrations.stores._sql.text import has_subquery, where
 
 # The server's own count, which includes what triggers and cascades did.
 _WRITTEN = """
@@ -23,10 +24,12 @@ FROM unnest({tree}) AS relid WHERE current_setting('track_counts')::boolean"""
 _SHORTEST_STRETCH = 32
 _SPARSEST_STRETCH = 4  # possible keys for each row
 
+_VERSION = Column("xmin", "", type="xid")
+
 _UNWRITABLE = "row-level security lets this role read the row, but not write it"
 
 
-class Writer:
+class Writes:
     """Rows are locked in the order of an index, as an application that avoids deadlocks does.
 
     So a write is planned to follow the index, unless that would alter a plan of the user's.
@@ -73,7 +76,9 @@ class Writer:
             # The triggers have run, so the texts can now be read back as values.
             unnest = self._connection.encoder.unnest
             source, _, texts = unnest(self._key, by_column(found), exact=len(keys))
-            values = ", ".join(f"c{at}::{column.type}" for at, column in enumerate(self._key))
+            values = ", ".join(
+                f"carpool_{at}::{column.type}" for at, column in enumerate(self._key)
+            )
             found = run(f"SELECT {values} FROM {source}", texts).fetchall()
         return found
 
@@ -82,8 +87,8 @@ class Writer:
         if self._traits.has_policies:
             counting = f"SELECT count(*) FROM {self._table}{rows.where}"
             ((visible,),) = connection.run(counting, exact=False)
-        has_subquery = has_any(" ".join([write, *rows.filters]), {"SELECT", "TABLE"})
-        if has_subquery or self._traits.joins_in_writes or not rows.order_by:
+        joins = self._traits.joins_in_writes or has_subquery(" ".join([write, *rows.filters]))
+        if joins or not rows.order_by:
             count = connection.write(write + rows.where)
         else:
             gated = rows._replace(conditions=[settings.RUN_FREELY, *rows.conditions])
@@ -93,21 +98,39 @@ class Writer:
         return count
 
     def update_rows(
-        self, columns: Sequence[Column], identities: Sequence[Any], values: Sequence[Any]
-    ) -> None:
-        if self._is_stretch(identities):
-            return self._update_stretch(columns, identities[0], values)
-        width = len(self._key)
-        source, sql, params = self._connection.encoder.unnest(
-            [*self._key, *columns], [*identities, *values], exact=width
-        )
-        update = f"{self._update(columns, sql[width:])} FROM {source}"
-        self._start(update, self._matches(sql[:width]), params, identities)
+        self, targets: Targets, values: Mapping[Column, Sequence[Any]], kept: Sequence[Column]
+    ) -> int:
+        def update(items: Sequence[str]) -> str:
+            pairs = [*zip(values, items, strict=True), *((each, each.sql) for each in kept)]
+            assignments = ", ".join(f"{DIALECT.quote(each.name)} = {sql}" for each, sql in pairs)
+            return f"UPDATE {self._table} SET {assignments}"
 
-    def _update(self, columns: Sequence[Column], values: Sequence[str]) -> str:
-        pairs = zip(columns, values, strict=True)
-        assignments = ", ".join(f"{DIALECT.quote(each.name)} = {value}" for each, value in pairs)
-        return f"UPDATE {self._table} SET {assignments}"
+        if self._is_stretch(targets.identities):
+            items, conditions, params = self._stretch(targets, values)
+            return self._run(update(items), conditions, params, targets, is_join=False)
+        source, items, conditions, params = self._join(targets, values)
+        return self._run(f"{update(items)} FROM {source}", conditions, params, targets)
+
+    def delete_rows(self, targets: Targets) -> int:
+        source, _, conditions, params = self._join(targets, {})
+        return self._run(f"DELETE FROM {self._table} USING {source}", conditions, params, targets)
+
+    def _join(
+        self, targets: Targets, values: Mapping[Column, Sequence[Any]]
+    ) -> tuple[str, list[str], list[str], list[str]]:
+        """What to join to, SQL for each of a row's values, the conditions, and the parameters."""
+        exact = dict(zip(self._key, targets.identities, strict=True))
+        if targets.versions is not None:
+            exact[_VERSION] = targets.versions
+        source, sql, params = self._connection.encoder.unnest(
+            [*exact, *values], [*exact.values(), *values.values()], exact=len(exact)
+        )
+        conditions = [
+            f"{DIALECT.collated(each)} {self._described.operator(each.column, '=')} {key}"
+            for each, key in zip(self._described.key_order, sql, strict=False)
+        ]
+        conditions += [f"{self._table}.xmin = {item}" for item in sql[len(self._key) : len(exact)]]
+        return source, sql[len(exact) :], conditions, params
 
     def _is_stretch(self, identities: Sequence[Any]) -> bool:
         """Whether these are ascending integer keys with few others between them."""
@@ -119,63 +142,54 @@ class Writer:
             and keys == sorted(keys)
         )
 
-    def _update_stretch(
-        self, columns: Sequence[Column], keys: list[int], values: Sequence[Any]
-    ) -> None:
-        """Pass along the index once, and find each row's values by a binary search.
+    def _stretch(
+        self, targets: Targets, values: Mapping[Column, Sequence[Any]]
+    ) -> tuple[list[str], list[str], list[str]]:
+        """Like `_join`, to pass along the index once and find each row's values by their place.
 
         That costs the server a quarter less than to descend the index for each row.
         """
-        encoder, (key,) = self._connection.encoder, self._key
-        place = f"width_bucket({key.sql}::bigint, $1::bigint[])"
-        params, items = [encoder.column(key, keys, exact=True)[0]], []
-        for column, some in zip(columns, values, strict=True):
+        encoder, (key,), (keys,) = self._connection.encoder, self._key, targets.identities
+        conditions, params = [f"{key.sql} BETWEEN {keys[0]} AND {keys[-1]}"], []
+        if keys[-1] - keys[0] + 1 == len(keys):
+            place = f"({key.sql}::bigint - ({keys[0]}) + 1)::integer"
+        else:
+            place = f"width_bucket({key.sql}::bigint, $1::bigint[])"
+            params.append(encoder.column(key, keys, exact=True)[0])
+            conditions.append(f"($1::bigint[])[{place}] = {key.sql}")
+        if targets.versions is not None:
+            params.append(array(targets.versions))
+            conditions.append(f"{self._table}.xmin = (${len(params)}::xid[])[{place}]")
+        items = []
+        for column, some in values.items():
             param, item = encoder.indexed(column, some, f"${len(params) + 1}", place)
             params.append(param)
             items.append(item)
-        among = [
-            f"{key.sql} BETWEEN {keys[0]} AND {keys[-1]}",
-            f"($1::bigint[])[{place}] = {key.sql}",
-        ]
-        self._start(self._update(columns, items), among, params, [keys], is_join=False)
+        return items, conditions, params
 
-    def delete_rows(self, identities: Sequence[Any]) -> None:
-        unnest = self._connection.encoder.unnest
-        source, keys, params = unnest(self._key, identities, exact=len(self._key))
-        delete = f"DELETE FROM {self._table} USING {source}"
-        self._start(delete, self._matches(keys), params, identities)
-
-    def _matches(self, keys: Sequence[str]) -> list[str]:
-        return [
-            f"{DIALECT.collated(each)} {self._described.operator(each.column, '=')} {key}"
-            for each, key in zip(self._described.key_order, keys, strict=True)
-        ]
-
-    def _start(
+    def _run(
         self,
         write: str,
         conditions: list[str],
         params: list[str],
-        identities: Sequence[Any],
+        targets: Targets,
         *,
         is_join: bool = True,
-    ) -> None:
-        traits = self._traits
-        expected = len(set(zip(*identities, strict=True)) if traits.is_inherited else identities[0])
-
-        def check(count: int) -> None:
-            self._written += count
-            if count > expected:
-                raise RefusedError(
-                    "several rows have this key, in tables that inherit from one another"
-                )
-            if count < expected and traits.has_policies:
-                raise RefusedError(_UNWRITABLE)
-
+    ) -> int:
+        traits, identities = self._traits, targets.identities
         if not (traits.joins_in_writes or (is_join and traits.is_large)):
             self._connection.write("; ".join(settings.FOLLOW_INDEX))
             conditions = [settings.RUN_FREELY, *conditions]
-        self._connection.start_write(write + where(conditions), params, check)
+        count = self._connection.write(write + where([*conditions, *targets.filters]), params)
+        self._written += count
+        expected = len(set(zip(*identities, strict=True)) if traits.is_inherited else identities[0])
+        if count > expected:
+            raise RefusedError(
+                "several rows have this key, in tables that inherit from one another"
+            )
+        if count < expected and traits.has_policies:
+            raise RefusedError(_UNWRITABLE)
+        return count
 
     def other_rows_changed(self) -> int | None:
         if not self._traits.has_side_effects:

@@ -32,7 +32,7 @@ class SqlConnection(ABC):
 
     dialect: Dialect
     driver_error: type[Exception]
-    is_writing = False  # a write was left running, for `settle` to wait for
+    is_writing = False
 
     def __init__(self) -> None:
         self.json = JsonCodec()
@@ -75,9 +75,6 @@ class SqlConnection(ABC):
     def write(self, sql: str, params: Any = None) -> int:
         """Execute a statement that may set off the user's triggers, and count the rows found."""
         return int(self.run(sql, params).rowcount)
-
-    def settle(self) -> None:  # noqa: B027
-        """Wait for a write that was left running, and raise its error."""
 
     def sever(self) -> None:  # noqa: B027
         """Break the connection, so that any wait on it ends. Called from another thread."""

@@ -20,9 +20,11 @@ class _Spelled(float):
 
 
 class JsonCodec:
+    # Of all connections, since one may read what another writes.
+    _seen_spelled = False
+
     def __init__(self) -> None:
         self._decode = json.JSONDecoder(parse_float=self._number).decode
-        self._seen_spelled = False
 
     def _number(self, text: str) -> float | Decimal:
         number = float(text)
@@ -32,7 +34,7 @@ class JsonCodec:
             return Decimal(text)
         spelled = _Spelled(number)
         spelled.text = text
-        self._seen_spelled = True
+        JsonCodec._seen_spelled = True
         return spelled
 
     def loads(self, text: str) -> Any:

@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
+from operator import itemgetter
 from typing import Any, TypeVar
 
 from carpool.migrations._model.errors import RefusedError, SchemaChanged
@@ -11,20 +12,11 @@ from carpool.migrations.stores._protocol import Found, Key, ReadBudget
 from carpool.migrations.stores._sql.connection import threaded
 from carpool.migrations.stores._sql.dialect import Params
 from carpool.migrations.stores._sql.keyset import Term
-from carpool.migrations.stores._sql.pages import Tuples, by_column
+from carpool.migrations.stores._sql.patches import BulkWrites, places_by
 from carpool.migrations.stores._sql.schema import Column, Ordered
 from carpool.migrations.stores._sql.table import Intent, Rows, SqlTable
 
 _R = TypeVar("_R")
-_H = TypeVar("_H", bound=Hashable)
-
-
-def places_by(labels: Iterable[_H]) -> dict[_H, list[int]]:
-    """Where each label stands."""
-    places: dict[_H, list[int]] = {}
-    for place, label in enumerate(labels):
-        places.setdefault(label, []).append(place)
-    return places
 
 
 class KeyedTable:
@@ -32,7 +24,7 @@ class KeyedTable:
         self.sql = table
         self.name, self.key = table.name, table.key
         self.has_side_effects, self.computed = table.has_side_effects, table.computed
-        self._connection = table.connection
+        self.has_triggers, self._connection = table.has_triggers, table.connection
         self._current_in: int | None = None
 
     async def call(self, work: Callable[[], _R]) -> _R:
@@ -51,12 +43,7 @@ class KeyedTable:
         return {name for name in names if name in columns}
 
     def alters(self, before: Row, patch: Row, column: str) -> bool:
-        old, new = before[column], patch[column]
-        if old is new or isinstance(old, list):
-            # An array may have been edited in place.
-            return isinstance(old, list) and (column not in self.key or old != new)
-        described = self.sql.columns[column]
-        return bool(self.sql.encode(described, old) != self.sql.encode(described, new))
+        return not self.sql.is_same(self.sql.columns[column], before[column], patch[column])
 
     def with_key(self, key: Key) -> Rows:
         """The row with this key. A key with a NULL in it finds none."""
@@ -115,13 +102,27 @@ class KeyedTable:
     def get_many(self, keys: Sequence[Any], budget: ReadBudget) -> tuple[list[Row | None], int]:
         return self.sql.get_many(keys, budget)
 
-    def _locate(self, names: Sequence[str], wanted: Sequence[Key]) -> dict[int, tuple[Key, Key]]:
-        """By its place, the identity and key of the row that has each of these unique values."""
+    def _locate(
+        self, names: Sequence[str], wanted: Sequence[Key], patches: Sequence[Row] = ()
+    ) -> tuple[dict[int, Key], BulkWrites]:
+        """By its place, the row that has each of these unique values, and how to write to it.
+
+        A row starts with its identity and its key.
+        """
         table, width = self.sql, len(self.sql.identity)
-        select = [*map(table.exact, table.identity), *map(table.shown, self._columns(self.key))]
-        pages = table.join(", ".join(select), self._columns(names), wanted, [], Intent.WRITE)
+        shown = [*self._columns(self.key), *self._fragile(patches)]
+        select = ", ".join([*map(table.exact, table.identity), *map(table.shown, shown)])
+        pages = table.join(select, self._columns(names), wanted, [], Intent.WRITE)
         rows, _ = table.pager.gather(pages, ReadBudget(math.inf, math.inf))
-        return {row[-1]: (row[:width], row[width:-1]) for row in rows}
+        bulk = BulkWrites(table, range(width), dict(zip(shown, itertools.count(width))))
+        return {row[-1]: row for row in sorted(rows, key=itemgetter(-1))}, bulk
+
+    def _fragile(self, patches: Sequence[Row]) -> list[Column]:
+        """The columns whose values must be read, to tell whether these patches change them."""
+        named = self._columns(
+            dict.fromkeys(n for each in patches for n in each if n not in self.key)
+        )
+        return [each for each in named if each.readable and not self.sql.is_lossless(each)]
 
     @threaded
     def insert_many(self, rows: Sequence[Row]) -> list[Key]:
@@ -146,9 +147,10 @@ class KeyedTable:
                 "could match several rows. Add one, or name other columns in on=."
             )
         wanted = [tuple(row[name] for name in on) for row in rows]
-        found = self._locate(on, wanted)
-        keys = {place: key for place, (_, key) in found.items()}
-        self._patch(found, [{n: v for n, v in row.items() if n not in on} for row in rows])
+        patches = [{n: v for n, v in row.items() if n not in on} for row in rows]
+        found, bulk = self._locate(on, wanted, patches)
+        keys = {place: row[len(table.identity) :][: len(self.key)] for place, row in found.items()}
+        self._patch(found, bulk, patches)
 
         def label(place: int) -> Hashable:
             values = wanted[place]
@@ -165,62 +167,46 @@ class KeyedTable:
 
     @threaded
     def patch_many(self, keys: Sequence[Key], patches: Sequence[Row]) -> list[bool]:
-        if len(keys) == 1:
+        if len(keys) == 1 and not (self.has_triggers or self._fragile(patches)):
             return [self._patch_one(keys[0], patches[0])]
-        found = self._locate(self.key, keys)
-        self._patch(found, patches)
+        found, bulk = self._locate(self.key, keys, patches)
+        self._patch(found, bulk, patches)
         return [place in found for place in range(len(keys))]
 
-    def _patch(self, found: dict[int, tuple[Key, Key]], patches: Sequence[Row]) -> None:
+    def _patch(self, found: dict[int, Key], bulk: BulkWrites, patches: Sequence[Row]) -> None:
         # One statement writes a row only once, so the patches to each become one.
-        by_row: dict[Key, tuple[Key, Row]] = {}
-        for place, (identity, key) in sorted(found.items()):
-            by_row.setdefault(identity, (key, {}))[1].update(patches[place])
-        identities, keyed = list(by_row), list(by_row.values())
-        for names, places in places_by(tuple(patch) for _, patch in keyed).items():
-            columns = self._columns(name for name in names if name not in self.key)
-            values = [[keyed[place][1][c.name] for place in places] for c in columns]
-            pairs = zip(columns, values, strict=True)
-            if any(self.sql.is_fragile(column, v) for column, some in pairs for v in some):
-                for place in places:
-                    self._patch_one(*keyed[place])
-            elif columns:
-                self.sql.update_rows(columns, _columns_of(identities, places), values)
-        self._connection.settle()
+        alike = self._by_row(found).values()
+        if merged := [_merged(patches[place] for place in places) for places in alike]:
+            bulk.patch([found[places[0]] for places in alike], merged)
+
+    def _by_row(self, found: dict[int, Key]) -> dict[Key, list[int]]:
+        """The places of each row, since a key may repeat."""
+        places: dict[Key, list[int]] = {}
+        for place, row in found.items():
+            places.setdefault(row[: len(self.sql.identity)], []).append(place)
+        return places
 
     def _patch_one(self, key: Key, patch: Row) -> bool:
         table, row = self.sql, self.with_key(key)
-        values = {table.column(name): patch[name] for name in patch if name not in self.key}
-        for column in [each for each, value in values.items() if table.is_fragile(each, value)]:
-            now = table.decode([column], table.seek(row.select(table.shown(column)), row.params))
-            if now in ([], [{column.name: values[column]}]):
-                del values[column]
-        if not values:
-            return bool(table.seek(row.select("1"), row.params))
         quote = self._connection.dialect.quote
         assignments = ", ".join(
-            f"{quote(column.name)} = {table.user_literal(row.params, column, value)}"
-            for column, value in values.items()
+            f"{quote(name)} = {table.user_literal(row.params, table.column(name), value)}"
+            for name, value in patch.items()
+            if name not in self.key
         )
+        if not assignments:
+            return bool(table.seek(row.select("1"), row.params))
         return table.update_where(row, assignments) > 0
 
     @threaded
     def delete_many(self, keys: Sequence[Key]) -> list[bool]:
-        if len(keys) == 1:
+        if len(keys) == 1 and not self.has_triggers:
             return [self.sql.delete_where(self.with_key(keys[0])) > 0]
-        first_places: dict[Key, int] = {}
-        for place, (identity, _) in sorted(self._locate(self.key, keys).items()):
-            first_places.setdefault(identity, place)
-        if first_places:
-            self.sql.delete_rows(list(by_column(list(first_places))))
-            self._connection.settle()
-        deleted = set(first_places.values())
-        return [place in deleted for place in range(len(keys))]
+        found, bulk = self._locate(self.key, keys)
+        if firsts := {places[0]: found[places[0]] for places in self._by_row(found).values()}:
+            bulk.delete(list(firsts.values()))
+        return [place in firsts for place in range(len(keys))]
 
 
 def _merged(rows: Iterable[Row]) -> Row:
     return {name: value for row in rows for name, value in row.items()}
-
-
-def _columns_of(rows: Tuples, places: Sequence[int]) -> list[list[Any]]:
-    return list(by_column([rows[place] for place in places]))

@@ -2,18 +2,22 @@
 
 import itertools
 import json
+import operator
+import re
 from collections.abc import Collection, Iterable, Sequence
-from operator import itemgetter
 from typing import Any
 
-from carpool.migrations._model.values import DELETE, Row
-from carpool.migrations.stores._protocol import Key, Ref, Selection, Write
+from carpool.migrations._model.values import DELETE, Row, same
+from carpool.migrations.stores._protocol import Key, Ref, Selection, Write, Written
 from carpool.migrations.stores._sql.dialect import Params
-from carpool.migrations.stores._sql.keyed import places_by
 from carpool.migrations.stores._sql.keyset import Term
-from carpool.migrations.stores._sql.schema import Column
+from carpool.migrations.stores._sql.patches import BulkWrites
 from carpool.migrations.stores._sql.table import Rows, SqlTable
 from carpool.migrations.stores._sql.walk import Walk
+
+# The kinds of column that the database compares with an integer as it stands.
+_INTEGER_KINDS = "int", "number", ""
+_INTEGER_ID = re.compile(r"\[-?\d+\]")
 
 
 class Refs:
@@ -32,8 +36,11 @@ class Refs:
         self.order_at = self._select(walk.exact)
         self._identity_at = self._select(map(table.exact, table.identity))
         self._id_at = self._select(table.exact(each.column) for each in table.key_order)
-        whole = table.visible if selection.whole_refs else []
-        self._whole_at = dict(zip(whole, self._select(map(table.shown, whole)), strict=True))
+        hidden = [c for c in table.visible if c.readable and c not in self._shown]
+        hidden = hidden if selection.watches_hidden else []
+        fingerprints = self._select(map(table.fingerprint, hidden))
+        self._hidden_at = dict(zip((c.name for c in hidden), fingerprints, strict=True))
+        self._version_at = self._select([table.version])[0] if table.version else None
         self.select = ", ".join(self._selected)
 
     def _select(self, expressions: Iterable[str]) -> list[int]:
@@ -51,12 +58,8 @@ class Refs:
         return self._table.decode(self._watched, [tuple(ref[at] for at in self._watched_at)])[0]
 
     def differs(self, old: Ref, new: Ref, patched: Collection[str]) -> bool:
-        # By repr, since NaN is not equal to itself, and 1.0 is equal to 1.00.
-        return any(
-            repr(old[at]) != repr(new[at])
-            for column, at in self._whole_at.items()
-            if column.name in patched or column in self._shown
-        )
+        hidden = (self._hidden_at[name] for name in patched if name in self._hidden_at)
+        return not all(same(old[at], new[at]) for at in (*range(len(self._shown)), *hidden))
 
     def row_id(self, ref: Ref) -> str:
         table = self._table
@@ -73,55 +76,39 @@ class Refs:
             terms = (Term(each, "=", table.from_json(each.column, value)) for each, value in pairs)
             return " AND ".join(table.condition(params, term, exact=True) for term in terms)
 
-        order_by = table.connection.dialect.order_by(table.key_order)
-        return Rows(table.sql, [f"({' OR '.join(map(matches, row_ids))})"], params, order_by)
+        key, order_by = (
+            table.key_order[0].column,
+            table.connection.dialect.order_by(table.key_order),
+        )
+        if key.kind in _INTEGER_KINDS and all(map(_INTEGER_ID.fullmatch, row_ids)):
+            condition = f"{key.sql} IN ({', '.join(row_id[1:-1] for row_id in row_ids)})"
+        else:
+            condition = f"({' OR '.join(map(matches, row_ids))})"
+        return Rows(table.sql, [condition], params, order_by)
 
-    def write(self, refs: Sequence[Ref], writes: Sequence[Write]) -> bool:
-        """True if other rows may have changed too. Otherwise it may leave a statement running."""
-        table = self._table
+    def write(
+        self, refs: Sequence[Ref], writes: Sequence[Write], unchanged_and: Sequence[str] | None
+    ) -> Written:
+        """`unchanged_and` is None, or the filters that a row must pass besides its version."""
+        table, shown_at = self._table, dict(zip(self._shown, itertools.count()))
+        version_at = None if unchanged_and is None else self._version_at
+        bulk = BulkWrites(table, self._identity_at, shown_at, version_at, unchanged_and or ())
         if not table.has_side_effects:
-            self._write_grouped(refs, writes)
-            return False
-        before, start = table.other_rows_changed(), 0
+            return Written(_write(bulk, refs, writes), False)
+        before, count, start = table.other_rows_changed(), 0, 0
         # What a deletion cascades to depends on the patches before it, and only on those.
         for _, run in itertools.groupby(writes, lambda write: write is DELETE):
             some = list(run)
-            self._write_grouped(refs[start : start + len(some)], some)
+            count += _write(bulk, refs[start : start + len(some)], some)
             start += len(some)
-        table.connection.settle()
-        return before is None or table.other_rows_changed() != before
+        return Written(count, before is None or table.other_rows_changed() != before)
 
-    def _write_grouped(self, refs: Sequence[Ref], writes: Sequence[Any]) -> None:
-        """One statement for each set of columns, and one for the deletions."""
-        if set(map(type, writes)) == {dict} and len(shapes := set(map(tuple, writes))) == 1:
-            return self._write_alike(shapes.pop(), refs, writes)
-        for shape, alike in places_by(None if w is DELETE else tuple(w) for w in writes).items():
-            self._write_alike(shape, [refs[at] for at in alike], [writes[at] for at in alike])
 
-    def _write_alike(
-        self, shape: tuple[str, ...] | None, refs: Sequence[Ref], patches: Sequence[Row]
-    ) -> None:
-        table = self._table
-        identities = [list(map(itemgetter(at), refs)) for at in self._identity_at]
-        if shape is None:
-            return table.delete_rows(identities)
-        values = {
-            column: kept
-            for column in (table.column(name) for name in shape if name not in table.key)
-            if (kept := self._to_write(column, refs, patches)) is not None
-        }
-        if values:
-            table.update_rows(list(values), identities, list(values.values()))
-
-    def _to_write(
-        self, column: Column, refs: Sequence[Ref], patches: Sequence[Row]
-    ) -> list[Any] | None:
-        values = list(map(itemgetter(column.name), patches))
-        if column not in self._shown:
-            return values
-        read = map(itemgetter(self._shown.index(column)), refs)
-        if column.generated:
-            # Returning the whole row returns these too. The database rejects any other value.
-            before = self._table.decode([column], list(zip(read)))
-            return None if values == [row[column.name] for row in before] else values
-        return self._table.as_read(column, values, read)
+def _write(bulk: BulkWrites, refs: Sequence[Ref], writes: Sequence[Any]) -> int:
+    deleting = list(map(operator.is_, writes, itertools.repeat(DELETE)))
+    if not any(deleting):
+        return bulk.patch(list(refs), list(writes))
+    count = bulk.delete(list(itertools.compress(refs, deleting)))
+    if patched := [at for at, deletes in enumerate(deleting) if not deletes]:
+        count += bulk.patch([refs[at] for at in patched], [writes[at] for at in patched])
+    return count

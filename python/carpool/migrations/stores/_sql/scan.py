@@ -3,10 +3,10 @@
 import bisect
 import contextlib
 import itertools
-from collections.abc import Awaitable, Callable, Collection, Generator, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import replace
 from operator import itemgetter
-from typing import Any, Self, TypeVar
+from typing import Self, TypeVar
 
 from carpool.migrations._model.errors import SetupError
 from carpool.migrations._model.plan import Sorting
@@ -21,14 +21,21 @@ from carpool.migrations.stores._protocol import (
     Selection,
     Window,
     Write,
+    WriteIgnoredError,
+    Written,
 )
-from carpool.migrations.stores._sql.connection import SqlConnection, threaded
+from carpool.migrations.stores._sql.connection import threaded
 from carpool.migrations.stores._sql.dialect import Params
 from carpool.migrations.stores._sql.keyed import KeyedTable
 from carpool.migrations.stores._sql.pages import Tuples
 from carpool.migrations.stores._sql.refs import Refs
 from carpool.migrations.stores._sql.table import Rows, SqlTable
-from carpool.migrations.stores._sql.text import assigned_columns, fragment
+from carpool.migrations.stores._sql.text import (
+    assigned_columns,
+    fragment,
+    has_subquery,
+    split_assignments,
+)
 from carpool.migrations.stores._sql.walk import Walk
 
 _R = TypeVar("_R")
@@ -39,7 +46,7 @@ _IDS_AT_ONCE = 250
 
 def open_scans(table: KeyedTable, selection: Selection) -> list["SqlScan"]:
     table.sql.check(selection)
-    walks = [Walk(table.sql, range_) for range_ in selection.ranges or [None]]
+    walks = [Walk(table.sql, range_, selection.to_stored) for range_ in selection.ranges or [None]]
     for walk in walks:
         _check(table.sql, selection, walk)
     return [SqlScan(table, selection, walks, index) for index in range(len(walks))]
@@ -61,7 +68,7 @@ def _check(table: SqlTable, selection: Selection, walk: Walk) -> None:
         run(sql := none.select("1"))
         if selection.set is not None:
             assigned = assigned_columns(assignments := fragment(selection.set, "set"), tokens)
-            for name in *table.key, *(column.name for column in table.identity):
+            for name in *table.key, *table.identity_names():
                 if name.casefold() in assigned:
                     raise SetupError(f"set changes {name!r}, and the primary key must not change")
             run(sql := table.try_update(none, strictly(assignments)))
@@ -79,19 +86,6 @@ def _check(table: SqlTable, selection: Selection, walk: Walk) -> None:
         raise SetupError(f"the database rejects {what} on {table.name!r}: {complaint}") from error
 
 
-@dataclass(frozen=True)
-class _Writing:
-    """Not a coroutine, as a batch that fails meanwhile never awaits it."""
-
-    connection: SqlConnection
-    strayed: bool
-
-    def __await__(self) -> Generator[Any, None, bool]:
-        if self.connection.is_writing:
-            yield from self.connection.call(self.connection.settle).__await__()
-        return self.strayed
-
-
 class SqlScan:
     def __init__(
         self,
@@ -101,9 +95,11 @@ class SqlScan:
         index: int,
         *,
         only_misses: bool = False,
+        in_ranges: bool = True,
     ) -> None:
         self.table, self._sql = table, table.sql
         self._selection, self._walks = selection, walks
+        self._only_misses, self._in_ranges = only_misses, in_ranges
         self._walk, self._earlier = walks[index], walks[:index]
         self._refs = Refs(table.sql, selection, self._walk, walks)
         self.ordered_by, self.bounded_by = self._walk.ordered_by, self._walk.bounded_by
@@ -115,13 +111,23 @@ class SqlScan:
         if only_misses:
             verify = fragment(selection.verify, "verify")
             self._filters.append(f"CASE WHEN ({verify}) THEN 0 ELSE 1 END = 1")
+        tokens = table.sql.connection.dialect.tokens
+        self.selects_by_row = not has_subquery(" ".join(self._filters), tokens)
+        # The planner's settings for a bulk write would not suit a subquery.
+        self.has_versions = table.sql.version is not None and self.selects_by_row
 
     async def call(self, work: Callable[[], _R]) -> _R:
         return await self.table.call(work)
 
-    def misses(self, *, heeding_where: bool = True) -> Self:
-        selection = self._selection if heeding_where else replace(self._selection, where=None)
-        return type(self)(self.table, selection, self._walks, len(self._earlier), only_misses=True)
+    def misses(self) -> Self:
+        return self._like(self._selection, only_misses=True, in_ranges=self._in_ranges)
+
+    def anywhere(self) -> Self:
+        selection = replace(self._selection, where=None)
+        return self._like(selection, only_misses=self._only_misses, in_ranges=False)
+
+    def _like(self, selection: Selection, **options: bool) -> Self:
+        return type(self)(self.table, selection, self._walks, len(self._earlier), **options)
 
     def _repeat(self, params: Params) -> str:
         """True of the rows that an earlier range holds."""
@@ -185,8 +191,16 @@ class SqlScan:
 
     @threaded
     def read(self, after: Position | None, upto: Position, limit: int, max_bytes: float) -> Page:
-        if self._filters or self._earlier:
-            return self._read_filtered(after, upto, limit, max_bytes)
+        read = self._read_filtered if self._filters or self._earlier else self._read_all
+        return read(after, upto, limit, max_bytes)._replace(stamp=self._sql.stamp())
+
+    @threaded
+    def stamp(self) -> object:
+        return self._sql.stamp()
+
+    def _read_all(
+        self, after: Position | None, upto: Position, limit: int, max_bytes: float
+    ) -> Page:
         refs, nbytes, cut = self._read(after, upto, limit, max_bytes)
         count = len(refs)
         end = self.position(refs[-1]) if refs else upto
@@ -242,7 +256,9 @@ class SqlScan:
     def _read_ids(self, row_ids: Sequence[str]) -> Iterator[Ref]:
         table, select = self._sql, self._refs.select
         for rows in self._with_ids(row_ids):
-            selected = rows._replace(filters=self._filters)
+            ranges = [" AND ".join(walk.conditions(rows.params)) for walk in self._walks]
+            within = [f"(({') OR ('.join(ranges)}))"] if self._in_ranges and all(ranges) else []
+            selected = rows._replace(conditions=rows.conditions + within, filters=self._filters)
             for page in table.read(select, selected, table.key_order, len(row_ids)):
                 yield from page
 
@@ -258,8 +274,14 @@ class SqlScan:
         return Fetched(places, self._refs.rows(refs), refs, size_of_all(refs))
 
     @threaded
-    def start_write(self, refs: Sequence[Ref], writes: Sequence[Write]) -> Awaitable[bool]:
-        return _Writing(self._sql.connection, self._refs.write(refs, writes))
+    def write(
+        self, refs: Sequence[Ref], writes: Sequence[Write], *, if_unchanged: bool = False
+    ) -> Written:
+        return self._refs.write(refs, writes, self._filters if if_unchanged else None)
+
+    @threaded
+    def lock(self, refs: Sequence[Ref]) -> None:
+        self._sql.lock(self._with_ids(list(map(self.row_id, refs))), len(refs))
 
     def _update(self, rows: Rows) -> int:
         return self._sql.update_where(rows, fragment(self._selection.set, "set"))
@@ -270,7 +292,19 @@ class SqlScan:
 
     @threaded
     def update_rows(self, refs: Sequence[Ref]) -> int:
-        return sum(map(self._update, self._with_ids(list(map(self.row_id, refs)))))
+        row_ids, table = list(map(self.row_id, refs)), self._sql
+        count = sum(map(self._update, self._with_ids(row_ids)))
+        if count < len(refs) and table.has_triggers:
+            # A trigger may leave out a write that would change nothing.
+            pairs = split_assignments(self._selection.set, table.connection.dialect.tokens)
+            held = " AND ".join(
+                f"(({a}) = ({b}\n) OR ({a}) IS NULL AND ({b}\n) IS NULL)" for a, b in pairs
+            )
+            for rows in self._with_ids(row_ids):
+                others = rows._replace(filters=[f"CASE WHEN {held} THEN 0 ELSE 1 END = 1"])
+                if table.connection.run(others.select("1"), rows.params).fetchall():
+                    raise WriteIgnoredError(table.name)
+        return count
 
     @threaded
     def delete(self, after: Position | None, upto: Position) -> int:

@@ -10,6 +10,7 @@ class Column:
     sql: str  # qualified, so that ORDER BY never mistakes it for an output column
     not_null: bool = False
     generated: bool = False  # the database refuses a value for it
+    readable: bool = True  # by this role
     type: str = ""  # what to cast text to, where the dialect needs that
     kind: str = ""  # the dialect's own grouping of types
     collation: str = ""  # as the database names it

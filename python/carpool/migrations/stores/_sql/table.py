@@ -2,14 +2,14 @@
 
 import enum
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from operator import itemgetter
 from typing import Any, NamedTuple
 
 from carpool.migrations._model.dicts import Dicts
 from carpool.migrations._model.errors import SetupError, unknown
 from carpool.migrations._model.plan import Sorting
-from carpool.migrations._model.values import Row
+from carpool.migrations._model.values import Row, same
 from carpool.migrations.stores._protocol import Key, ReadBudget, Selection
 from carpool.migrations.stores._sql.connection import SqlConnection
 from carpool.migrations.stores._sql.dialect import Params
@@ -34,6 +34,14 @@ class Rows(NamedTuple):
 
     def select(self, what: str) -> str:
         return f"SELECT {what} FROM {self.source}{self.where}{self.order_by}"
+
+
+class Targets(NamedTuple):
+    """The rows that one statement writes."""
+
+    identities: Sequence[Sequence[Any]]  # exact, as a list for each column
+    versions: Sequence[Any] | None = None  # a row whose `version` is another is left out
+    filters: Sequence[str] = ()  # and so is one that fails these
 
 
 class Intent(enum.Enum):
@@ -61,7 +69,9 @@ class SqlTable(ABC):
     identity: list[Column]  # what singles out a row for as long as a transaction lasts
     unique: Collection[frozenset[str]]  # the key's columns, and those of each whole unique index
     has_side_effects: bool
+    has_triggers: bool
     computed: Collection[str]
+    version: str | None = None  # SQL for a value that every write to a row changes
     hides_rows = False  # row-level security applies to this role
     pager: Pager
 
@@ -90,6 +100,10 @@ class SqlTable(ABC):
         if name not in self.columns:
             raise unknown("column", name, self.columns, f"table {self.name!r}")
         return self.columns[name]
+
+    def identity_names(self) -> Iterable[str]:
+        """Every name by which SQL can assign to the identity."""
+        return (column.name for column in self.identity)
 
     def unwalkable(self, index: str, why: str) -> SetupError:
         return SetupError(
@@ -145,13 +159,19 @@ class SqlTable(ABC):
     def from_json(self, column: Column, value: Any) -> Any:
         return bytes.fromhex(value["hex"]) if type(value) is dict else value
 
-    def as_read(self, column: Column, values: list[Any], read: Iterable[Any]) -> list[Any]:
-        """`values`, but with what was `read` wherever encoding them would rewrite it needlessly."""
-        return values
+    def is_lossless(self, column: Column) -> bool:
+        """Whether every value that is read from it can be written back, and is stored the same."""
+        return not column.generated
 
-    def is_fragile(self, column: Column, value: Any) -> bool:
-        """Whether writing it back may fail or alter it, so that it is left out if unchanged."""
-        return column.generated
+    def is_same(self, column: Column, one: Any, other: Any) -> bool:
+        """Whether two of the user's values would be stored alike. In doubt, they would not."""
+        return same(one, other) or bool(self.encode(column, one) == self.encode(column, other))
+
+    def fingerprint(self, column: Column) -> str:
+        """SQL for something short that shows a change to its value. Of a long one, to its size."""
+        return (
+            f"CASE WHEN length({column.sql}) > 256 THEN length({column.sql}) ELSE {column.sql} END"
+        )
 
     # Comparisons.
 
@@ -197,6 +217,13 @@ class SqlTable(ABC):
         Each ends in its place in `wanted`, and those of one place come in key order.
         """
 
+    def stamp(self) -> object:
+        """See `Scan.stamp`."""
+        return None
+
+    def lock(self, rows: Iterable[Rows], count: int) -> None:  # noqa: B027
+        """See `Scan.lock`. Most databases have locked the rows in reading them."""
+
     def get_many(self, keys: Sequence[Any], budget: ReadBudget) -> tuple[list[Row | None], int]:
         key = [self.columns[name] for name in self.key]
         pages = self.join(self.whole_row, key, list(zip(keys)), [], Intent.READ)
@@ -220,15 +247,12 @@ class SqlTable(ABC):
 
     @abstractmethod
     def update_rows(
-        self, columns: Sequence[Column], identities: Sequence[Any], values: Sequence[Any]
-    ) -> None:
-        """Update many rows. `identities` (exact) and `values` each hold one list per column.
-
-        Like `delete_rows`, it may leave its statement running, for the connection to `settle`.
-        """
+        self, targets: Targets, values: Mapping[Column, Sequence[Any]], kept: Sequence[Column]
+    ) -> int:
+        """Give each row its own values, assign the `kept` columns to themselves, and count."""
 
     @abstractmethod
-    def delete_rows(self, identities: Sequence[Any]) -> None: ...
+    def delete_rows(self, targets: Targets) -> int: ...
 
     @abstractmethod
     def other_rows_changed(self) -> int | None:

@@ -62,18 +62,39 @@ def has_any(sql: str, keywords: Set[str], tokens: re.Pattern[str] = TOKENS) -> b
     return not keywords.isdisjoint(match[0].upper() for match in tokens.finditer(sql))
 
 
-def assigned_columns(assignments: str, tokens: re.Pattern[str]) -> set[str]:
-    """The names, case folded, on the left of the assignments in an UPDATE's SET clause."""
-    names: set[str] = set()
-    depth, on_left = 0, True
-    for match in tokens.finditer(assignments):
+def has_subquery(sql: str, tokens: re.Pattern[str] = TOKENS) -> bool:
+    return has_any(sql, {"SELECT", "TABLE"}, tokens)
+
+
+def split_assignments(assignments: str, tokens: re.Pattern[str]) -> list[tuple[str, str]]:
+    """The two sides of each assignment in an UPDATE's SET clause."""
+    pairs, depth, start, equals = [], 0, 0, None
+    for match in tokens.finditer(assignments + "\n,"):
         token = match[0]
         if token in ("(", "[", ")", "]"):
             depth += 1 if token in "([" else -1
-        elif depth == 0 and token in ("=", ","):
-            on_left = token == ","
-        elif on_left and token[0] in "\"`'":
-            names.add(token[1:-1].replace(token[0] * 2, token[0]).casefold())
-        elif on_left:
-            names.add(token.casefold())
+        elif depth == 0 and token == "=" and equals is None:
+            equals = match.start()
+        elif depth == 0 and token == "," and equals is not None:
+            pairs.append((assignments[start:equals], assignments[equals + 1 : match.start()]))
+            start, equals = match.end(), None
+    return pairs
+
+
+def assigned_columns(assignments: str, tokens: re.Pattern[str]) -> set[str]:
+    """The names, case folded, that a SET clause assigns to. A subscript assigns to nothing."""
+    names = set()
+    for left, _ in split_assignments(assignments, tokens):
+        depth, last = 0, "("
+        for token in (match[0] for match in tokens.finditer(left)):
+            # In SQLite, brackets that follow no name are quotes.
+            if token == "[" and (depth or last not in "(,."):
+                depth += 1
+            elif token == "]" and depth:
+                depth -= 1
+            elif not depth:
+                quoted = token[0] in "\"`'"
+                name = token[1:-1].replace(token[0] * 2, token[0]) if quoted else token
+                names.add(name.casefold())
+            last = token
     return names

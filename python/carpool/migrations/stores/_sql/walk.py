@@ -1,13 +1,13 @@
 """A range, resolved against its index: its order, its positions, and the rows between two."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from carpool.migrations._model.specs import Range, bounds_of
 from carpool.migrations.stores._protocol import Position, check_fit
 from carpool.migrations.stores._sql.dialect import Params
 from carpool.migrations.stores._sql.keyset import Keyset, Segment, Term, from_value, to_value
-from carpool.migrations.stores._sql.schema import Index
+from carpool.migrations.stores._sql.schema import Index, Ordered
 from carpool.migrations.stores._sql.table import Rows, SqlTable
 
 _OPERATORS = {"gt": ">", "gte": ">=", "lt": "<", "lte": "<="}
@@ -15,7 +15,9 @@ _LAST_TIE = 2**63 - 1
 
 
 class Walk:
-    def __init__(self, table: SqlTable, range_: Range | None) -> None:
+    def __init__(
+        self, table: SqlTable, range_: Range | None, to_stored: Callable[[str, Any], Any] | None
+    ) -> None:
         self._table = table
         index = Index(table.by_key, table.key_order, [])
         eq: dict[str, Any] = {}
@@ -28,8 +30,14 @@ class Walk:
             check_fit(range_, [each.column.name for each in index.order])
         self.source, self._free = index.source, index.order[len(eq) :]
         self.order = self._free + index.ties or table.key_order
-        self._fixed = [Term(each, "=", eq[each.column.name]) for each in index.order[: len(eq)]]
-        self._bounds = [Term(self.order[0], _OPERATORS[name], v) for name, v in bounds.items()]
+
+        def term(ordered: Ordered, operator: str, value: Any) -> Term:
+            if to_stored is not None and value is not None:
+                value = to_stored(ordered.column.name, value)
+            return Term(ordered, operator, value)
+
+        self._fixed = [term(each, "=", eq[each.column.name]) for each in index.order[: len(eq)]]
+        self._bounds = [term(self.order[0], _OPERATORS[name], v) for name, v in bounds.items()]
         self.ordered_by = tuple(each.column.name for each in index.order + index.ties)
         self.bounded_by = self.ordered_by[: len(eq) + bool(bounds)]
         self.exact = [table.exact(each.column) for each in self.order]

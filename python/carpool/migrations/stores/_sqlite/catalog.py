@@ -49,6 +49,7 @@ class Description:
         self._schema_version = self._read_schema_version()
         self._definition = schema, cascades = self._read_definition()
         types = {type_ for type_, _, _ in schema}
+        self.has_triggers = "trigger" in types
         self.has_side_effects = cascades or not types.isdisjoint({"view", "trigger"})
         create = " ".join(sql for type_, _, sql in schema if type_ == "table")
         words = [token[0].upper() for token in DIALECT.tokens.finditer(create)]
@@ -73,6 +74,7 @@ class Description:
         self.key_order: list[Ordered] = []
         self.identity: list[Column] = []
         self.has_rowid = False
+        self.rowid_names: list[str] = []
         # Left to choose, SQLite may serve each window from an index that suits `where`.
         self.by_key = f"{self.sql} NOT INDEXED"
         if "view" not in types:
@@ -117,7 +119,7 @@ class Description:
             return
         name = primary[0] if is_alias else free[0]
         rowid = self.columns[name] = Column(name, f"{self.sql}.{DIALECT.quote(name)}", True)
-        self.identity, self.has_rowid = [rowid], True
+        self.identity, self.has_rowid, self.rowid_names = [rowid], True, free
         self.key_order = [Ordered(rowid, nulls_first=True)]
         self.key = (name,)
         if not primary:

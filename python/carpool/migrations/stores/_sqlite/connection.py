@@ -4,7 +4,7 @@ import contextlib
 import math
 import sqlite3
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from carpool.migrations._model.errors import SetupError
@@ -17,9 +17,11 @@ from carpool.migrations.stores._urls import UrlSource
 
 OLDEST_VERSION = 3, 35
 
-# A waiting writer looks for the lock every 100 ms, so only a longer gap is sure to let it in.
-_HOLD_SECONDS = 0.5
-_GAP_SECONDS = 0.115
+# A writer that waits for the lock sleeps between looks, for up to half as long as it has waited
+# and 100 ms at most. So a gap that is a little longer is sure to let it in.
+_GAP_MARGIN_SECONDS = 0.012
+_LONGEST_GAP_SECONDS = 0.115
+_SHORT_HOLD_SECONDS = 0.02  # transactions in a row get no gap until they come to this
 # Without WAL, new readers are locked out for as long as a commit waits for old ones.
 _PATIENCE_SECONDS = 0.5
 
@@ -43,20 +45,20 @@ def paged(cursor: sqlite3.Cursor, pager: Pager) -> Pages:
             yield page
 
 
-class _Turns:
+class _Gaps:
     """SQLite has one write lock and no queue for it, so others get it only if we leave gaps."""
 
     def __init__(self) -> None:
         self._taken_at: float | None = None
         self._freed_at = -math.inf
-        self._held = self._last_held = 0.0
+        self._held = 0.0
 
-    def wait(self, time_limit: float) -> None:
-        """Leave a gap, if another hold like the last would be too much."""
-        most = min(_HOLD_SECONDS, time_limit / 2)
-        free_for = time.monotonic() - self._freed_at
-        if free_for >= _GAP_SECONDS or self._held + self._last_held > most:
-            time.sleep(max(0, _GAP_SECONDS - free_for))
+    def wait(self) -> None:
+        """Leave what remains of a gap, before the lock is taken again."""
+        gap = min(self._held / 2 + _GAP_MARGIN_SECONDS, _LONGEST_GAP_SECONDS)
+        left = gap - (time.monotonic() - self._freed_at)
+        if left <= 0 or self._held > _SHORT_HOLD_SECONDS:
+            time.sleep(max(left, 0))
             self._held = 0
 
     def taken(self) -> None:
@@ -65,19 +67,18 @@ class _Turns:
     def freed(self) -> None:
         if self._taken_at is not None:
             self._freed_at = time.monotonic()
-            self._last_held, self._taken_at = self._freed_at - self._taken_at, None
-            self._held += self._last_held
+            self._held, self._taken_at = self._held + self._freed_at - self._taken_at, None
 
 
 class SqliteConnection(SqlConnection):
     dialect = DIALECT
     driver_error = sqlite3.Error
 
-    def __init__(self, source: UrlSource) -> None:
+    def __init__(self, source: UrlSource, functions: Mapping[str, Callable[..., Any]]) -> None:
         super().__init__()
-        self._source = source
+        self._source, self._functions = source, functions
         self._driver: sqlite3.Connection | None = None
-        self._turns = _Turns()
+        self._gaps = _Gaps()
         self._patience = _PATIENCE_SECONDS
         self._time_limit = self._deadline = math.inf
 
@@ -89,6 +90,8 @@ class SqliteConnection(SqlConnection):
             driver = sqlite3.connect(file.uri, uri=True, isolation_level=None, timeout=0.01)
             driver.set_progress_handler(lambda: time.monotonic() > self._deadline, 20_000)
             driver.execute(f"PRAGMA foreign_keys = {int(file.foreign_keys)}")
+            for name, function in self._functions.items():
+                driver.create_function(name, -1, function, deterministic=True)
             self._driver = driver
             # Spilling a transaction's pages to the file would lock readers out until it ends.
             self.run("PRAGMA cache_spill = 8000")
@@ -136,23 +139,23 @@ class SqliteConnection(SqlConnection):
                 if self._deadline == -math.inf:
                     raise
 
-    def run_many(self, sql: str, rows: Iterator[tuple[Any, ...]]) -> None:
+    def run_many(self, sql: str, rows: Iterator[tuple[Any, ...]]) -> int:
         self._deadline = time.monotonic() + self._time_limit
-        self.driver.executemany(sql, rows)
+        return max(self.driver.executemany(sql, rows).rowcount, 0)
 
     def begin(self, mode: Mode, time_limit: float | None) -> None:
         if mode is Mode.READ:
             self.run("BEGIN")
         else:
-            self._turns.wait(time_limit or math.inf)
+            self._gaps.wait()
             self.run("BEGIN IMMEDIATE")
-            self._turns.taken()
+            self._gaps.taken()
         self._time_limit = time_limit or math.inf
 
     def commit(self) -> None:
         self._time_limit = math.inf
         self.run("COMMIT")
-        self._turns.freed()
+        self._gaps.freed()
 
     def rollback(self) -> None:
         self._time_limit = math.inf
@@ -161,4 +164,4 @@ class SqliteConnection(SqlConnection):
                 self.run("ROLLBACK")
         except sqlite3.Error:
             self.disconnect()
-        self._turns.freed()
+        self._gaps.freed()

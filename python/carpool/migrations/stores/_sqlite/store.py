@@ -26,7 +26,7 @@ class SqliteStore(SqlStore):
     def __init__(self, source: UrlSource, settings: StoreSettings) -> None:
         if settings.schema:
             raise has_no_schemas("SQLite")
-        super().__init__(SqliteConnection(source), StoreSettings())
+        super().__init__(SqliteConnection(source, settings.functions), StoreSettings())
 
     async def schemas(self) -> list[str]:
         raise has_no_schemas("SQLite")

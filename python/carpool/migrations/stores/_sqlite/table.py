@@ -4,7 +4,7 @@ import itertools
 import re
 import sqlite3
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from carpool.migrations._model.errors import SetupError, resolve
@@ -13,7 +13,7 @@ from carpool.migrations.stores._protocol import Key
 from carpool.migrations.stores._sql.dialect import Params
 from carpool.migrations.stores._sql.pages import Pager, Pages, by_column
 from carpool.migrations.stores._sql.schema import Column, Index, Ordered
-from carpool.migrations.stores._sql.table import Intent, Rows, SqlTable
+from carpool.migrations.stores._sql.table import Intent, Rows, SqlTable, Targets
 from carpool.migrations.stores._sql.text import where
 from carpool.migrations.stores._sqlite.catalog import Description
 from carpool.migrations.stores._sqlite.connection import SqliteConnection, paged
@@ -36,6 +36,7 @@ class SqliteTable(SqlTable):
         self.key, self.key_order = described.key, described.key_order
         self.identity, self.unique = described.identity, described.unique
         self.has_side_effects = described.has_side_effects
+        self.has_triggers = described.has_triggers
         self.computed = {column.name for column in self.visible if column.generated}
         self.pager = Pager()
         self._other_rows_changed = 0
@@ -44,6 +45,13 @@ class SqliteTable(SqlTable):
 
     def is_current(self) -> bool:
         return self._described.is_current()
+
+    def identity_names(self) -> Iterable[str]:
+        return *super().identity_names(), *self._described.rowid_names
+
+    def stamp(self) -> object:
+        run, driver = self.connection.run, self.connection.driver
+        return driver, run("PRAGMA data_version").fetchall()
 
     def index(self, name: str) -> Index:
         name = resolve("index", name, self._described.indexes, f"table {self.name!r}")
@@ -134,43 +142,42 @@ class SqliteTable(SqlTable):
         return where(f"{collated.get(column, column.sql)} = ?" for column in self.identity)
 
     def update_rows(
-        self, columns: Sequence[Column], identities: Sequence[Any], values: Sequence[Any]
-    ) -> None:
-        names, values = [DIALECT.quote(column.name) for column in columns], self._encoded(values)
-        if done := self._update_blocks(names, identities, values):
-            identities, values = ([each[done:] for each in lists] for lists in (identities, values))
+        self, targets: Targets, values: Mapping[Column, Sequence[Any]], kept: Sequence[Column]
+    ) -> int:
+        """Only generated columns are not lossless here, so none is ever `kept`."""
+        names = [DIALECT.quote(column.name) for column in values]
+        lists = [*self._encoded(values.values()), *targets.identities]
+        tried, count = self._update_blocks(names, lists)
         assignments = ", ".join(f"{name} = ?" for name in names)
         sql = f"{self._update} {self.sql} SET {assignments}{self._identified()}"
-        self._write(sql, values, identities)
+        return count + self._write(sql, [each[tried:] for each in lists])
 
-    def _update_blocks(
-        self, names: list[str], identities: Sequence[Any], values: Sequence[Any]
-    ) -> int:
-        """Update as many rows as fill whole blocks, and count them.
+    def _update_blocks(self, names: list[str], lists: Sequence[Any]) -> tuple[int, int]:
+        """Update as many rows as fill whole blocks. Returns how many that is, and were found.
 
         A block takes two thirds of the time of a statement for each row. All are of one size, so
         that their statement is compiled once.
         """
         width = len(names) + 1
         most = self.connection.driver.getlimit(sqlite3.SQLITE_LIMIT_VARIABLE_NUMBER)
-        if self.has_side_effects or not self._described.has_rowid or width * _BLOCK_ROWS > most:
-            return 0
+        blocks = len(lists[0]) // _BLOCK_ROWS
+        is_plain = self._described.has_rowid and not self.has_side_effects
+        if not (blocks and is_plain and width * _BLOCK_ROWS <= most):
+            return 0, 0
         block = ", ".join([f"({', '.join('?' * width)})"] * _BLOCK_ROWS)
         assignments = ", ".join(
-            f"{name} = carpool_rows.column{n}" for n, name in enumerate(names, 2)
+            f"{name} = carpool_rows.column{n}" for n, name in enumerate(names, 1)
         )
         sql = (
             f"{self._update} {self.sql} SET {assignments} FROM (VALUES {block}) AS carpool_rows "
-            f"WHERE {self.identity[0].sql} = carpool_rows.column1"
+            f"WHERE {self.identity[0].sql} = carpool_rows.column{width}"
         )
-        flat = itertools.chain.from_iterable(zip(*identities, *values, strict=True))
-        if count := len(identities[0]) // _BLOCK_ROWS:
-            blocks = (tuple(itertools.islice(flat, width * _BLOCK_ROWS)) for _ in range(count))
-            self.connection.run_many(sql, blocks)
-        return count * _BLOCK_ROWS
+        flat = itertools.chain.from_iterable(zip(*lists, strict=True))
+        params = (tuple(itertools.islice(flat, width * _BLOCK_ROWS)) for _ in range(blocks))
+        return blocks * _BLOCK_ROWS, self.connection.run_many(sql, params)
 
-    def delete_rows(self, identities: Sequence[Any]) -> None:
-        self._write(f"DELETE FROM {self.sql}{self._identified()}", [], identities)
+    def delete_rows(self, targets: Targets) -> int:
+        return self._write(f"DELETE FROM {self.sql}{self._identified()}", targets.identities)
 
     def update_where(self, rows: Rows, assignments: str) -> int:
         sql = f"{self._update} {rows.source} SET {assignments}{rows.where}"
@@ -181,8 +188,9 @@ class SqliteTable(SqlTable):
         # The driver caches statements by their text, so no two of these may have the same.
         return f"{super().try_update(rows, assignments)} -- {uuid.uuid4()}"
 
-    def _write(self, sql: str, values: Sequence[Any], identities: Sequence[Any]) -> None:
-        connection, rows = self.connection, zip(*values, *identities, strict=True)
+    def _write(self, sql: str, lists: Sequence[Any]) -> int:
+        """Run a statement for each row. The last of `lists` are its identity."""
+        connection, rows = self.connection, zip(*lists, strict=True)
         if not self.has_side_effects:
             return connection.run_many(sql, rows)
         # SQLite counts changes only over all tables, so triggers of our own watch this one's.
@@ -191,7 +199,7 @@ class SqliteTable(SqlTable):
         def each_row() -> Iterator[tuple[Any, ...]]:
             nonlocal writing
             for row in rows:
-                writing = row[len(values) :]
+                writing = row[-len(self.identity) :]
                 yield row
 
         def changed(*identity: Any) -> None:
@@ -204,9 +212,10 @@ class SqliteTable(SqlTable):
                 f"CREATE TEMP TRIGGER carpool_{event} BEFORE {event} ON main.{self.sql} "
                 f"BEGIN SELECT carpool_changed({old}); END"
             )
-        connection.run_many(sql, each_row())
+        count = connection.run_many(sql, each_row())
         for event in _EVENTS:  # After an error, the rollback drops them.
             connection.run(f"DROP TRIGGER temp.carpool_{event}")
+        return count
 
     def other_rows_changed(self) -> int:
         return self._other_rows_changed
