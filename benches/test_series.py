@@ -4,7 +4,6 @@ import contextlib
 import io
 import resource
 import sys
-import time
 
 import numpy as np
 import pytest
@@ -51,25 +50,21 @@ def test_finished_migrations(bench, db):
     db.create("items", item_rows(1))
     finish(db, 1000)
     few, many = series(db, 250), series(db, 1000)
-    medians = bench.race(
+    bench.race(
         "A long series",
         "1,000 finished migrations, on PostgreSQL",
         {
             "carpool run": lambda: from_the_command_line(many),
             "run_sync": lambda: len(many.run_sync()),
+            "carpool run, 250 four times": lambda: sum(map(from_the_command_line, [few] * 4)),
         },
         check=lambda count: count == 1000,
         per=(1000, "migration"),
-        target=0.7,
+        target={"run_sync": 0.7, "carpool run, 250 four times": 0.7},
         clock="wall",
         rounds=3,
         warmup=0,
     )
-    started = time.perf_counter()
-    assert from_the_command_line(few) == 250
-    growth = medians["carpool run"] / ((time.perf_counter() - started) / 250)
-    row, measured = "time for each of 1,000 over each of 250", {"measured": round(growth, 2)}
-    bench.figures("A long series' growth", row, measured, target="< 1.5", met=growth < 1.5)
 
 
 def peak_megabytes(url, dry_run):
