@@ -12,15 +12,77 @@ from carpool.migrations import (
     MigrationIncompleteError,
     Migrations,
     Progress,
+    Range,
     SetupError,
     Status,
 )
-from tests.migrations.helpers import counting, increment, stop_after, unhurried
+from tests.migrations.helpers import counting, increment, losing_commits, stop_after, unhurried
 from tests.servers import wait_until
 
 
 def seen(statuses):
     return [(status.state, status.stopped_by) for status in statuses]
+
+
+KINDS = {
+    "define": lambda m, db, **o: m.define("m", "items", **o)(increment),
+    "parallel": lambda m, db, **o: m.define("m", "items", parallelize=4, **o)(increment),
+    "external": lambda m, db, **o: m.define("m", "items", external=True, **o)(increment),
+    "bulk": lambda m, db, **o: m.define_bulk("m", "items", **o)(
+        lambda ctx, rows: [increment(ctx, row) for row in rows]
+    ),
+    "update": lambda m, db, **o: m.update(
+        "m", "items", set=db.set_increment("n"), idempotent=True, **o
+    ),
+    "delete": lambda m, db, **o: m.delete("m", "items", **o),
+}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_max_rows_is_exact(db, migrations, kind):
+    db.items(60, picked=lambda key: key % 3, rank=lambda key: key % 4)
+    db.index("items", "by_rank", "rank")
+    ranges = [Range("by_rank", lte=1), Range("by_rank", gte=1)]
+    KINDS[kind](migrations, db, where=db.where_at_least("picked", 1), ranges=ranges)
+    (dry,) = migrations.run_sync(dry_run="all", max_rows=23)
+    assert (dry.changed, len(dry.preview), dry.stopped_by) == (23, 23, "max_rows")
+    for handled in 13, 26, 39:
+        assert seen(migrations.run_sync(max_rows=13, check=False)) == [("cancelled", "max_rows")]
+        assert 60 - db.column().count(0) == handled
+    assert seen(migrations.run_sync(max_rows=13)) == [("done", None)]
+    assert db.column().count(0) == 20
+
+
+@pytest.mark.parametrize(("most", "state"), [(5, "not_started"), (7, "cancelled")])
+def test_max_rows_is_for_the_whole_series(sqlite, most, state):
+    sqlite.items(5)
+    migrations = counting(sqlite.url)
+    migrations.define("after", "items")(increment)
+    first, after = migrations.run_sync(max_rows=most, check=False)
+    assert seen([first, after]) == [("done", None), (state, "max_rows")]
+    assert sum(sqlite.column()) == most
+
+
+def test_max_rows_counts_rows_that_are_tried_again_or_mended_by_verify(sqlite):
+    sqlite.items(8)
+    bad, migrations = {1, 2, 3}, unhurried(sqlite.url)
+    options = {"skip_on": ZeroDivisionError, "verify": "n = 1", "idempotent": True}
+    migrations.define("m", "items", **options)(lambda ctx, row: {"n": 1 // (row["id"] not in bad)})
+    assert migrations.run_sync(max_rows=4, check=False)[0].processed == 4
+    migrations.run_sync(check=False)
+    bad.clear()
+    sqlite.sql("UPDATE items SET n = 0")
+    for mended in 2, 4, 6:
+        migrations.run_sync(max_rows=2, check=False)
+        assert sum(sqlite.column()) == mended
+
+
+@pytest.mark.parametrize("landed", [False, True])
+def test_max_rows_is_exact_though_commits_are_lost(postgres, monkeypatch, landed):
+    postgres.items(30)
+    losing_commits(postgres, monkeypatch, landed=landed)
+    counting(postgres.url).run_sync(fixed_batch_size=3, max_rows=20, check=False)
+    assert sum(postgres.column()) == 20
 
 
 def test_max_rows_bounds_a_step(sqlite):

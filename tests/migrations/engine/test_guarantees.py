@@ -12,7 +12,6 @@ import pytest
 
 from carpool import Signal, current_context
 from carpool.migrations import Limits, MigrationIncompleteError, Migrations, Range
-from carpool.migrations.stores._sqlite import connection as _sqlite
 from carpool.resilience import Retry
 from tests.migrations.helpers import (
     counting,
@@ -238,15 +237,20 @@ def test_rows_are_locked_in_key_order(postgres):
 
 
 @pytest.mark.parametrize("journal", ["delete", "wal"])
-def test_sqlite_lets_a_waiting_writer_in(sqlite, journal, monkeypatch):
-    monkeypatch.setattr(_sqlite, "_HOLD_SECONDS", 0.01)
+def test_sqlite_lets_a_waiting_writer_in(sqlite, journal):
     sqlite.sql(f"PRAGMA journal_mode = {journal}")
     sqlite.items(5000)
     sqlite.items(1, table="other")
     stop = Signal()
     migrations = Migrations(sqlite.url)
+
     # Holding the lock for all but an instant of each batch, as real work does.
-    migrations.define("m", "items")(lambda ctx, row: time.sleep(0.01) or increment(ctx, row))
+    @migrations.define("m", "items")
+    async def slowly(ctx, row):
+        await ctx.query("SELECT 1")
+        time.sleep(0.01)
+        return increment(ctx, row)
+
     with ThreadPoolExecutor(1) as pool:
         run = pool.submit(migrations.run_sync, fixed_batch_size=5, signal=stop, check=False)
         try:
