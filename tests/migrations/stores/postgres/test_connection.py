@@ -105,8 +105,8 @@ async def test_a_connection_that_is_lost_during_a_write_asks_to_reconnect(postgr
     (scan,) = await store.scans(Selection("items"))
     chunk = await scan.read(None, await scan.last(), 1, 1000)
     with postgres.holding("items", 1):
-        writing = await scan.start_write(chunk.refs, [{"n": 1}])
-        postgres.until_someone_waits()
+        writing = asyncio.create_task(scan.write(chunk.refs, [{"n": 1}]))
+        await asyncio.to_thread(postgres.until_someone_waits)
         postgres.kill_connections()
     with pytest.raises(Exception, match="terminating connection") as caught:
         await writing

@@ -5,7 +5,7 @@ import itertools
 import os
 import re
 import socket
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import psycopg
@@ -60,7 +60,6 @@ class PostgresConnection(SqlConnection):
         self._prelude: list[str] = []  # what each transaction starts with
         self._driver: psycopg.Connection[Any] | None = None
         self._cursor_numbers = itertools.count()
-        self._on_written: Callable[[int], None] | None = None
         self._may_lock = True
         self.locking = False
         self.output = settings.Output()
@@ -112,7 +111,7 @@ class PostgresConnection(SqlConnection):
             raise SetupError(f"{flaw} {schema!r} in {self._source}")
 
     def disconnect(self) -> None:
-        self._on_written, self.is_writing, self.output = None, False, settings.Output()
+        self.output = settings.Output()
         if self._driver is not None:
             driver, self._driver = self._driver, None
             driver.close()
@@ -150,7 +149,6 @@ class PostgresConnection(SqlConnection):
         return name and (name[2].lower() if name[1] is None else name[1].replace('""', '"'))
 
     def _execute(self, sql: str, params: Any = None) -> psycopg.RawCursor[Any]:
-        self.settle()
         # Statements that are sent together are one transaction, which is how long settings last.
         is_idle = self.driver.pgconn.transaction_status == TransactionStatus.IDLE
         return self._after(self._prelude if is_idle else [], sql, params)
@@ -219,18 +217,6 @@ class PostgresConnection(SqlConnection):
     def cursor_name(self) -> str:
         return f"carpool_{next(self._cursor_numbers)}"
 
-    def start_write(self, sql: str, params: Sequence[str], then: Callable[[int], None]) -> None:
-        """Send a statement, and leave it running. `settle` tells `then` how many rows it found."""
-        self.settle()
-        self.render(exact=False)
-        wire.send(self.driver.pgconn, sql, params)
-        self._on_written, self.is_writing = then, True
-
-    def settle(self) -> None:
-        if (then := self._on_written) is not None:
-            self._on_written, self.is_writing = None, False
-            then(wire.receive(self.driver.pgconn).command_tuples or 0)
-
     def begin(self, mode: Mode, time_limit: float | None) -> None:
         if mode is Mode.LOCKING and not self._may_lock:
             mode = Mode.OPTIMISTIC
@@ -252,7 +238,6 @@ class PostgresConnection(SqlConnection):
         self._then_note_output(settings.undone_by(statement, self._prelude))
 
     def _then_note_output(self, statements: list[str]) -> None:
-        self.settle()
         self.output = settings.Output(self._after(statements, settings.SHOW_OUTPUT).fetchall()[0])
 
     def do_without_locks(self) -> Exception:
@@ -268,9 +253,6 @@ class PostgresConnection(SqlConnection):
 
     def rollback(self) -> None:
         self.output = settings.Output()
-        if self.is_writing:
-            with contextlib.suppress(Exception):
-                self.settle()
         try:
             if self._driver and self._driver.info.transaction_status != TransactionStatus.IDLE:
                 self._execute("ROLLBACK")

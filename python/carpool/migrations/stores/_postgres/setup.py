@@ -56,14 +56,14 @@ END
 """
 
 
-def check_unpublished(connection: PostgresConnection, schema: str) -> None:
+def check_unpublished(connection: PostgresConnection, schema: str, command: str) -> None:
     sql = "SELECT pubname FROM pg_catalog.pg_publication WHERE puballtables"
     if connection.driver.info.server_version >= 150_000:
         sql += _IN_SCHEMA.format(schema=quoted(schema))
     if found := connection.run(sql).fetchone():
         raise SetupError(
             f"carpool's tables would join the publication {found[0]!r}, and replication would stop "
-            "at a subscriber that lacks them. Run `carpool setup` on each subscriber, and then on "
+            f"at a subscriber that lacks them. Run `{command}` on each subscriber, and then on "
             "this database. With --sql it prints the statements instead."
         )
 

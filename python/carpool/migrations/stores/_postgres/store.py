@@ -28,7 +28,6 @@ _CREATE_STATE_LOCK = int.from_bytes(b"carpool")
 
 class PostgresStore(SqlStore):
     connection: PostgresConnection
-    slice_rows = 1024  # the server writes one slice while Python makes the next
 
     def __init__(self, source: UrlSource, settings: StoreSettings) -> None:
         super().__init__(PostgresConnection(source, settings), settings)
@@ -69,14 +68,14 @@ class PostgresStore(SqlStore):
                 self.connection.run(f"SELECT pg_advisory_xact_lock({_CREATE_STATE_LOCK})")
                 missing = self._missing()
                 if missing and not on_request:
-                    setup.check_unpublished(self.connection, self._schema)
+                    setup.check_unpublished(self.connection, self._schema, self._setup_command())
                 if tables := [*STATE_FIELDS] if on_request else missing:
                     self.connection.run("; ".join(self._script(missing, tables, roles)))
         except psycopg.errors.InsufficientPrivilege as error:
             raise SetupError(
                 f"cannot create carpool's tables in schema {self._schema!r}: "
                 f"{error.diag.message_primary}. Grant CREATE on it, name another state_schema, or "
-                f"have its owner run: {self._setup_command()}"
+                f"have its owner run: {self._setup_command('--grant', self.connection.role)}"
             ) from error
 
     def _refusal(self, error: Exception) -> Exception | None:
@@ -84,12 +83,12 @@ class PostgresStore(SqlStore):
             return None
         return SetupError(
             f"cannot use carpool's tables: {error.diag.message_primary}. "
-            f"Have their owner run: {self._setup_command()}"
+            f"Have their owner run: {self._setup_command('--grant', self.connection.role)}"
         )
 
-    def _setup_command(self) -> str:
+    def _setup_command(self, *options: str) -> str:
         place = [] if self._schema == "public" else ["--state-schema", self._schema]
-        return shlex.join(["carpool", "setup", "--grant", self.connection.role, *place])
+        return shlex.join(["carpool", "setup", *options, *place])
 
     def _describe(self, name: str) -> PostgresTable:
         relation = names.find_table(self.connection, name)

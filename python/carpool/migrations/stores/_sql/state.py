@@ -34,7 +34,6 @@ def _in_groups(records: Sequence[Record]) -> Iterator[list[Record]]:
 
 class SqlStateStore(ABC):
     single_writer = False
-    slice_rows = 4096
 
     def __init__(self, connection: SqlConnection, state_schema: str | None) -> None:
         self.connection, self.dialect = connection, connection.dialect
