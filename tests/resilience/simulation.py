@@ -1,5 +1,6 @@
 """A service with a capacity, and callers who offer it more, on a fake clock."""
 
+import contextlib
 import heapq
 import itertools
 import random
@@ -34,6 +35,34 @@ class Phase:
 @types.coroutine
 def _suspend(until):
     yield until
+
+
+async def _serve_until(end):
+    await _suspend(end)
+
+
+def healthy_callers(strategy, callers, latency, calls, seed):
+    """How many calls are rejected, when each caller makes one after another."""
+    clock, chance, rejected = FakeClock(), random.Random(seed), 0
+    pipeline = Pipeline(strategy, clock=clock)
+    running = [(0, n, None) for n in range(callers)]
+    for _ in range(calls):
+        moment, n, execution = heapq.heappop(running)
+        clock.advance_sync(max(moment - clock.now(), 0))
+        if execution is not None:
+            with contextlib.suppress(StopIteration):
+                execution.send(None)
+        end = clock.now() + latency(chance)
+        execution = pipeline.execute(_serve_until, end)
+        try:
+            execution.send(None)
+        except ConcurrencyRejectedError:
+            rejected, execution = rejected + 1, None
+        heapq.heappush(running, (end, n, execution))
+    for _, _, execution in running:
+        if execution is not None:
+            execution.close()
+    return rejected
 
 
 def simulate(strategy, phases, *, spread=0.2, sheds=False, seed=0):

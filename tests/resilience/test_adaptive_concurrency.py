@@ -1,8 +1,10 @@
+import contextlib
+
 import pytest
 
 from carpool.resilience import AdaptiveConcurrency, ConcurrencyRejectedError, Timeout
-from tests.resilience.helpers import Slow
-from tests.resilience.simulation import Phase, simulate
+from tests.resilience.helpers import Rig, Slow
+from tests.resilience.simulation import Phase, healthy_callers, simulate
 
 
 @pytest.mark.parametrize(
@@ -82,3 +84,27 @@ def test_very_uneven_latencies_cost_some_goodput_but_leave_no_queue():
     for phase in simulate(AdaptiveConcurrency(), phases, spread=0.8):
         assert phase.goodput >= 0.85
         assert phase.slowdown < 2
+
+
+@pytest.mark.parametrize(("callers", "share", "factor"), [(8, 0.2, 20), (10, 0.02, 100), (9, 0, 1)])
+def test_uneven_calls_to_a_healthy_service_are_not_rejected(callers, share, factor):
+    def latency(chance):
+        return 0.01 * (factor if chance.random() < share else 1)
+
+    assert healthy_callers(AdaptiveConcurrency(), callers, latency, 5000, seed=0) == 0
+
+
+def test_streams_that_succeed_count_too():
+    rig, limit = Rig(), AdaptiveConcurrency()
+    pipeline = rig.pipeline(limit)
+
+    def tokens(n):
+        if n % 100 == 0:
+            raise TimeoutError
+        yield n
+        rig.clock.advance_sync(n % 7)
+
+    for n in range(1000):
+        with contextlib.suppress(TimeoutError):
+            list(pipeline.stream_sync(tokens, n))
+    assert limit.limit >= 9

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from carpool import AbortedError, Signal
 from carpool.resilience import (
+    Cache,
     CircuitBreaker,
     CircuitOpenError,
     ConcurrencyLimit,
@@ -231,3 +232,90 @@ async def test_a_service_slower_than_the_break_can_still_close_it(arig):
         await arig.clock.advance(1)
         tasks.append(asyncio.create_task(pipeline.settle(script.awaiting)))
     assert (script.times[:5], breaker.state) == ([1, 2, 3, 4, 8], "closed")
+
+
+@pytest.mark.parametrize(
+    ("options", "calls"),
+    [({}, 10), ({"min_calls": 25}, 25), ({"min_calls": 25, "consecutive_failures": 3}, 3)],
+)
+def test_failures_in_a_row_open_it_however_slowly_they_come(rig, options, calls):
+    breaker = CircuitBreaker(break_for="1d", **options)
+    pipeline, script = (
+        rig.pipeline(breaker),
+        rig.script(Slow(5, lambda: OSError(len(script.times)))),
+    )
+    *_, last = (rig.settle(pipeline, script) for _ in range(30))
+    assert (len(script.times), type(last.error)) == (calls, CircuitOpenError)
+    assert last.error.__cause__.args == (calls,)
+
+
+def test_a_success_ends_the_row(rig):
+    breaker = CircuitBreaker(consecutive_failures=3)
+    play(rig, rig.pipeline(breaker, Timeout(9)), "SSFFSSFFSFF")
+    assert breaker.state == "closed"
+
+
+def test_the_cause_is_the_last_failure_when_a_success_opens_it(rig):
+    pipeline = rig.pipeline(CircuitBreaker(min_calls=2))
+    play(rig, pipeline, "FS")
+    assert type(rig.settle(pipeline, rig.script("ok")).error.__cause__) is OSError
+
+
+def test_it_closes_after_enough_probes_in_a_row(rig):
+    breaker, states = CircuitBreaker(min_calls=1, break_for=0, probes=3), []
+    for pattern in "FSSF", "SS", "S":
+        play(rig, rig.pipeline(breaker), pattern)
+        states.append(breaker.state)
+    assert states == ["half_open", "half_open", "closed"]
+
+
+def test_a_slow_call_is_a_failure_and_its_caller_gets_the_result(rig):
+    breaker = CircuitBreaker(consecutive_failures=2, slow_call=2)
+    pipeline = rig.pipeline(breaker, RateLimit(1, per=9, max_wait=9))
+    assert [rig.execute(pipeline, rig.script(Slow(n))) for n in (1.9, 1.9, 2)] == ["ok"] * 3
+    assert breaker.state == "closed"  # a wait in a queue is not the service's
+    rig.settle(rig.pipeline(Timeout(3), breaker), rig.script(Slow(9)))
+    assert "slow_call" in str(pipeline.settle_sync(int).error.__cause__)
+
+
+def test_a_long_stream_is_not_a_slow_call():
+    rig, breaker = Rig(), CircuitBreaker(min_calls=1, slow_call=2)
+    for _ in rig.pipeline(breaker).stream_sync(range, 3):
+        rig.clock.advance_sync(9)
+    assert breaker.state == "closed"
+
+
+@pytest.mark.parametrize("nested", [False, True])
+@pytest.mark.parametrize("ending", ["ok", OSError])
+async def test_a_call_that_a_cache_shares_counts_once(arig, nested, ending):
+    breaker, script = CircuitBreaker(min_calls=3, failure_ratio=0.6), arig.script(Slow(1, ending))
+    if nested:
+        call = arig.pipeline(breaker)(arig.pipeline(Cache(9))(script.awaiting))
+    else:
+        call = arig.pipeline(breaker, Cache(9))(script.awaiting)
+    shared = asyncio.gather(*(call() for _ in range(100)), return_exceptions=True)
+    await arig.clock.advance(1)
+    await shared
+    states = []
+    for _ in range(2):
+        states.append(breaker.state)
+        await arig.pipeline(breaker).settle(int, "x")
+    assert [*states, breaker.state] == ["closed", "closed", "open"]
+
+
+def test_what_never_reached_the_service_is_no_probe(rig):
+    breaker, cache = CircuitBreaker(min_calls=1, on=lambda e: type(e) is OSError), Cache("1h")
+    spent, script = RateLimit(1, per="1h"), rig.script("ok")
+    rig.execute(rig.pipeline(cache, spent), script)
+    play(rig, rig.pipeline(breaker), "F")
+    rig.clock.advance_sync(5)
+    for inner in cache, spent:
+        rig.settle(rig.pipeline(breaker, inner), script)
+    assert breaker.state == "half_open"
+
+
+@pytest.mark.parametrize("name", ["consecutive_failures", "probes", "slow_call"])
+@pytest.mark.parametrize("value", [0, -1, True, "many"])
+def test_a_bad_option_is_named(name, value):
+    with pytest.raises((TypeError, ValueError), match=name):
+        CircuitBreaker(**{name: value})

@@ -95,3 +95,11 @@ def test_the_function_can_ask_for_its_results_and_an_error_is_only_logged(rig, c
     script = rig.script(lambda: current_context().on_discard(gone.append) or 1, 0)
     assert rig.execute(rig.pipeline(Retry(on_result=bool, on_discard=len)), script) == 0
     assert (gone, [record.exc_info[0] for record in caplog.records]) == ([1], [TypeError])
+
+
+async def test_hedging_releases_a_failure_before_it_waits_for_the_hedge(arig):
+    gone = []
+    pipeline = arig.pipeline(Hedging(on_result=bool, on_discard=gone.append))
+    task = await arig.start(pipeline, arig.script(1, Slow(9, 2)))
+    assert gone == [1]
+    assert (await finish(arig.clock, task), gone) == (2, [1])

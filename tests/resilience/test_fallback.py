@@ -1,3 +1,6 @@
+import io
+import itertools
+
 import pytest
 
 from carpool import current_context
@@ -43,3 +46,37 @@ def test_an_async_action_needs_an_async_caller(rig):
             rig.execute(pipeline, rig.script(OSError))
     else:
         assert rig.execute(pipeline, rig.script(OSError)) == "cached"
+
+
+def test_each_caller_gets_its_own_containers(rig):
+    shared = object()
+    value = {
+        "rows": [[1]],
+        "pair": (set(), shared),
+        "vector": bytearray(1),
+        "file": io.BytesIO(b"a"),
+    }
+    pipeline = rig.pipeline(Fallback(value=value))
+    for _ in range(2):
+        own = rig.execute(pipeline, rig.script(OSError))
+        assert (own["rows"], own["pair"], own["vector"][0]) == ([[1]], (set(), shared), 0)
+        assert own["file"].read() == b"a"
+        own["rows"][0].append(2)
+        own["pair"][0].add(2)
+        own["vector"][0] += 1
+
+
+def test_an_iterator_starts_over_for_each_caller(rig):
+    pipeline = rig.pipeline(Fallback(value=itertools.count()))
+    first, second = (rig.execute(pipeline, rig.script(OSError)) for _ in range(2))
+    assert [next(each) for each in (first, first, second, first, second)] == [0, 1, 0, 2, 1]
+
+
+def test_a_value_that_cannot_serve_twice_is_refused():
+    async def items():
+        yield 1
+
+    with open(__file__) as file:
+        for value in items(), file, {"rows": iter([1])}:
+            with pytest.raises(TypeError, match="action="):
+                Fallback(value=value)

@@ -1,6 +1,8 @@
 import pytest
 
 from carpool.resilience import (
+    AdaptiveConcurrency,
+    Cache,
     CircuitBreaker,
     CircuitOpenError,
     ConcurrencyLimit,
@@ -8,6 +10,7 @@ from carpool.resilience import (
     PerKey,
     RateLimit,
     Retry,
+    RetryBudget,
     Success,
 )
 from tests.resilience.helpers import Slow
@@ -57,3 +60,60 @@ def test_a_bad_key_or_strategy_is_named_and_leaves_nothing(rig, factory, key, wh
     with pytest.raises(TypeError, match=why):
         rig.execute(rig.pipeline(per_key), rig.script("ok"), "a")
     assert (per_key._state.busy, per_key._state.idle) == ({}, {})
+
+
+class Counts:
+    def __init__(self):
+        self.calls = 0
+
+    async def run(self, call, context):
+        self.calls += 1
+        return await call(context)
+
+
+@pytest.mark.parametrize(
+    ("factory", "step", "seconds"),
+    [
+        (lambda: RateLimit(9, per=50), "ok", 50),
+        (lambda: RateLimit(1, per=50, burst=1), "ok", 50),
+        (lambda: PerKey(lambda: RateLimit(9, per=50), key=len), "ok", 50),
+        (lambda: Cache(50), "ok", 50),
+        (lambda: Retry(delay=0, budget=RetryBudget()), OSError, 10),
+        (CircuitBreaker, OSError, 600),
+        (lambda: CircuitBreaker(min_calls=1), OSError, 605),
+        (AdaptiveConcurrency, TimeoutError, 600),
+        (Counts, "ok", 600),
+    ],
+)
+def test_only_what_is_as_good_as_new_makes_room(rig, factory, step, seconds):
+    pipeline = rig.pipeline(PerKey(factory, key=str, max_keys=1))
+    for _ in range(8):
+        rig.settle(pipeline, rig.script(step), "old")
+    rig.clock.advance_sync(seconds - 1)
+    assert type(pipeline.settle_sync(len, "new").error) is ConcurrencyRejectedError
+    rig.clock.advance_sync(1)
+    assert pipeline.execute_sync(len, "new") == 3
+
+
+def test_an_isolated_breaker_is_kept_until_it_is_reset(rig):
+    per_key = PerKey(CircuitBreaker, key=str, max_keys=1)
+    pipeline = rig.pipeline(per_key)
+    pipeline.execute_sync(len, "old")
+    per_key.get("old").isolate()
+    rig.clock.advance_sync("30d")
+    assert type(pipeline.settle_sync(len, "new").error) is ConcurrencyRejectedError
+    per_key.get("old").reset()
+    assert pipeline.execute_sync(len, "new") == 3
+
+
+def test_a_full_registry_refuses_without_looking_at_every_key(rig):
+    looks = []
+
+    class Spent(Counts):
+        def forgettable_at(self, last_call):
+            looks.append(last_call)
+            return 9
+
+    pipeline = rig.pipeline(PerKey(Spent, key=str, max_keys=50))
+    passed = [pipeline.settle_sync(int, key) == Success(key) for key in range(200)]
+    assert (passed, len(looks)) == ([True] * 50 + [False] * 150, 50)

@@ -10,12 +10,12 @@ from tests.servers import free_port, missing, wait_until
 
 
 class Redis:
-    def __init__(self, program, folder):
+    def __init__(self, program, folder, options):
         self.port = free_port()
         self.url = f"redis://127.0.0.1:{self.port}/0"
         self._command = [
             *(program, "--bind", "127.0.0.1", "--port", str(self.port)),
-            *("--dir", folder, "--save", ""),
+            *("--dir", folder, "--save", "", *options),
         ]
         self.process = None
 
@@ -36,13 +36,13 @@ class Redis:
 
 
 @contextlib.contextmanager
-def redis():
+def redis(*options):
     """A new server, with no password."""
     program = shutil.which("redis-server")
     if program is None:
         missing("Redis", "apt-get install redis-server, or put redis-server on PATH")
     with tempfile.TemporaryDirectory(prefix="carpool-redis-") as folder:
-        server = Redis(program, folder)
+        server = Redis(program, folder, options)
         try:
             server.start()
             yield server

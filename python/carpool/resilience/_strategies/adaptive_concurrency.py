@@ -43,6 +43,7 @@ class _Round:
     timed: int = 0
     total: float = 0.0
     squares: float = 0.0
+    quickest: float = math.inf
 
     @property
     def latency(self) -> float:
@@ -62,7 +63,7 @@ class _Controller:
     """Moves the limit after each round, by its latency against the baseline: that of no load."""
 
     def __init__(self, initial: int, lowest: int, highest: int) -> None:
-        self.limit = initial
+        self.limit = self._initial = initial
         self.baseline = math.inf
         self._baseline_calls = 0  # how many calls it stands for
         self._spread = 1.0  # of recent rounds; until there are any, it is taken to be wide
@@ -78,6 +79,8 @@ class _Controller:
             return False
         if current.overloads > 2 and current.overload_share > 2 * _NOISE:
             return True
+        if current.overloads <= 2 and current.overload_share > _NOISE:
+            return False  # so few may be chance, which more calls will show
         slowdown, error = current.latency / self.baseline, self._error(current)
         # The quick calls end first, so a part of a round can show slowness, but not health.
         if slowdown * (1 - 2 * error) > _SLOW:
@@ -116,14 +119,18 @@ class _Controller:
         self._spread += (ended.spread - self._spread) * weight
 
     def _idle(self, ended: _Round) -> None:
-        """The limit holds no call back, so it has no reason to grow."""
+        """The limit holds no call back, so it has no reason to grow past where it began."""
+        if self.limit < min(self._initial, _SMALL) and not ended.overloads:
+            self._set(self.limit + 1)
         if ended.latency > self.baseline * _TOLERANCE and self.limit > _SMALL:
             self._set(max(self.limit / 2, _SMALL))
         elif ended.latency < self.baseline or self.limit <= _SMALL:
             self._learn(ended)
 
     def _is_far_slower(self, ended: _Round) -> bool:
-        return ended.latency * (1 - 2 * self._error(ended)) > self.baseline * _FAR_SLOWER
+        """A queue slows every call, and chance only some."""
+        is_sure = ended.latency * (1 - 2 * self._error(ended)) > self.baseline * _FAR_SLOWER
+        return is_sure and ended.quickest > self.baseline * 1.1
 
     def _make_room(self, ended: _Round) -> None:
         """The callers are near the limit, and all get in. A service that were overloaded would
@@ -213,6 +220,7 @@ class _Limiter:
             else:
                 current.timed += 1
                 current.total += latency
+                current.quickest = min(current.quickest, latency)
                 current.squares += latency * latency
             if not self.controller.is_complete(current):
                 return None

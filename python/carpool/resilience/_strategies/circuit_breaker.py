@@ -254,7 +254,7 @@ class CircuitBreaker(Stateful[_Circuit]):
             if isinstance(ticket, _Closed):
                 if failed is None or ticket is not circuit.period:
                     return
-                if not self._count(ticket, now, failed):
+                if not self._count(ticket, now, failed, cause):
                     # A success may be what opens it, by being the last of `min_calls`. An error
                     # holds its call's arguments, so it is kept only if that can happen.
                     may_open = ticket.window.marks >= self._ratio * self._min_calls - SLACK
@@ -274,7 +274,7 @@ class CircuitBreaker(Stateful[_Circuit]):
                     return
             state: State = "open" if failed else "closed"
             self._begin(state, context.clock.now, self._break_for, cause)
-            self._changed(state, cause)
+            self._changed(state, cause, False)
         outcome = None if cause is None else Failure(cause)
         context.emit(Event("state_change", self, state=state, outcome=outcome))
 
@@ -283,13 +283,13 @@ class CircuitBreaker(Stateful[_Circuit]):
         with self._state.lock:
             is_news = self.state != state
             self._begin(state)
-            self._changed(state, None)
+            self._changed(state, None, True)
         if is_news:
             self._announce(state)
 
     # A breaker whose state is shared builds on the methods from here on.
 
-    def _count(self, period: _Closed, now: float, failed: bool) -> bool:
+    def _count(self, period: _Closed, now: float, failed: bool, cause: Exception | None) -> bool:
         """Count a call, with the lock held. True if the circuit should open."""
         period.count(now, failed)
         window = period.window
@@ -315,7 +315,7 @@ class CircuitBreaker(Stateful[_Circuit]):
         else:
             self._state.begin(None if state == "isolated" else _Closed(self._window))
 
-    def _changed(self, state: State, cause: Exception | None) -> None:
+    def _changed(self, state: State, cause: Exception | None, is_order: bool) -> None:
         """This breaker's own calls, or its owner, have changed its state. The lock is held."""
 
     def _announce(self, state: State) -> None:

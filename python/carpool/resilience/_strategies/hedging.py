@@ -61,6 +61,7 @@ class Hedging:
     async def run(self, call: Call, context: StrategyContext, /) -> Any:
         if context.blocking:
             message = "Hedging runs attempts as tasks, so it needs `await pipeline.execute(...)`"
+            cast("Frame", context).spare()
             raise Misuse(NeedsLoopError(message))
         if self._budget is not None:
             self._budget.deposit(context)
