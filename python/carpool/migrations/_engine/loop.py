@@ -199,6 +199,7 @@ class BatchLoop:
         mode = Mode.OPTIMISTIC if optimistic else Mode.LOCKING
 
         async def apply() -> Result:
+            await self._run.check_table_id()
             result: Result = await timed(batch.apply())
             return result
 

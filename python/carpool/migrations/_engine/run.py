@@ -114,6 +114,17 @@ class Run:
             raise FatalError(f"the schema changed during the run: {error}") from error
         require_same_scan(self.plan, await self._current_plan())
 
+    async def check_table_id(self) -> None:
+        """In a batch's transaction. Only SQLite needs asking, since a VACUUM alters no column."""
+        table, known = self.plan.table, self.plan.table_id
+        if (
+            table
+            and known
+            and self.store.single_writer
+            and await self.store.table_id(table) != known
+        ):
+            raise SchemaChanged
+
     async def _current_plan(self) -> Plan:
         """The kind's plan, with the ids that its table and the stored state have at this moment."""
         plan = self.kind.plan()
