@@ -1,11 +1,14 @@
 """A driver's tuples as dicts."""
 
+import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from operator import itemgetter
 from typing import Any, overload
 
 from carpool._native import as_dicts
 from carpool.migrations._model.values import Row, own_copy
+
+_AT_ONCE = 64
 
 
 class Dicts(Sequence[Row]):
@@ -18,7 +21,9 @@ class Dicts(Sequence[Row]):
         return len(self._rows)
 
     def __iter__(self) -> Iterator[Row]:
-        return iter(as_dicts(self._names, self._rows, own_copy))
+        # A few at a time are made, used and freed while they are in the processor's cache.
+        some = (self._rows[at : at + _AT_ONCE] for at in range(0, len(self), _AT_ONCE))
+        return itertools.chain.from_iterable(as_dicts(self._names, each, own_copy) for each in some)
 
     @overload
     def __getitem__(self, at: int) -> Row: ...
