@@ -13,15 +13,17 @@ from carpool.migrations import Limits, Migrations
 from tests.servers.postgres import postgres
 
 ROWS = 200_000
-SECONDS = 4
+SECONDS = 8
 WRITES_A_SECOND = 100
-# A time limit, and a pause between batches.
+# The limits, and a pause between batches.
 SETTINGS = {
     "no migration": None,
-    "defaults": ("1s", 0),
-    'time="100ms"': ("100ms", 0),
-    'time="100ms", pause="100ms"': ("100ms", "100ms"),
+    "defaults": (Limits(), 0),
+    'lock_time="20ms"': (Limits(lock_time="20ms"), 0),
+    "lock_time=None": (Limits(lock_time=None), 0),
 }
+# With default settings, the 99th percentile in milliseconds.
+TARGETS = {"PostgreSQL": 25, "SQLite": 100}
 
 
 @pytest.fixture(params=["sqlite", "postgres"])
@@ -49,9 +51,9 @@ def write_steadily(db):
     return latencies
 
 
-def migrate_until(writing, url, time_limit, pause):
+def migrate_until(writing, url, limits, pause):
     """Rows a second, starting over whenever it has finished."""
-    migrations = Migrations(url, limits=Limits(time=time_limit))
+    migrations = Migrations(url, limits=limits)
     migrations.define("m", "items")(backfills.increment)
     rows, started = 0, time.perf_counter()
     while not writing.done():
@@ -74,4 +76,12 @@ def test_live_writer(bench, db):
             assert db.run("SELECT sum(kind) FROM items")[0][0] == before + 10 * len(latencies)
             figures = {"rows/s migrated": rate, "median ms": np.median(latencies)}
             figures |= {"p99 ms": np.percentile(latencies, 99), "slowest ms": latencies.max()}
-            bench.figures("A live writer", f"{db.name}, {label}", figures)
+            target = TARGETS[db.name] if label == "defaults" else None
+            goal = {"target": f"p99 {target}", "met": figures["p99 ms"] <= target} if target else {}
+            bench.figures("A live writer", f"{db.name}, {label}", figures, **goal)
+            if db.name == "PostgreSQL" and label != 'lock_time="20ms"':
+                due, axes = (
+                    np.arange(len(latencies)) / WRITES_A_SECOND,
+                    ("seconds", "ms for a write"),
+                )
+                bench.series("A live writer on PostgreSQL", label, due, latencies, axes=axes)

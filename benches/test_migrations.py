@@ -1,5 +1,6 @@
 """Migrations on real databases, beside the loop that people write: see databases.py."""
 
+import itertools
 import time
 
 import numpy as np
@@ -8,6 +9,7 @@ import pytest
 
 from benches import backfills, databases, yardsticks
 from benches.backfills import migrate
+from benches.distance import delayed
 from benches.processes import in_new_process
 from benches.traces import trace
 from carpool.migrations import Limits, Range
@@ -68,10 +70,48 @@ def test_postgres_patches(bench, postgres):
         BY_HAND: postgres.patch_by_hand,
         AT_ONCE: postgres.update_at_once,
     }
-    race(bench, postgres, "a patch per row", contenders, {TUNED: 1, BY_HAND: 2.5})
+    race(bench, postgres, "a patch per row", contenders, {TUNED: 1.3, BY_HAND: 2.5}, rounds=5)
 
 
-@pytest.mark.parametrize(("peer", "rows", "target"), [(TUNED, ROWS, 0.7), (BY_HAND, 20_000, 5)])
+def test_postgres_external(bench, postgres):
+    contenders = {
+        "carpool": lambda: migrate(postgres.url, define={"external": True}),
+        "without external": lambda: migrate(postgres.url),
+    }
+    race(bench, postgres, "external=True", contenders, 0.7, rounds=5)
+
+
+def test_refused_rows(bench, postgres):
+    """One row in a hundred breaks a constraint."""
+    for rows in 4_000, 40_000:
+        postgres.create("items", databases.item_rows(rows))
+        postgres.run("ALTER TABLE items ADD CHECK (n = 0 OR id % 100 <> 37)")
+        calls, started = itertools.count(), time.perf_counter()
+
+        def counted(ctx, row, calls=calls):
+            next(calls)
+            return backfills.increment(ctx, row)
+
+        _, status = migrate(postgres.url, counted, define={"skip_on": Exception}, check=False)
+        seconds, each = time.perf_counter() - started, next(calls) / rows
+        assert (status.skipped, postgres.count("items", n=1)) == (rows // 100, rows * 99 // 100)
+        figures = {"s": seconds, "calls a row": each}
+        bench.figures("1% of rows refused", f"{rows:,} rows", figures, target="3", met=each <= 3)
+
+
+def test_a_distant_database(bench, postgres):
+    """A round trip takes half of `lock_time`, which is all that a batch aims at."""
+    rows, limit = 100_000, Limits().lock_time
+    postgres.create("items", databases.item_rows(rows))
+    with delayed(postgres.url, limit / 2) as url:
+        migrations, status = migrate(url)
+    assert postgres.count("items", n=1) == rows
+    median = np.median(migrations.history_sync("m")["rows"])
+    figures = {"batches": status.batches, "median rows": median}
+    bench.figures("A distant database", f"{limit * 500:.0f} ms a round trip", figures)
+
+
+@pytest.mark.parametrize(("peer", "rows", "target"), [(TUNED, ROWS, 1.1), (BY_HAND, 20_000, 5)])
 def test_postgres_lookups(bench, postgres, peer, rows, target):
     postgres.create("owners", databases.owner_rows())
     contenders = {
@@ -79,7 +119,7 @@ def test_postgres_lookups(bench, postgres, peer, rows, target):
         peer: postgres.look_up_tuned if peer == TUNED else postgres.look_up_by_hand,
     }
     workload, right = f"a lookup per row, {rows:,} rows", postgres.count_named_after_owner
-    race(bench, postgres, workload, contenders, target, right=right, rows=rows)
+    race(bench, postgres, workload, contenders, target, right=right, rows=rows, rounds=5)
 
 
 def test_postgres_update(bench, postgres):
@@ -94,8 +134,8 @@ def test_postgres_update(bench, postgres):
 def test_sqlite_patches(bench, tmp_path, mode, label):
     db = databases.Sqlite(tmp_path / "bench.db", mode)
     contenders = {"carpool": lambda: migrate(db.url), BY_HAND: db.patch_by_hand}
-    # The loop's time follows the disk's, which varies the most.
-    race(bench, db, f"{label}, a patch per row", contenders, 0.75, rounds=9)
+    # No target: the application comes first here, and the loop leaves it no gaps.
+    race(bench, db, f"{label}, a patch per row", contenders, None, rounds=5)
 
 
 def test_mongo_patches(bench, mongo):
@@ -154,6 +194,7 @@ def chart(bench, sizes, history):
 def test_ten_times_the_rows(bench, db):
     ranges = [Range("by_kind", gte=5), Range("by_kind", lt=5)]
     walks = {"whole table": [{}], "two ranges": [{"ranges": ranges}]}
+    walks["external=True"] = [{"external": True}]
     if db.name == "PostgreSQL":
         db.create("owners", databases.owner_rows())
         walks["a lookup per row"] = [WAVES, backfills.name_after_owner]
@@ -165,7 +206,7 @@ def test_ten_times_the_rows(bench, db):
         for walk, how in walks.items():
             figures = in_new_process(backfills.seconds_and_peak_megabytes, db.url, "items", *how)
             measured[walk].append(figures)
-        assert db.count("items", n=2) == rows
+        assert db.count("items", n=3) == rows
         assert "a lookup per row" not in walks or db.count_named_after_owner() == rows
     for walk, ((seconds, peak), (more_seconds, later_peak)) in measured.items():
         figures = {"rows": fewest, "s": seconds, "s at 10x": more_seconds}

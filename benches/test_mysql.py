@@ -100,7 +100,9 @@ def test_patches(bench, db):
         BY_HAND: db.patch_by_hand,
         IN_BULK: db.patch_in_bulk,
     }
-    race(bench, db, "a patch per row", contenders, {BY_HAND: 5}, rows=ROWS, rounds=3)
+    race(
+        bench, db, "a patch per row", contenders, {BY_HAND: 5, IN_BULK: 1}, rows=2 * ROWS, rounds=3
+    )
 
 
 def test_update(bench, db):

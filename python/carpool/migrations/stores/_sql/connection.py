@@ -32,7 +32,6 @@ class SqlConnection(ABC):
 
     dialect: Dialect
     driver_error: type[Exception]
-    is_writing = False
 
     def __init__(self) -> None:
         self.json = JsonCodec()
