@@ -1,6 +1,7 @@
 """The commands. A context's `obj` holds the `Migrations` objects, if the caller found them."""
 
 import contextlib
+import functools
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -8,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from carpool.cli import _demo, _loading, _plot, _report
+from carpool.cli import _demo, _fleet, _loading, _plot, _report
 from carpool.cli import _flags as flags
 from carpool.cli._choosing import knowing
 from carpool.cli._cluster import cluster
@@ -27,6 +28,8 @@ def run(
     names: flags.Names = None,
     db: flags.Database = None,
     state_schema: flags.StateSchema = None,
+    schemas: flags.Schemas = None,
+    jobs: flags.Jobs = None,
     dry_run: flags.DryRun = False,
     dry_run_all: flags.DryRunAll = False,
     reset: flags.Reset = False,
@@ -48,12 +51,13 @@ def run(
         raise SetupError("--replica needs --max-lag, which says how far behind it may be")
     if max_rows is not None and ((shards or 1) > 1 or scheduler is not None):
         raise SetupError("--max-rows counts rows in one process, so run it without shards")
-    found = _find(context, file, db, state_schema, as_json)
+    found = _find(context, file, db, state_schema, as_json, schemas)
+    command = _on_schemas(schemas, jobs, run_command, _fleet.run_command)
     with contextlib.ExitStack() as stack:
         executor, workers = None, 1
         if scheduler is not None:
             executor, workers = stack.enter_context(cluster(scheduler))
-        return run_command(
+        return command(
             found,
             names,
             as_json=as_json,
@@ -79,13 +83,16 @@ def status(
     file: flags.File = None,
     db: flags.Database = None,
     state_schema: flags.StateSchema = None,
+    schemas: flags.Schemas = None,
+    jobs: flags.Jobs = None,
     check: flags.Check = False,
     watch: flags.Watch = False,
     as_json: flags.Json = False,
 ) -> Exit:
     """Show where migrations stand. With --file, also those that have not started."""
-    found = _find(context, file, db, state_schema, as_json)
-    return status_command(found, names, watch=watch, check=check, as_json=as_json)
+    found = _find(context, file, db, state_schema, as_json, schemas)
+    command = _on_schemas(schemas, jobs, status_command, _fleet.status_command)
+    return command(found, names, watch=watch, check=check, as_json=as_json)
 
 
 def _request(
@@ -215,9 +222,15 @@ def demo() -> None:
     _demo.run(Terminal())
 
 
-ON_MIGRATIONS: list[Callable[..., object]] = [
-    *(run, status, cancel, pause, resume, forget, skipped, plot, setup)
-]
+def _on_schemas(
+    schemas: list[str] | None,
+    jobs: int | None,
+    on_one: Callable[..., Exit],
+    on_many: Callable[..., Exit],
+) -> Callable[..., Exit]:
+    if jobs is not None and not schemas:
+        raise SetupError("--jobs says how many tenants to work on at once, so it needs --schema")
+    return functools.partial(on_many, schemas=schemas, jobs=jobs or 1) if schemas else on_one
 
 
 def _find(
@@ -226,8 +239,11 @@ def _find(
     db: str | None,
     state_schema: str | None,
     as_json: bool = False,
+    schemas: list[str] | None = None,
 ) -> list[Migrations]:
     """The objects to work on, pointed at the database that the flags name."""
+    if schemas and state_schema is not None:
+        raise SetupError("each tenant of --schema keeps its own state, so leave --state-schema out")
     # First, so that the pieces of a URL that the shell has split are not taken for names.
     found: list[Migrations] = [Migrations(db)]
     if context.obj is not None:
@@ -240,3 +256,8 @@ def _find(
         return [each.using(db, state_schema=state_schema) for each in found]
     except ValueError as error:
         raise SetupError(str(error).replace("state_schema", "--state-schema")) from None
+
+
+_ON_ONE_TENANT: list[Callable[..., object]] = [cancel, pause, resume, forget, skipped, plot, setup]
+ON_MIGRATIONS: list[Callable[..., object]] = [run, status]
+ON_MIGRATIONS += [_fleet.for_each_schema(command, _find) for command in _ON_ONE_TENANT]

@@ -54,6 +54,15 @@ Database: TypeAlias = Annotated[
 StateSchema: TypeAlias = Annotated[
     str | None, typer.Option(metavar="SCHEMA", help="The schema that holds carpool's tables.")
 ]
+Schemas: TypeAlias = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--schema", metavar="NAME", help="A tenant, or a pattern such as 'tenant_*'. Repeatable."
+    ),
+]
+Jobs: TypeAlias = Annotated[
+    int | None, typer.Option(metavar="N", min=1, help="Work on this many of the schemas at once.")
+]
 Json: TypeAlias = Annotated[bool, _switch("--json", "Print JSON, and nothing else, on stdout.")]
 
 DryRun: TypeAlias = Annotated[bool, _switch("--dry-run", "Show one batch of each, rolled back.")]

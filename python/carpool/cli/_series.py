@@ -32,14 +32,7 @@ def run_command(
     found: Sequence[Migrations], names: Sequence[str] | None, *, as_json: bool, **options: Any
 ) -> Exit:
     """Run the named migrations, or all. `options` are those of `Migrations.run`."""
-    if options.get("reset") and not names:
-        raise SetupError("--reset needs the names of the migrations to start over")
-    if options.get("accept_edit") and not names:
-        raise SetupError("--accept-edit needs the names of the migrations whose edits are right")
-    if not (chosen := to_run(found, names or ())):
-        raise SetupError("there is no migration to run")
-    if options.get("cursor") is not None and len(chosen) != 1:
-        raise SetupError("--cursor belongs to one migration, so name exactly one")
+    chosen = chosen_to_run(found, names, options)
     with stdout_to_stderr(as_json), asyncio.Runner() as runner:
         series = _Series(Terminal(found), chosen, options)
         if options.get("max_rows") and len(series.groups) > 1:
@@ -54,6 +47,20 @@ def run_command(
     if as_json and (statuses := series.statuses()):
         print(_report.as_json(statuses))
     return outcome
+
+
+def chosen_to_run(
+    found: Sequence[Migrations], names: Sequence[str] | None, options: dict[str, Any]
+) -> list[tuple[Migrations, str]]:
+    if options.get("reset") and not names:
+        raise SetupError("--reset needs the names of the migrations to start over")
+    if options.get("accept_edit") and not names:
+        raise SetupError("--accept-edit needs the names of the migrations whose edits are right")
+    if not (chosen := to_run(found, names or ())):
+        raise SetupError("there is no migration to run")
+    if options.get("cursor") is not None and len(chosen) != 1:
+        raise SetupError("--cursor belongs to one migration, so name exactly one")
+    return chosen
 
 
 class _Series:
@@ -81,7 +88,7 @@ class _Series:
 
     async def run(self) -> Exit:
         try:
-            with _stopped_by_signals(self._terminal) as stop, _logging_to(self._terminal) as logged:
+            with stopped_by_signals(self._terminal) as stop, logging_to(self._terminal) as logged:
                 for migrations, names in self.groups:
                     if self._statuses and (holder := self._held_back_by()):
                         self._terminal.complain(f"{names[0]} was not begun, since {holder}.")
@@ -203,7 +210,7 @@ class _Teller:
 
 
 @contextlib.contextmanager
-def _stopped_by_signals(terminal: Terminal) -> Iterator[Signal]:
+def stopped_by_signals(terminal: Terminal) -> Iterator[Signal]:
     """The first Ctrl-C or SIGTERM stops at a batch boundary, and a Ctrl-C after that at once."""
     loop, stop = asyncio.get_running_loop(), Signal()
 
@@ -237,7 +244,7 @@ class _Notices(logging.Handler):
 
 
 @contextlib.contextmanager
-def _logging_to(terminal: Terminal) -> Iterator[set[str]]:
+def logging_to(terminal: Terminal) -> Iterator[set[str]]:
     logger, notices = logging.getLogger("carpool"), _Notices(terminal)
     level, propagate = logger.level, logger.propagate
     logger.setLevel(logging.INFO)

@@ -30,10 +30,10 @@ def status_command(
             asked.setdefault(migrations, []).append(name)
 
     def fetch() -> list[Status]:
-        return _merged(found, {each: each.status_sync(*asked[each]) for each in asked})
+        return merged(found, {each: each.status_sync(*asked[each]) for each in asked})
 
     if watch or not check:
-        _show(terminal, _changes(fetch) if watch else iter([fetch()]), watch, as_json)
+        show(terminal, changes(fetch) if watch else iter([fetch()]), watch, as_json)
     if not check:
         return Exit.DONE
     listed, complaints = {}, []
@@ -44,13 +44,13 @@ def status_command(
             listed[migrations] = error.statuses
             complaints.append(str(error))
     if not watch:
-        _show(terminal, iter([_merged(found, listed)]), watch, as_json)
+        show(terminal, iter([merged(found, listed)]), watch, as_json)
     for complaint in dict.fromkeys(complaints):
         terminal.complain(complaint)
     return Exit.NOT_FINISHED if complaints else Exit.DONE
 
 
-def _merged(found: Sequence[Migrations], listed: dict[Migrations, list[Status]]) -> list[Status]:
+def merged(found: Sequence[Migrations], listed: dict[Migrations, list[Status]]) -> list[Status]:
     """Objects that share a database each list all that has started in it."""
     unique = {
         (status.name, migrations if owners else status.started_at): status
@@ -61,7 +61,7 @@ def _merged(found: Sequence[Migrations], listed: dict[Migrations, list[Status]])
     return list(unique.values())
 
 
-def _show(terminal: Terminal, looks: Iterator[list[Status]], watch: bool, as_json: bool) -> None:
+def show(terminal: Terminal, looks: Iterator[list[Status]], watch: bool, as_json: bool) -> None:
     out = terminal.out
     if not out.is_terminal:
         out.width = _PIPE_WIDTH
@@ -78,7 +78,7 @@ def _show(terminal: Terminal, looks: Iterator[list[Status]], watch: bool, as_jso
                 out.print(_report.table(statuses, out.width))
 
 
-def _changes(fetch: Callable[[], list[Status]]) -> Iterator[list[Status]]:
+def changes(fetch: Callable[[], list[Status]]) -> Iterator[list[Status]]:
     """Until Ctrl-C, or all are done at two looks in a row: between, a series starts its next."""
     last = None
     with contextlib.suppress(KeyboardInterrupt):
