@@ -5,7 +5,7 @@ import importlib.util
 
 from django.apps import apps
 
-from carpool.migrations import Migrations, SetupError, defining_only
+from carpool.migrations import Migrations, defining_only
 
 
 def find_migrations() -> list[Migrations]:
@@ -15,8 +15,6 @@ def find_migrations() -> list[Migrations]:
         name = f"{app.name}.backfills"
         if hasattr(app.module, "__path__") and importlib.util.find_spec(name):
             found += migrations_in(name)
-    if not found:
-        raise SetupError("no installed app has a backfills.py with a Migrations object in it")
     return list(dict.fromkeys(found))
 
 

@@ -1,4 +1,4 @@
-"""The app that provides `manage.py carpool`. It has no models."""
+"""The app that provides `manage.py carpool` and the admin page. It has no table."""
 
 from django.apps import AppConfig
 

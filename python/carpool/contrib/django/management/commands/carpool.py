@@ -34,12 +34,14 @@ class Command(BaseCommand):
             parser.add_argument(flag)
         ours, theirs = parser.parse_known_args(arguments)
         try:
+            if not (defined := find_migrations()):
+                raise SetupError("no installed app has a backfills.py with a Migrations object")
             writes = bool(theirs) and theirs[0] in WRITING
             found = [
                 on_this_connection(each, writes=writes)
                 if isinstance(each, DjangoMigrations)
                 else each
-                for each in _on(ours.database or options["database"], find_migrations())
+                for each in _on(ours.database or options["database"], defined)
             ]
         except SetupError as error:
             raise CommandError(str(error)) from error
