@@ -6,6 +6,7 @@ import os
 import re
 from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
+from types import GeneratorType
 from typing import Any, NamedTuple
 
 from carpool.migrations import RefusedError
@@ -53,7 +54,8 @@ def guarded(
     def plain(ctx: object, given: object) -> Any:
         token = _CALL.set(call)
         try:
-            result = function(ctx, given)
+            if type(result := function(ctx, given)) is GeneratorType:
+                result = list(result)
         except misuse as error:
             raise RefusedError(refusal) from error
         finally:

@@ -10,7 +10,7 @@ from tests.contrib.django.conftest import settings_of
 
 @pytest.mark.parametrize(
     ("store", "use_tz"),
-    [("postgres", True)],
+    [("sqlite", True), ("postgres", True), ("postgres", False), ("mysql", True), ("mariadb", True)],
 )
 def test_the_zoo(request, shop, store, use_tz):
     settings = settings_of(request.getfixturevalue(store))

@@ -8,7 +8,7 @@ import pytest
 import sqlalchemy as sa
 from sqlalchemy import orm, select
 
-from carpool.migrations import DELETE, MigrationFailedError, SetupError
+from carpool.migrations import DELETE, MigrationFailedError, Range, SetupError
 from tests.contrib.sqlalchemy.conftest import App, engine_of
 from tests.contrib.sqlalchemy.models import (
     VALUES,
@@ -65,6 +65,18 @@ def test_a_name_stays_raw(small_app):
     assert small_app.all(select(Thing.code)) == ["SAD"]
 
 
+def test_ranges_take_the_models_values(app):
+    moment = VALUES["moment"]
+    later = moment + datetime.timedelta(seconds=1)
+    app.add(*(Thing(mood=mood, moment=each) for mood in Mood for each in (moment, later)))
+    ranges = Range("by_mood", eq={"mood": Mood.SAD}, gt=moment)
+    app.migrations.define("m", Thing, ranges=ranges)(lambda ctx, row: {"flag": True})
+    app.migrations.run_sync()
+    assert [(t.mood, t.moment) for t in app.all(select(Thing).where(Thing.flag))] == [
+        ("sad", later)
+    ]
+
+
 QUERIES = {
     "a class that shares its table": (Manager, {"manager", "director"}),
     "its subclass": (Director, {"director"}),
@@ -89,7 +101,6 @@ QUERIES = {
 }
 
 
-@pytest.mark.parametrize("app", ["sqlite", "postgres"], indirect=True)
 def test_each_query_selects_and_deletes_its_own_rows(app):
     for name, (query, wanted) in QUERIES.items():
         app.staff()
@@ -334,3 +345,38 @@ def test_the_engines_json_serializer_is_used(app):
     migrations.define("m", Thing)(lambda ctx, row: {"document": VALUES["day"]})
     migrations.run_sync()
     assert app.all(select(Thing.document)) == ["2024-02-29"]
+
+
+@pytest.mark.parametrize("instances", [False, True])
+def test_a_function_for_a_page(small_app, instances):
+    small_app.staff()
+
+    @small_app.migrations.define_bulk("m", Engineer, instances=instances)
+    def shout(ctx, engineers):
+        for each in engineers:
+            if instances:
+                each.secret = each.name.upper()
+            yield each if instances else {"secret": each["full_name"].upper()}
+
+    small_app.migrations.define_bulk("sorts", Manager)(lambda ctx, rows: rows.reverse() or rows)
+    with pytest.raises(MigrationFailedError, match=r"sorts .* reordered"):
+        small_app.migrations.run_sync()
+    assert small_app.all(select(Engineer.secret).order_by(Engineer.id)) == ["ENGINEER", "INTERN"]
+
+
+def test_an_outside_call_reads_a_parent_and_writes_only_the_child(small_app):
+    small_app.staff()
+    define = small_app.migrations.define
+    define("child", Engineer, external=True)(lambda ctx, row: {**row, "language": row["secret"]})
+    define("parent", Engineer, external=True)(lambda ctx, row: {"secret": "x"})
+    with pytest.raises(MigrationFailedError, match=r"parent .* a query of that parent"):
+        small_app.migrations.run_sync()
+    found = [(each.language, each.secret) for each in small_app.all(select(Engineer))]
+    assert found == [("e", "e"), (None, None)]
+
+
+def test_a_filter_on_the_column_that_is_filled(small_app):
+    small_app.staff()
+    query = select(Employee).join(Team).where(Team.name == "red", Employee.name != "x")
+    small_app.migrations.update("m", query, set="full_name = 'x'")
+    assert small_app.migrations.run_sync()[0].changed == 2

@@ -137,8 +137,8 @@ class Configuration(Definitions):
         return _Asked(address.source, address.using(**vars(found)).settings, adapter)
 
     def _recipe(self, definition: Definition, address: Address) -> Recipe:
-        adapter = address.adapter if isinstance(address, _Asked) else self.adapter
+        assert isinstance(address, _Asked)
         url = address.source.last
         host = url.hosts[0][0] if url.hosts else ""
         database = Database(_VENDORS.get(url.scheme, url.scheme), host, url.database)
-        return Recipe(definition, adapter, database)
+        return Recipe(definition, address.adapter, database)

@@ -69,6 +69,7 @@ class Definitions:
         max_skipped: int = _MAX_SKIPPED,
         verify: _Condition | None = None,
         allow_row_security: bool = False,
+        reversible: bool = False,
         recurring: bool = False,
     ) -> Callable[[Callable[_P, _R]], FunctionDefinition[_P, _R]]:
         """Decorate `fn(ctx, row)`, which returns a patch, None for no change, or `DELETE`.
@@ -111,6 +112,9 @@ class Definitions:
                 still fail are stored as skipped, and the run ends as `partial`.
             allow_row_security: Says that only the rows that row-level security shows are meant.
                 Without it, a table that may hide rows from this role is refused.
+            reversible: Keep the old values of what it changes, for `Migrations.diff` and `undo`,
+                until `finalize`. What could not be taken back is refused: `ctx.execute`, and a
+                delete that cascades.
             recurring: A run that finds it done begins a new round, so it must be safe to repeat.
                 An edited definition starts the round again. `require_done` with no names leaves
                 it out.
@@ -118,7 +122,12 @@ class Definitions:
         selection = _selection(ranges, where, verify, allow_row_security, columns)
         kind = _function_kind(parallelize, idempotent, external, skip_on)
         settings = self._settings(
-            name, kind, self._function_limits(limits, external), initial_batch_size, recurring
+            name,
+            kind,
+            self._function_limits(limits, external),
+            initial_batch_size,
+            recurring,
+            reversible,
         )
         settings = _for_table(settings, selection, max_skipped)
         settings = replace(settings, instances=flag(instances, "instances"))
@@ -143,6 +152,7 @@ class Definitions:
         max_skipped: int = _MAX_SKIPPED,
         verify: _Condition | None = None,
         allow_row_security: bool = False,
+        reversible: bool = False,
         recurring: bool = False,
     ) -> Callable[[Callable[_P, _R]], FunctionDefinition[_P, _R]]:
         """Decorate `fn(ctx, rows)`, which is given a list of rows and returns a result for each.
@@ -161,7 +171,12 @@ class Definitions:
             max_size=checks.optional(whole_number, max_size, "max_size"),
         )
         settings = self._settings(
-            name, kind, self._function_limits(limits, external), initial_batch_size, recurring
+            name,
+            kind,
+            self._function_limits(limits, external),
+            initial_batch_size,
+            recurring,
+            reversible,
         )
         settings = _for_table(settings, selection, max_skipped)
         settings = replace(settings, bulk=True, instances=flag(instances, "instances"))
@@ -181,6 +196,7 @@ class Definitions:
         verify: _Condition | None = None,
         max_skipped: int = _MAX_SKIPPED,
         allow_row_security: bool = False,
+        reversible: bool = False,
         recurring: bool = False,
     ) -> Definition:
         """Define a migration in which the database applies `set`, with no Python per row.
@@ -199,8 +215,8 @@ class Definitions:
                 "carpool cannot tell whether set moves a row in front of the scan"
             )
         kind = partial(UpdateKind, idempotent=idempotent)
-        in_force = self._table_limits(limits, UpdateKind.metrics)
-        settings = self._settings(name, kind, in_force, initial_batch_size, recurring)
+        in_force = self._table_limits(limits, None if reversible else UpdateKind.metrics)
+        settings = self._settings(name, kind, in_force, initial_batch_size, recurring, reversible)
         settings = _for_table(settings, selection, max_skipped)
         return self._add(
             Definition(
@@ -219,6 +235,7 @@ class Definitions:
         limits: Limits | None = None,
         idempotent: bool = False,
         allow_row_security: bool = False,
+        reversible: bool = False,
         recurring: bool = False,
     ) -> Definition:
         """Define a migration in which the database deletes the rows that `where` selects.
@@ -231,11 +248,13 @@ class Definitions:
             raise TypeError("delete needs a where, or it would delete every row")
         selection = _selection(ranges, where, None, allow_row_security)
         kind = partial(DeleteKind, idempotent=flag(idempotent, "idempotent"))
-        in_force = self._table_limits(limits, DeleteKind.metrics)
+        in_force = self._table_limits(limits, None if reversible else DeleteKind.metrics)
         settings = _for_table(
-            self._settings(name, kind, in_force, initial_batch_size, recurring), selection, 0
+            self._settings(name, kind, in_force, initial_batch_size, recurring, reversible),
+            selection,
+            0,
         )
-        by_row = _function_kind(True, True, False, None)
+        by_row = _function_kind(True, idempotent, False, None)
         settings = replace(settings, make_row_kind=by_row)
         return self._add(
             Definition(name=name, table=self._table(table), idempotent=True, settings=settings)
@@ -351,7 +370,12 @@ class Definitions:
         limits: Mapping[str, float],
         initial_batch_size: int | None,
         recurring: bool,
+        reversible: bool = False,
     ) -> Settings:
+        if recurring and reversible:
+            raise ValueError(
+                "a recurring migration cannot be reversible: each round would keep more old values"
+            )
         self._refuse_duplicate(checked_name(name, "name"))
         size = checks.optional(whole_number, initial_batch_size, "initial_batch_size")
         return Settings(
@@ -359,6 +383,7 @@ class Definitions:
             limits=limits,
             initial_batch_size=size or self._initial_batch_size,
             target=self._target,
+            reversible=flag(reversible, "reversible"),
             recurring=flag(recurring, "recurring"),
         )
 

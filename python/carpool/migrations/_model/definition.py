@@ -28,6 +28,7 @@ class Settings:
     # As a plan holds them, to compare with that of a finished migration without opening its table.
     clauses: Mapping[str, object] = field(default_factory=dict)  # `where`, `set` and `ranges`
     verify: object = None
+    reversible: bool = False  # each batch keeps the old values of what it changes
     recurring: bool = False  # a run that finds it done begins a new round
     remote: bool = False  # another system says how far it has come
 

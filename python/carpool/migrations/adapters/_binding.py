@@ -44,6 +44,10 @@ class Binding:
         is_delete = self.definition.settings.make_row_kind is not None
         return is_delete and isinstance(self.model, Model) and bool(self.model.parents)
 
+    @property
+    def _is_external(self) -> bool:
+        return CALLS in self.definition.settings.limits
+
     def portable(self) -> Model | str:
         """Without the ORM's classes, unless the function is given instances of them."""
         if isinstance(model := self.model, str):
@@ -59,6 +63,8 @@ class Binding:
         selection: Selection = replace(settings.selection, table=self.table, where=self.where)
         tables = None if isinstance(self.model, str) else ModelTables(self.model)
         self._check(selection, tables)
+        if tables is not None:
+            selection = replace(selection, to_stored=tables.converter.store_value)
         make_kind = settings.make_kind
         if self.deletes_by_row and settings.make_row_kind is not None:
             make_kind, function = settings.make_row_kind, _delete
@@ -68,7 +74,9 @@ class Binding:
         if tables is not None and function is not None:
             instances = tables.model.instances if settings.instances else None
             presenter = Presenter(tables, instances, selection.columns)
-            function = converting(function, presenter, bulk=settings.bulk)
+            function = converting(
+                function, presenter, bulk=settings.bulk, external=self._is_external
+            )
             selection = replace(selection, columns=_own_columns(tables, selection))
         kind: Kind = make_kind(selection, **{} if function is None else {"fn": function})
         return kind
@@ -76,8 +84,7 @@ class Binding:
     def _adapted(self, function: Callable[..., Any]) -> Callable[..., Any]:
         if type(self.adapter) is Adapter:
             return function
-        external = CALLS in self.definition.settings.limits
-        function = self.adapter.wrap(function, self.database, external=external)
+        function = self.adapter.wrap(function, self.database, external=self._is_external)
         return with_models(function, Resolved(self.adapter, self.database))
 
     def _check(self, selection: Selection, tables: ModelTables | None) -> None:

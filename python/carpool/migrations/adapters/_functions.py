@@ -1,8 +1,10 @@
 """A user's function on a model, as one that is given stored rows and returns stored patches."""
 
+import asyncio
+import functools
 import inspect
 import operator
-from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping, Sequence, Set
 from typing import Any
 
 from carpool._core.options import is_kind
@@ -96,7 +98,7 @@ class _Page:
                 "the function reordered or resized its list of rows, so its results cannot be "
                 "matched to them. Work on a copy, such as sorted(rows)."
             )
-        if isinstance(results, Mapping | str | None) or not hasattr(results, "__iter__"):
+        if isinstance(results, Mapping | Set | str | bytes) or not isinstance(results, Iterable):
             return results  # for the caller to refuse, as is a wrong length
         results = list(results)
         if len(results) != len(stored):
@@ -116,7 +118,9 @@ class _Given(list[Any]):
         self.at_first = tuple(self)
 
 
-def converting(function: _Function, presenter: Presenter, *, bulk: bool) -> _Function:
+def converting(
+    function: _Function, presenter: Presenter, *, bulk: bool, external: bool
+) -> _Function:
     """The function on stored rows. A plain one stays plain, unless the model has two tables."""
     pages = _Page(presenter)
     show: _Function = pages.show if bulk else presenter.show
@@ -137,24 +141,36 @@ def converting(function: _Function, presenter: Presenter, *, bulk: bool) -> _Fun
     on_whole_rows = awaiting if is_kind(inspect.iscoroutinefunction, function) else plain
     if not presenter.tables.model.parents:
         return on_whole_rows
-    return _across_tables(on_whole_rows, presenter.tables, bulk=bulk)
+    return _across_tables(on_whole_rows, presenter.tables, bulk=bulk, external=external)
 
 
-def _across_tables(function: _Function, tables: ModelTables, *, bulk: bool) -> _Function:
+def _across_tables(
+    function: _Function, tables: ModelTables, *, bulk: bool, external: bool
+) -> _Function:
+    may_block = external and not inspect.iscoroutinefunction(function)
+
     async def whole(ctx: MigrationContext, own: Row) -> Row:
         if (row := await tables.whole(ctx, own)) is None:
             raise RefusedError(f"this row of {tables.model.label} has no row in its parent's table")
         return row
 
     async def call(ctx: MigrationContext, given: Any) -> Any:
-        result = function(ctx, given)
+        result = (
+            await asyncio.to_thread(function, ctx, given) if may_block else function(ctx, given)
+        )
         return await result if inspect.isawaitable(result) else result
 
     async def spread(ctx: MigrationContext, row: Row, write: Any) -> Any:
         """Write the parents' part, and return the rest."""
+        is_patch = isinstance(write, dict)
+        if external and (write is DELETE or (is_patch and tables.parents_part(row, write))):
+            raise RefusedError(
+                f"with external=True only one table is written, and this result reaches a parent "
+                f"of {tables.model.label}. Define the migration on a query of that parent."
+            )
         if write is DELETE:
             await tables.delete(ctx, row)
-        if not (write and isinstance(write, dict)):
+        if not (write and is_patch):
             return write
         await tables.patch_parents(ctx, row, write)
         # With only its key, the patch writes nothing, but the row counts as changed.
@@ -162,13 +178,20 @@ def _across_tables(function: _Function, tables: ModelTables, *, bulk: bool) -> _
 
     async def by_row(ctx: MigrationContext, own: Row) -> Any:
         row = await whole(ctx, own)
-        return await spread(ctx, row, await call(ctx, row.copy()))
+        return await spread(ctx, row, await call(ctx, own_copy(row)))
 
     async def by_page(ctx: MigrationContext, owns: list[Row]) -> Any:
-        rows = [await whole(ctx, own) for own in owns]
-        writes = await call(ctx, [row.copy() for row in rows])
+        rows = await _together(whole(ctx, own) for own in owns)
+        writes = await call(ctx, own_copy(rows))
         if not isinstance(writes, list) or len(writes) != len(rows):
             return writes
-        return [await spread(ctx, row, write) for row, write in zip(rows, writes, strict=True)]
+        return await _together(map(functools.partial(spread, ctx), rows, writes))
 
     return by_page if bulk else by_row
+
+
+async def _together(calls: Iterable[Awaitable[Any]]) -> list[Any]:
+    """So that they share their queries. All have ended before one's error is raised."""
+    tasks = list(map(asyncio.ensure_future, calls))
+    await asyncio.gather(*tasks, return_exceptions=True)
+    return [task.result() for task in tasks]

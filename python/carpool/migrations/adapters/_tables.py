@@ -6,8 +6,8 @@ from typing import Any
 from carpool.migrations._kinds.rows.context import MigrationContext
 from carpool.migrations._model.errors import RefusedError
 from carpool.migrations._model.values import Row
-from carpool.migrations.adapters._model import Model
-from carpool.migrations.adapters._values import Converter
+from carpool.migrations.adapters._model import Model, Parent
+from carpool.migrations.adapters._values import Converter, same
 
 
 def key_in(row: Mapping[str, Any], columns: Sequence[str]) -> Any:
@@ -59,15 +59,20 @@ class ModelTables:
                 return None
         return row
 
+    def parents_part(self, row: Row, patch: Row) -> list[tuple[Parent, Row]]:
+        """What a patch changes in each. A row that is returned whole changes little or nothing."""
+        changed = {
+            name: v for name, v in patch.items() if name not in row or not same(row[name], v)
+        }
+        parts = (
+            (parent, {name: changed[name] for name in changed if name in parent.model.columns})
+            for parent in self.model.parents
+        )
+        return [(parent, values) for parent, values in parts if values]
+
     async def patch_parents(self, ctx: MigrationContext, row: Row, patch: Row) -> None:
-        for parent, link in self.model.parents:
-            values = {
-                name: value
-                for name, value in patch.items()
-                if name in parent.columns and not (name in parent.key and value == row[name])
-            }
-            if values:
-                await ctx.patch(parent.table, key_in(row, link), values)
+        for (parent, link), values in self.parents_part(row, patch):
+            await ctx.patch(parent.table, key_in(row, link), values)
 
     async def delete(self, ctx: MigrationContext, row: Row) -> None:
         """A child goes before the parent that it refers to."""
