@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from carpool.migrations._model.errors import resolve
 from carpool.migrations.stores._sql.schema import Column, Index, Ordered
+from carpool.migrations.stores._sqlite import vacuum
 from carpool.migrations.stores._sqlite.connection import SqliteConnection
 from carpool.migrations.stores._sqlite.dialect import DIALECT
 
@@ -47,7 +48,7 @@ class Description:
     def __init__(self, connection: SqliteConnection, name: str) -> None:
         self._connection, self.name, self.sql = connection, name, DIALECT.quote(name)
         self._schema_version = self._read_schema_version()
-        self._definition = schema, cascades = self._read_definition()
+        self._definition = schema, cascades, _ = self._read_definition()
         types = {type_ for type_, _, _ in schema}
         self.has_triggers = "trigger" in types
         self.has_side_effects = cascades or not types.isdisjoint({"view", "trigger"})
@@ -89,9 +90,10 @@ class Description:
     def _read_schema_version(self) -> int:
         return int(self._connection.run("PRAGMA schema_version").fetchall()[0][0])
 
-    def _read_definition(self) -> tuple[set[Any], bool]:
+    def _read_definition(self) -> tuple[set[Any], bool, int]:
         run = self._connection.run
-        return set(run(_OWN_SCHEMA, [self.name])), bool(run(_CASCADES, [self.name]).fetchall())
+        cascades = bool(run(_CASCADES, [self.name]).fetchall())
+        return set(run(_OWN_SCHEMA, [self.name])), cascades, vacuum.count(run)
 
     def is_current(self) -> bool:
         """A transaction sees one schema throughout, so nothing needs to be locked."""

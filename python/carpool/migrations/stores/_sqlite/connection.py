@@ -11,6 +11,7 @@ from carpool.migrations._model.errors import SetupError
 from carpool.migrations.stores._protocol import ErrorClass, Mode
 from carpool.migrations.stores._sql.connection import SqlConnection
 from carpool.migrations.stores._sql.pages import Pager, Pages
+from carpool.migrations.stores._sqlite import vacuum
 from carpool.migrations.stores._sqlite.dialect import DIALECT
 from carpool.migrations.stores._sqlite.url import locate
 from carpool.migrations.stores._urls import UrlSource
@@ -79,6 +80,7 @@ class SqliteConnection(SqlConnection):
         self._source, self._functions = source, functions
         self._driver: sqlite3.Connection | None = None
         self._gaps = _Gaps()
+        self.walked_by_rowid: str | None = None  # the table, if VACUUM could upset its scan
         self._patience = _PATIENCE_SECONDS
         self._time_limit = self._deadline = math.inf
 
@@ -150,6 +152,8 @@ class SqliteConnection(SqlConnection):
             self._gaps.wait()
             self.run("BEGIN IMMEDIATE")
             self._gaps.taken()
+            if self.walked_by_rowid is not None:
+                vacuum.watch(self.run)
         self._time_limit = time_limit or math.inf
 
     def commit(self) -> None:

@@ -10,10 +10,11 @@ from carpool.migrations._model.state import StateTable
 from carpool.migrations.stores._lag import Primary, Replica
 from carpool.migrations.stores._protocol import Found, Mode, ReadBudget
 from carpool.migrations.stores._settings import StoreSettings, has_no_schemas
+from carpool.migrations.stores._sql.connection import threaded
 from carpool.migrations.stores._sql.pages import Pager
 from carpool.migrations.stores._sql.store import SqlStore
 from carpool.migrations.stores._sql.text import command_of, only_reads
-from carpool.migrations.stores._sqlite import catalog
+from carpool.migrations.stores._sqlite import catalog, vacuum
 from carpool.migrations.stores._sqlite.connection import SqliteConnection, paged
 from carpool.migrations.stores._sqlite.table import SqliteTable
 from carpool.migrations.stores._urls import UrlSource
@@ -63,6 +64,13 @@ class SqliteStore(SqlStore):
 
     def _has_table(self, name: str) -> bool:
         return name in catalog.table_names(self.connection)
+
+    @threaded
+    def table_id(self, name: str) -> str | None:
+        """To a scan that follows rowids, a table with new ones is another table."""
+        if name != self.connection.walked_by_rowid:
+            return None
+        return f"rowids {vacuum.count(self.connection.run)}"
 
     async def as_primary(self, *, has_named_replicas: bool) -> Primary:
         return Primary()

@@ -9,7 +9,7 @@ from typing import Any
 
 from carpool.migrations._model.errors import SetupError, resolve
 from carpool.migrations._model.plan import Sorting
-from carpool.migrations.stores._protocol import Key
+from carpool.migrations.stores._protocol import Key, Selection
 from carpool.migrations.stores._sql.dialect import Params
 from carpool.migrations.stores._sql.pages import Pager, Pages, by_column
 from carpool.migrations.stores._sql.schema import Column, Index, Ordered
@@ -48,6 +48,13 @@ class SqliteTable(SqlTable):
 
     def identity_names(self) -> Iterable[str]:
         return *super().identity_names(), *self._described.rowid_names
+
+    def check(self, selection: Selection) -> None:
+        super().check(selection)
+        # A rowid that is not a column of the table's own is its key, or breaks a range's ties.
+        names, is_tied = self._described.rowid_names, bool(selection.ranges)
+        by_rowid = self.identity[0].name in names and (is_tied or self.key[0] in names)
+        self.connection.walked_by_rowid = self.name if by_rowid else None
 
     def stamp(self) -> object:
         run, driver = self.connection.run, self.connection.driver
