@@ -2,6 +2,8 @@
 
 import asyncio
 import contextlib
+import subprocess
+import sys
 import threading
 
 import aiodataloader
@@ -209,3 +211,60 @@ def test_threads(bench):
             per=(threads * each, "load"),
             clock=clock,
         )
+
+
+def test_map(bench):
+    keys = list(range(50_000))
+
+    async def mapped(source):
+        return [each async for each in carpool.Batcher(echo).map(source)]
+
+    def in_threads():
+        with carpool.ThreadBatcher(list) as batcher:
+            return list(batcher.map(iter(keys)))
+
+    async def peer():
+        return await aiodataloader.DataLoader(echo, max_batch_size=SIZE).load_many(keys)
+
+    async def arriving():
+        for key in keys:
+            yield key
+
+    for title, ours in {
+        "a list": lambda: mapped(keys),
+        "an iterator": lambda: mapped(iter(keys)),
+        "an async generator": lambda: mapped(arriving()),
+        "an iterator, with ThreadBatcher": in_threads,
+    }.items():
+        bench.race(
+            "map",
+            f"50,000 items from {title}",
+            {"carpool": ours, "aiodataloader's load_many": peer},
+            check=lambda results: results == keys,
+            per=(len(keys), "item"),
+            target=10,
+            rounds=5,
+        )
+
+
+MAP_MEMORY = """
+import asyncio, resource, sys, carpool
+async def main(count):
+    total = 0
+    async for each in carpool.Batcher(list).map(str(n) for n in range(count)):
+        total += 1
+    assert total == count
+asyncio.run(main(int(sys.argv[1])))
+print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024)
+"""
+
+
+def test_map_memory(bench):
+    peaks = {
+        f"{count:,} items": float(
+            subprocess.check_output([sys.executable, "-c", MAP_MEMORY, str(count)])
+        )
+        for count in (100_000, 1_000_000, 10_000_000)
+    }
+    level = max(peaks.values()) - min(peaks.values()) < 2
+    bench.figures("map's memory", "peak of the process, MiB", peaks, target="level", met=level)

@@ -63,10 +63,8 @@ model = Classifier(TRAINING)
 predictions = Batcher(
     model,
     max_size=64,
-    max_wait="2ms",
     # The model has one thread. While it works, the loop takes requests and fills the next batch.
     executor=ThreadPoolExecutor(1),
-    max_concurrency=1,
     # A batch costs its longest text times its length, so that is what the cap counts.
     weight=len,
     padded=True,

@@ -52,9 +52,7 @@ def main(db):
             db.executemany("INSERT INTO events VALUES (?)", [(name,) for name in names])
 
     # A duplicate fails its transaction. Splitting finds it, so that only its request is refused.
-    events = ThreadBatcher(
-        insert, max_size=100, max_wait="20ms", results=False, split_on=sqlite3.IntegrityError
-    )
+    events = ThreadBatcher(insert, max_wait="20ms", results=False, split_on=sqlite3.IntegrityError)
     with events, make_server("127.0.0.1", 0, make_app(events), Server, QuietHandler) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
         names = [f"event {number}" for number in range(REQUESTS)] + ["event 7"]

@@ -46,7 +46,15 @@ def save(rows: list[bytes]) -> None: ...
 async def in_order(ids: list[int]) -> list[str]:
     return []
 
+@batched
+async def bare(ids: list[int]) -> list[str]:
+    return []
+
 async def main() -> None:
+    assert_type(await bare(1), str)
+    assert_type([each async for each in Batcher(in_order).map([1])], list[str])
+    assert_type([*ThreadBatcher(by_position).map([1])], list[bytes])
+    await Batcher(in_order, on_error=print, retry_items=Retry()).put(1)
     names = Batcher(by_key, max_size=9, max_wait="2ms", key=identity, pipeline=Pipeline(Retry()))
     assert_type(names, Batcher[int, str])
     assert_type(await names.load(1), str)

@@ -13,7 +13,7 @@ import itertools
 import math
 from operator import attrgetter
 
-from hypothesis import Phase, settings
+from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
     RuleBasedStateMachine,
@@ -435,5 +435,5 @@ class BatcherMachine(RuleBasedStateMachine):
 def test_the_batcher_follows_its_model(loop_factory):
     run_state_machine_as_test(
         lambda: BatcherMachine(loop_factory),
-        settings=settings(max_examples=80, stateful_step_count=30, phases=[Phase.generate]),
+        settings=settings(max_examples=80, stateful_step_count=30),
     )

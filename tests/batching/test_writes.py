@@ -324,7 +324,6 @@ def test_a_submit_that_an_outer_timeout_drops_is_logged(caplog, clock):
 
     with ThreadBatcher(list, max_wait="1h") as batcher, contextlib.suppress(TimeoutRejectedError):
         Pipeline(Timeout("1s"), clock=clock).execute_sync(request)
-    gc.collect()
     assert logged(caplog) == ["a load's exception was never retrieved, in list"]
 
 
@@ -367,7 +366,7 @@ def test_what_a_loops_end_cuts_off_is_told_and_counted(loop_factory, max_wait, c
     assert " 3 items before its event loop ended" in line
 
 
-@pytest.mark.parametrize("notice", ["stats", "collector"])
+@pytest.mark.parametrize("notice", ["stats", "collector", "another loop"])
 def test_a_loop_that_is_just_closed_loses_nothing_in_silence(loop_factory, notice, caplog):
     async def on_error(items, error):
         await asyncio.sleep(0)
@@ -377,11 +376,18 @@ def test_a_loop_that_is_just_closed_loses_nothing_in_silence(loop_factory, notic
         batcher.load(0)
         await batcher.put(1)
 
+    async def look():
+        batcher.stats()
+        await until(lambda: told)
+
     told, batcher = Told(), Batcher(list, max_wait="1h", on_error=on_error)
     loop = loop_factory()
     loop.run_until_complete(main())
     loop.close()
     del loop
-    batcher.stats() if notice == "stats" else gc.collect()
+    if notice == "another loop":
+        asyncio.run(look())
+    else:
+        batcher.stats() if notice == "stats" else gc.collect()
     assert (told, batcher.stats().failed) == ([([1], BatcherClosedError)], 2)
     assert "could not send 1 items before its event loop was closed" in logged(caplog)[0]

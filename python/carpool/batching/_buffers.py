@@ -11,6 +11,8 @@ from carpool._native import samples
 
 # Rows are looked for among the results, and inside each result, as in `list(zip(labels, rows))`.
 _DEPTH = 2
+_CONTAINERS = (list, tuple, dict)
+_SCALARS = frozenset([int, float, str, bytes, bool, type(None)])
 _ARRAYS = {("numpy", "ndarray"), ("numpy", "void"), ("torch", "Tensor"), ("builtins", "memoryview")}
 
 
@@ -26,27 +28,26 @@ def detached(results: Any, *, kept: bool) -> Any:
 
 def _has_view(value: Any, depth: int) -> bool:
     """Looks into only one entry of each type, so that it costs next to nothing for each item."""
-    if isinstance(value, list | tuple | dict):
-        if not depth:
-            return False
-        entries = value if type(value) is list else _listed(value)
-        return any(_has_view(entry, depth - 1) for entry in samples(entries))
-    kind: type = type(value)
-    return _is_array(kind)
-
-
-def _listed(value: Any) -> list[Any]:
-    return list(value.values() if isinstance(value, dict) else value)
+    if not isinstance(value, _CONTAINERS):
+        kind: type = type(value)
+        return _is_array(kind)
+    if not depth:
+        return False
+    if type(value) is not list:
+        value = list(value.values() if isinstance(value, dict) else value)
+    for entry in samples(value):
+        if type(entry) not in _SCALARS and _has_view(entry, depth - 1):
+            return True
+    return False
 
 
 @functools.lru_cache(maxsize=256)
 def _is_array(kind: type) -> bool:
-    names = {(base.__module__, base.__name__) for base in kind.__mro__}
-    return not names.isdisjoint(_ARRAYS)
+    return any((base.__module__, base.__name__) in _ARRAYS for base in kind.__mro__)
 
 
 def _copied(value: Any, depth: int) -> Any:
-    if depth and isinstance(value, list | tuple | dict):
+    if depth and isinstance(value, _CONTAINERS):
         if isinstance(value, dict):
             mapping = copy.copy(value)
             mapping.update({key: _copied(entry, depth - 1) for key, entry in value.items()})

@@ -284,8 +284,8 @@ class LoopLane(BaseLane):
             if not future.cancel():
                 run.strays += (future,)
             raise
-        if self.settings.paced_by_workers and future.exception() is not None:
-            # The worker is free while this batch waits to be retried.
+        if self.settings.paced_by_workers:
+            # The worker is free, even if this batch now waits to be retried.
             self._fill_places()
         called: Called | None = future.result()
         return called

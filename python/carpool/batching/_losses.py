@@ -12,11 +12,14 @@ from collections.abc import Awaitable, Callable, Iterator
 from typing import Any, NamedTuple
 
 from carpool._core.errors import AbortedError
+from carpool._native import running_loop
 from carpool.batching._settings import Settings
 from carpool.batching._variables import Carried
 
 # Whether this code runs in an `on_error`, which must not wait for its own end.
 TELLING = contextvars.ContextVar("carpool.on_error", default=False)
+# An async `on_error` whose own loop is closed runs on the loop that noticed, which holds it weakly.
+_ELSEWHERE: set[asyncio.Task[None]] = set()
 
 _log = logging.getLogger("carpool")
 
@@ -35,12 +38,12 @@ class Losses:
         self._new: collections.deque[tuple[Any, BaseException | None, Carried | None]] = (
             collections.deque()
         )
-        self._taken: dict[int, Loss] = {}
+        self._being_told = 0
         self._taking = threading.RLock()
 
     def __len__(self) -> int:
         """The items that have not been told yet. They still take room, so they cannot pile up."""
-        return len(self._new) + sum(len(loss.items) for loss in self._taken.copy().values())
+        return len(self._new) + self._being_told
 
     def add(self, item: object, error: BaseException | None, carried: Carried | None) -> None:
         self._new.append((item, error, carried))
@@ -75,11 +78,15 @@ class Losses:
             try:
                 while losses:
                     yield losses[-1]
-                    del self._taken[id(losses.pop())]
+                    self._told(losses.pop())
             finally:
                 for loss in losses:
-                    del self._taken[id(loss)]
                     self._log(loss)
+                    self._told(loss)
+
+    def _told(self, loss: Loss) -> None:
+        with self._taking:
+            self._being_told -= len(loss.items)
 
     def _take(self) -> list[Loss]:
         cancelled = AbortedError(
@@ -93,8 +100,8 @@ class Losses:
             same = type(error) if self._settings.on_error is None else (id(error), carried)
             if (loss := losses.get(same)) is None:
                 loss = losses[same] = Loss([], error, carried)
-                self._taken[id(loss)] = loss
             loss.items.append(item)
+            self._being_told += 1
             self._new.popleft()
         return list(losses.values())
 
@@ -108,10 +115,14 @@ class Losses:
     async def _await(self, telling: Awaitable[object], loss: Loss) -> None:
         try:
             await telling
-        except Exception as error:
+        except (Exception, asyncio.CancelledError) as error:
             self._log_failure(loss, error)
 
     def _await_elsewhere(self, telling: Awaitable[object], loss: Loss) -> None:
+        if (loop := running_loop()) is not None:
+            _ELSEWHERE.add(task := loop.create_task(self._await(telling, loss)))
+            task.add_done_callback(_ELSEWHERE.discard)
+            return
         with asyncio.Runner(loop_factory=asyncio.new_event_loop) as runner:
             runner.run(self._await(telling, loss))
 

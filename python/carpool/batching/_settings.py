@@ -236,7 +236,10 @@ def _wait(value: Duration) -> float | None:
     """None for `"auto"`."""
     if isinstance(value, str) and value.strip().casefold() == "auto":
         return None
-    return to_seconds(value, "max_wait")
+    try:
+        return to_seconds(value, "max_wait")
+    except (TypeError, ValueError) as error:
+        raise type(error)(f"{str(error).rstrip('.')}. Or leave it as 'auto'.") from None
 
 
 def _check_on_error(on_error: Callable[..., object], *, blocking: bool) -> None:
