@@ -2,8 +2,11 @@
 
 A page's blocks are taken in order. One with a `title` is saved as that file, `python` is run, and
 in `console` each line after a `$ ` goes to the shell. `<!-- needs: postgres -->` gives it a server.
+A tutorial's Python is pasted into one file, and run last.
 """
 
+import ast
+import inspect
 import json
 import os
 import re
@@ -91,7 +94,29 @@ def test_page(page, needs, tmp_path, request):
     if needs:
         url = request.getfixturevalue(needs).url
         variables["REDIS_URL" if needs == "redis" else "CARPOOL_DATABASE_URL"] = url
-    python("-c", FOLLOW, cwd=tmp_path, stdin=json.dumps(list(steps(page))), **variables)
+    followed = list(steps(page))
+    if page.parent.name == "tutorials":
+        program = "".join(text.lstrip("\n") for kind, _, text in followed if kind == "python")
+        followed = [step for step in followed if step[0] != "python"]
+        followed += [("file", "pasted.py", program), ("shell", None, "python pasted.py")]
+    python("-c", FOLLOW, cwd=tmp_path, stdin=json.dumps(followed), **variables)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=label)
+def test_a_page_that_awaits_at_the_top_level_says_how_to_run_it(page):
+    flags = [
+        compile(text, where, "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT).co_flags
+        for kind, where, text in steps(page)
+        if kind == "python"
+    ]
+    if any(each & inspect.CO_COROUTINE for each in flags):
+        assert "python -m asyncio" in page.read_text(encoding="utf-8")
+
+
+def test_nothing_says_to_install_carpool_by_name():
+    files = [*PAGES, *ROOT.glob("python/**/*.py"), *ROOT.glob("examples/**/*.py")]
+    by_name = re.compile(r"pip install ['\"]?carpool")
+    assert [label(file) for file in files if by_name.search(file.read_text(encoding="utf-8"))] == []
 
 
 @pytest.mark.parametrize("page", PAGES, ids=label)

@@ -9,8 +9,8 @@ from carpool.migrations._model.values import Row
 class MigrationContext:
     """The `ctx` of `fn(ctx, row)`. It lasts for that one call, and each method must be awaited.
 
-    Everything runs in the batch's transaction and counts toward its limits. An error from any
-    method fails the row and rolls the batch back, even if the function catches it. With
+    Its writes are part of the batch's transaction, and all that it does counts toward the batch's
+    limits. An error from any method fails the row, even if the function catches it. With
     `parallelize`, the calls of rows that run at once share their queries, except for `query` and
     `execute`. With `external=True` only `get`, `find` and `query` work, each in a short
     transaction of its own.
