@@ -63,6 +63,11 @@ class Calls:
 
     def raised(self, error: BaseException, place: int, *, left_no_trace: bool) -> None:
         """The function raised. If that is not from `ctx`, it says nothing about our database."""
+        # The wrappers that a framework's adapter adds are of no interest to whoever reads it.
+        while (first := error.__traceback__) and (second := first.tb_next):
+            if not second.tb_frame.f_globals.get("__name__", "").startswith("carpool."):
+                break
+            error.__traceback__ = second
         self._fail(error, place, isinstance(error, LimitExceededError), left_no_trace)
 
     def ctx_failed(self, error: BaseException, place: int) -> None:

@@ -189,6 +189,8 @@ class _FunctionBatch(Batch):
         except BaseException as error:
             is_conflict = job.store.classify(error) is ErrorClass.CONFLICT
             job.findings.conflicts += is_conflict or isinstance(error, Conflict)
+            if is_conflict and self._prepared is None:  # Even to read, it has to wait its turn.
+                job.findings.conflicts += 1
             # The time limit is on the function too, so its answers outlast only a replay.
             if not (job.external or isinstance(error, Replay)):
                 carried.answers.clear()

@@ -57,6 +57,7 @@ class Prepared:
                 raise RunCancelled
             self.reader.pause()
             return page._replace(refs=(), scanned=0, nbytes=0, exhausted=False, failing=None)
+        changes.page = page._replace(rows=())  # Only the refs are needed from here on.
         self.changes.append(changes)
         held = sum(each.page.nbytes + each.nbytes for each in self.changes)
         if held > _MOST_BYTES or self.reader.scanned > _MOST_ROWS:

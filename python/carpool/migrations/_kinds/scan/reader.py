@@ -96,9 +96,11 @@ class Reader:
         self._paused = self._outside = False
 
     async def _read(self, limit: int, max_bytes: float) -> Page:
+        self._meter.usage()
         store, request, listed = self._job.store, self._job.request, self._job.listed
 
         async def read() -> Page:
+            self._meter.start()  # Waiting for a transaction to begin is no part of the batch.
             if listed is not None:
                 return await self._fetch(listed, limit, max_bytes)
             page = await self._scan.read(self.position, request.upto, limit, max_bytes)
