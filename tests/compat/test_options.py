@@ -162,6 +162,20 @@ async def test_a_batch_has_the_variables_of_its_first_load(kind):
         assert await loader.load(key) == name
 
 
+@on(*BERRY, *AIO)
+@pytest.mark.parametrize("cache", [False, True])
+async def test_only_strawberry_gives_each_cut_batch_its_own_first_loads(kind, cache):
+    async def run(keys):
+        return [tenant.get()] * len(keys)
+
+    tenant, loads = contextvars.ContextVar("tenant"), []
+    loader = kind(run, max_batch_size=2, cache=cache)
+    for name in "abcde":
+        tenant.set(name)
+        loads.append(loader.load(name))
+    assert "".join(await outcomes(*loads)) == ("aacce" if kind in BERRY else "aaaaa")
+
+
 @ours
 @pytest.mark.parametrize("max_wait", [0, "1ms"])
 async def test_a_set_is_refused_and_max_wait_keeps_the_variables(kind, max_wait):

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Awaitable, Callable, Hashable, Iterable, Mapping, Sequence
 from concurrent.futures import Executor
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
-from typing import Any, Protocol, TypeAlias, TypedDict, TypeVar
+from typing import Any, Literal, Protocol, TypeAlias, TypedDict, TypeVar
 
 from carpool._core.clock import Clock, check_clock
 from carpool._core.durations import Duration, to_seconds
@@ -56,6 +56,7 @@ Results: TypeAlias = (
     | None
 )
 AsyncResults: TypeAlias = Awaitable[Results[_Result]] | Results[_Result]
+Follows: TypeAlias = Literal["maker", "opener", "first"]
 
 # It has no strategies, so it never reads its clock; it gives each call a `current_context()`.
 _JUST_CALL = Pipeline()
@@ -112,7 +113,7 @@ class Settings:
         self,
         run: Callable[..., Any],
         blocking: bool,
-        is_loader: bool = False,
+        follows: Follows = "maker",
         /,
         *,
         max_size: int,
@@ -147,7 +148,10 @@ class Settings:
         self.context: contextvars.Context | None = _instance(
             context, "context", contextvars.Context
         )
-        self.follows_opener = is_loader and context is None
+        # Whose variables a batch has. The drop-ins take them from the load that opened the queue,
+        # or from the first of each batch that is cut from it.
+        self.follows_opener = follows != "maker" and context is None
+        self.keeps_origins = follows == "first" and context is None
         self.cancel_abandoned = flag(cancel_abandoned, "cancel_abandoned")
         if executor is not None and not isinstance(executor, Executor):
             raise wrong_type("executor", "a concurrent.futures.Executor", executor)

@@ -21,7 +21,7 @@ from carpool.batching._batcher import Batcher
 from carpool.batching._errors import BatchResultError
 from carpool.batching._loop import LoopLane, pause
 from carpool.batching._nesting import Run
-from carpool.batching._settings import Settings
+from carpool.batching._settings import Follows, Settings
 from carpool.batching._variables import BatchContexts
 from carpool.resilience import Pipeline
 
@@ -110,7 +110,10 @@ class LoaderLane(LoopLane):
 
     def _context_of(self, run: Run | None) -> contextvars.Context:
         """As in the originals, a batch has the variables of the load that opened it."""
-        return self.contexts.new(None) if self.opener is None else self.opener.copy()
+        context = None if run is None else run.parts[-1].origin()
+        if context is None:
+            context = self.opener
+        return self.contexts.new(None) if context is None else context.copy()
 
     def _expire_soon(self, batch: int) -> None:
         # The originals collect keys for two turns of the loop, and resolvers rely on it. The
@@ -161,15 +164,17 @@ class LoaderLane(LoopLane):
 
 # Loaders are made for every request, and most have no options.
 @functools.lru_cache(maxsize=1024)
-def _usual_settings(name: str, cancel_abandoned: bool) -> Settings:
-    return _settings(None, name=name, cancel_abandoned=cancel_abandoned)
+def _usual_settings(name: str, cancel_abandoned: bool, follows: Follows) -> Settings:
+    return _settings(None, follows, name=name, cancel_abandoned=cancel_abandoned)
 
 
-def _settings(lock: Lock | None, /, max_wait: Duration = 0, **options: Any) -> Settings:
+def _settings(
+    lock: Lock | None, follows: Follows, /, max_wait: Duration = 0, **options: Any
+) -> Settings:
     if unknown := options.keys() - LoaderOptions.__annotations__:
         raise TypeError(f"DataLoader() got an unexpected keyword argument {min(unknown)!r}")
     return Settings(
-        list, False, True, max_size=sys.maxsize, max_wait=max_wait, lock=lock, **options
+        list, False, follows, max_size=sys.maxsize, max_wait=max_wait, lock=lock, **options
     )
 
 
@@ -186,14 +191,15 @@ class LoaderBatcher(Batcher[Any, Any]):
         cancel_abandoned: bool,
         lock: Lock | None,
         options: LoaderOptions,
+        follows: Follows = "opener",
     ) -> None:
         self._loader = weakref.ref(loader)
         self._kind = kind
         if options or lock is not None:
             given: dict[str, Any] = {"cancel_abandoned": cancel_abandoned, **options}
-            settings = _settings(lock, **given | {"name": options.get("name") or name})
+            settings = _settings(lock, follows, **given | {"name": options.get("name") or name})
         else:
-            settings = _usual_settings(name, cancel_abandoned)
+            settings = _usual_settings(name, cancel_abandoned, follows)
         self._settings = settings
         self._contexts = BatchContexts(settings.context, {})
 

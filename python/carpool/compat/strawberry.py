@@ -120,7 +120,15 @@ class DataLoader(BaseLoader, Generic[_Key, _Value]):
         **options: Unpack[LoaderOptions],
     ) -> None:
         self._loop = loop
-        self._carpool = LoaderBatcher(self, _Lane, name_of(load_fn), True, lock, options)
+        self._carpool = LoaderBatcher(
+            self,
+            _Lane,
+            name_of(load_fn),
+            True,
+            lock,
+            options,
+            "first" if max_batch_size else "opener",
+        )
         self.load_fn = load_fn
         self.max_batch_size = max_batch_size
         self.cache = cache

@@ -13,6 +13,7 @@ use crate::batcher::caller::{Caller, is_observed};
 use crate::batcher::lane::Lane;
 use crate::batcher::options::{Entry, Item};
 use crate::batcher::shared::BatcherCore;
+use crate::cpython::context;
 use crate::cpython::loop_ref::LoopRef;
 use crate::load::outcome::{Failure, Outcome};
 use crate::load::state::{Load, State, Waiter};
@@ -198,6 +199,9 @@ fn start_waiting<'py>(
     let (py, this) = (lane.py(), lane.get());
     if caller.has_signal() && (caller.submits || !this.settings().results) {
         Load::tie(load, Tie::Write(this.settings().name.clone_ref(py)))?;
+    }
+    if this.settings().keeps_origins {
+        Load::tie(load, Tie::Origin(context::copy_current(py)?.unbind()))?;
     }
     caller.obey(load)?;
     if let Some(seconds) = caller.timeout {

@@ -182,6 +182,13 @@ impl Batch {
         self.tied(py, Tie::context)
     }
 
+    /// The context of its first load, if that kept one.
+    fn origin(&self, py: Python<'_>) -> Option<Py<PyAny>> {
+        let first = self.cargo.locked().waiters.first().map(|(_, each)| each.load.clone_ref(py))?;
+        let state = first.get().state.locked();
+        state.ties.iter().find_map(Tie::origin).map(|each| each.clone_ref(py))
+    }
+
     /// The running batches that are among its callers.
     fn makers<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PySet>> {
         PySet::new(py, self.tied(py, Tie::maker))

@@ -43,6 +43,8 @@ pub struct Settings {
     pub results: bool,
     /// Whether a batch runs in the context of the load that opened it.
     pub follows_opener: bool,
+    /// Whether any load may turn out to be the first of such a batch, as batches are cut later.
+    pub keeps_origins: bool,
     pub cancel_abandoned: bool,
     item_is_key: bool,
     key: Option<Py<PyAny>>,

@@ -16,6 +16,8 @@ pub enum Tie {
     Timer(Py<Timers>, Id),
     /// The caller's context variables, for observers.
     Context(Py<PyAny>),
+    /// The same, for a batch that has this load first and runs in its context.
+    Origin(Py<PyAny>),
     /// The name of the batcher, for a load whose caller may well not wait for it.
     Write(Py<PyString>),
     /// An item that was put, and the function to call with it and the error if it is not stored.
@@ -31,7 +33,7 @@ impl Tie {
             }
             Self::Maker(waits, index) => drop(waits.get().remove(index)),
             Self::Timer(timers, id) => drop(Timers::stop(timers.bind(py), id)?),
-            Self::Context(_) | Self::Write(_) | Self::Put(..) => {}
+            Self::Context(_) | Self::Origin(_) | Self::Write(_) | Self::Put(..) => {}
         }
         Ok(())
     }
@@ -48,6 +50,10 @@ impl Tie {
         if let Self::Maker(waits, _) = self { Some(waits.as_any()) } else { None }
     }
 
+    pub fn origin(&self) -> Option<&Py<PyAny>> {
+        if let Self::Origin(context) = self { Some(context) } else { None }
+    }
+
     pub fn context(&self) -> Option<&Py<PyAny>> {
         if let Self::Context(context) = self { Some(context) } else { None }
     }
@@ -57,7 +63,7 @@ impl Tie {
             Self::Signal(callbacks, signal) => visit.call(callbacks).and(visit.call(signal)),
             Self::Maker(waits, _) => visit.call(waits),
             Self::Timer(timers, _) => visit.call(timers),
-            Self::Context(context) => visit.call(context),
+            Self::Context(context) | Self::Origin(context) => visit.call(context),
             Self::Write(name) => visit.call(name),
             Self::Put(item, lose) => visit.call(item).and(visit.call(lose)),
         }
