@@ -4,6 +4,7 @@ import pytest
 
 from tests.contrib.projects import Project
 from tests.migrations.conftest import *  # noqa: F403 - the fixtures of the servers
+from tests.servers.postgres import pgbouncer
 
 MODELS = """
 from sqlalchemy import String
@@ -178,3 +179,33 @@ def test_the_tenant_that_env_chose_is_the_one_backfilled(postgres, tmp_path):
     alembic("upgrade", "head")
     assert postgres.sql('SELECT shout FROM "a b".customers') == [("B",)]
     assert postgres.column("shout", "customers") == [""]
+
+
+def test_require_passes_on_an_empty_table_with_no_key(postgres, tmp_path):
+    alembic = Alembic(tmp_path, postgres.url)
+    alembic.replace("alembic/versions/fill.py", "    run_backfill", "    require_backfill")
+    alembic.replace("backfills.py", '"shout", Customer', '"shout", "log"')
+    postgres.sql("CREATE TABLE log (last TEXT)")
+    alembic("upgrade", "head")
+    assert postgres.sql("SELECT state FROM carpool_migrations") == [("done",)]
+
+
+def test_a_schema_translate_map_through_a_pooler(postgres, tmp_path):
+    for schema in "public", "a", "b":
+        postgres.sql(
+            f"CREATE SCHEMA IF NOT EXISTS {schema}; "
+            f"CREATE TABLE {schema}.customers (id int PRIMARY KEY, last text, shout text); "
+            f"INSERT INTO {schema}.customers VALUES (1, '{schema}')"
+        )
+    with pgbouncer(postgres.server) as port:
+        alembic = Alembic(tmp_path, postgres.server.url(postgres.database, port=port))
+        opened = "with connectable.connect() as connection:"
+        translated = "schema_translate_map={None: context.get_x_argument()[0]}"
+        alembic.replace(
+            ENV, opened, f"{opened}\n        connection.execution_options({translated})"
+        )
+        alembic.replace("alembic/versions/fill.py", "'fill', 'add'", "'fill', None")
+        for tenant in "ab":
+            alembic("-x", tenant, "upgrade", "fill")
+    shouts = [postgres.sql(f"SELECT shout FROM {each}.customers") for each in ("public", "a", "b")]
+    assert shouts == [[(None,)], [("A",)], [("B",)]]

@@ -46,9 +46,7 @@ def require_backfill(migrations: Migrations, *names: Definition | str) -> None:
     passes, and records the backfill as done. The arguments are those of `run_backfill`.
     """
     with _on_this_database(migrations, "require_backfill") as here:
-        wanted = names or [
-            each for each in here.definitions.values() if not each.settings.recurring
-        ]
+        wanted = names or [each for each in here.definitions.values() if not each.recurring]
         for name in wanted:
             here.mark_done_if_empty_sync(name)
         try:

@@ -15,7 +15,7 @@ EXAMPLE = Path(__file__).parents[3] / "examples" / "django_admin"
 ODD = """
 HOSTILE = '<img src=x onerror="window.hacked=1">'
 
-@migrations.define(f"-a/b?{HOSTILE}", Customer.objects.filter(id__lt=3), skip_on=KeyError)
+@migrations.define(f"-a/b?{HOSTILE}", Customer, skip_on=KeyError, initial_batch_size=1)
 def odd(ctx, customer):
     raise (KeyError if customer["id"] == 1 else RuntimeError)(HOSTILE)
 """

@@ -140,3 +140,12 @@ def test_a_name_that_is_not_defined_lists_those_that_are(file, shop):
     shop.add_migration("0003_fill", RUN.replace("full_name", "fullname"))
     refusal = shop.manage("migrate", status=1)
     assert "shop.backfills has no backfill 'fullname'" in refusal and "'full_name'" in refusal
+
+
+def test_require_passes_on_an_empty_table_with_no_key(postgres, shop):
+    shop.use(settings_of(postgres))
+    shop.replace("shop/backfills.py", '"shop.Customer"', '"log"')
+    shop.add_migration("0003_fill", REQUIRE, atomic=True)
+    postgres.sql("CREATE TABLE log (last TEXT)")
+    shop.manage("migrate")
+    assert postgres.sql("SELECT state FROM carpool_migrations") == [("done",)]

@@ -97,6 +97,7 @@ QUERIES = {
         select(Manager).options(orm.with_loader_criteria(Manager, Manager.id == 12)),
         {"manager"},
     ),
+    "a Query": (orm.Query(Manager).filter_by(name="manager"), {"manager"}),
     "a table": (select(Employee.__table__).where(Employee.__table__.c.id == 11), {"employee"}),
 }
 

@@ -46,7 +46,10 @@ class SqlAlchemyAdapter(Adapter):
 
     def check(self, table: object) -> None:
         kinds = sa.TableClause, sa.Select, sa.CompoundSelect, orm.Mapper
-        if not (isinstance(table, str) or isinstance(sa.inspect(table, raiseerr=False), kinds)):
+        if not (
+            isinstance(table, str | orm.Query)
+            or isinstance(sa.inspect(table, raiseerr=False), kinds)
+        ):
             raise TypeError(
                 "table must be a name, or SQLAlchemy's Table, mapped class or select(), not "
                 f"a {type(table).__name__}"

@@ -19,6 +19,7 @@ class Describer:
     schemas: Mapping[str | None, str | None]  # a `schema_translate_map`
 
     def describe(self, given: object) -> Model:
+        given = given.statement if isinstance(given, orm.Query) else given
         subject = subject_of(given)
         model = self._mapped(subject) if isinstance(subject, orm.Mapper) else self._table(subject)
         query: sa.Select[Any]
@@ -118,6 +119,8 @@ class Describer:
 
 def subject_of(given: object) -> orm.Mapper[Any] | sa.TableClause:
     """The class or the table whose rows `given` stands for."""
+    if isinstance(given, orm.Query):
+        return subject_of(given.statement)
     if isinstance(given, sa.CompoundSelect):
         raise SetupError("the query is a union, or the like. Give one select() that only filters.")
     if not isinstance(given, sa.Select):

@@ -52,6 +52,16 @@ class Definition:
     function: Callable[..., Any] | None = None
     settings: Settings
 
+    @property
+    def recurring(self) -> bool:
+        """Whether a run that finds it done begins a new round."""
+        return self.settings.recurring
+
+    @property
+    def reversible(self) -> bool:
+        """Whether it keeps what `Migrations.undo` needs."""
+        return self.settings.reversible
+
     def __repr__(self) -> str:
         return f"<migration {self.name!r}>"
 

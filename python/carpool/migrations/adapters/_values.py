@@ -1,11 +1,13 @@
 """A table's rows and patches, between their stored form and the model's."""
 
 import datetime
+import functools
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from decimal import Decimal
 from typing import Any
 
+from carpool._native import same_values
 from carpool.migrations._model.errors import RefusedError
 from carpool.migrations._model.values import JSON_NULL, UNSET, Row
 from carpool.migrations.adapters._model import Conversion, Model
@@ -117,17 +119,15 @@ def _on_documents(conversion: Conversion) -> Conversion:
     return Conversion(load and load_document, store and store_document)
 
 
-def same(old: Any, new: Any) -> bool:
-    """Stricter than `==`, for which True is 1, and 1.0 is 1.00. In doubt, they differ."""
-    if type(old) is not type(new):
-        return False
-    if isinstance(old, dict):
-        return list(old) == list(new) and all(map(same, old.values(), new.values()))
-    if isinstance(old, list | tuple):
-        return len(old) == len(new) and all(map(same, old, new))
-    if isinstance(old, float | Decimal | datetime.datetime | datetime.time):
+def _same_objects(old: Any, new: Any) -> bool:
+    """Two of one type. A model's values may hide their content from `repr`, as secrets do."""
+    if isinstance(old, Decimal | datetime.datetime | datetime.time):
         return repr(old) == repr(new)
     equals: object = type(old).__eq__
-    if old is not new and equals is object.__eq__ and hasattr(old, "__dict__"):
+    if equals is object.__eq__ and hasattr(old, "__dict__"):
         return same(vars(old), vars(new))
-    return old is new or (old == new) is True
+    return (old == new) is True
+
+
+# Stricter than `==`, for which True is 1, and 1.0 is 1.00. In doubt, they differ.
+same: Callable[[Any, Any], bool] = functools.partial(same_values, _same_objects)

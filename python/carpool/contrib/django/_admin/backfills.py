@@ -70,7 +70,7 @@ class Entry:
     @property
     def _recurs(self) -> bool:
         definition = self.migrations.definitions.get(self.status.name)
-        return definition is not None and definition.settings.recurring
+        return definition is not None and definition.recurring
 
     @property
     def command(self) -> str | None:

@@ -24,7 +24,6 @@ class Chart:
     last: Mark
     failures: list[Mark]
     ticks: list[Mark]
-    attempts: str
 
 
 def chart_of(history: npt.NDArray[np.void]) -> Chart | None:
@@ -43,5 +42,4 @@ def chart_of(history: npt.NDArray[np.void]) -> Chart | None:
         last=marks[-1],
         failures=[each for each, how in zip(marks, outcomes, strict=True) if how != "committed"],
         ticks=[mark(0, size, f"{size:,}") for size in sorted({0, top // 2, top})],
-        attempts=f"{len(sizes):,}",
     )
