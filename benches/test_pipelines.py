@@ -99,7 +99,7 @@ def race(bench, workload, caller, calls, **options):
 @pytest.mark.parametrize("loop", LOOPS)
 def test_a_call_that_succeeds_at_once(bench, loop):
     calls = guarded(at_once)
-    target = {name: 1 if name == BARE else 3 for name in calls if name != "carpool"}
+    target = {name: {BARE: 1, "nopanic": 4}.get(name, 3) for name in calls if name != "carpool"}
     workload = f"a call that succeeds at once, on {loop}"
     race(bench, workload, one_caller, calls, target=target, loop_factory=LOOPS[loop])
 

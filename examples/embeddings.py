@@ -1,107 +1,92 @@
-"""Embeds texts in batches capped by tokens, against a server that answers 413 and 429.
+"""Embeds 50,000 texts inside a provider's quotas on requests and on tokens, and gets no 429.
 
-The server counts tokens its own way, as real ones do, so the cap here is only an estimate.
+It needs carpool's `http` extra. The provider's "minute" lasts half a second here.
 """
 
 import asyncio
 import collections
-import contextlib
-import http.client
 import http.server
 import json
-import random
 import threading
+import time
 import zlib
 
-import numpy as np
+from carpool import Batcher
+from carpool.contrib.httpx import AsyncClient, transient
+from carpool.resilience import Pipeline, RateLimit, Retry, Timeout
 
-from carpool import Batcher, identity
-from carpool.resilience import Pipeline, Retry, Timeout
-
-DIMENSIONS = 16
+MINUTE, REQUESTS, TOKENS = 0.5, 30, 200_000
+AT_ONCE, BATCH_TOKENS = 2, 20_000
 
 
 def embedding(text):
-    """A hashed bag of words, in place of a model."""
-    buckets = [zlib.crc32(word.encode()) % DIMENSIONS for word in text.split()]
-    return np.bincount(buckets, minlength=DIMENSIONS).astype(np.float32)
+    """A hash, in place of a model."""
+    return list(zlib.crc32(text.encode()).to_bytes(4))
 
 
-class Model(http.server.BaseHTTPRequestHandler):
+class Provider(http.server.BaseHTTPRequestHandler):
     def do_POST(self):
         texts = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        status, body = 200, b""
-        if self.server.answers.total() % 5 == 1:
-            status = 429
-        elif sum(len(text) // 4 for text in texts) > 600:
-            status = 413
-        else:
-            body = np.stack([embedding(text) for text in texts]).tobytes()
+        now, tokens = time.monotonic(), sum(len(text.split()) for text in texts)
+        recent = [cost for then, cost in self.server.served if then > now - MINUTE]
+        status = 429 if len(recent) >= REQUESTS or sum(recent) + tokens > TOKENS else 200
         self.server.answers[status] += 1
         self.send_response(status)
         if status == 429:
-            self.send_header("Retry-After", "0.01")
+            self.send_header("Retry-After", str(MINUTE))
+        else:
+            self.server.served.append((now, tokens))
+            self.send_header("Tokens-Used", str(tokens))
         self.end_headers()
-        self.wfile.write(body)
+        self.wfile.write(json.dumps([embedding(text) for text in texts]).encode())
 
     def log_message(self, *arguments):
         pass
 
 
-class TooLarge(Exception):
-    pass
-
-
-class Throttled(Exception):
-    def __init__(self, retry_after):
-        self.retry_after = retry_after  # Retry waits at least this long.
-
-
-def request(address, texts):
-    with contextlib.closing(http.client.HTTPConnection(*address)) as connection:
-        connection.request("POST", "/embed", json.dumps(texts))
-        response = connection.getresponse()
-        if response.status == 413:
-            raise TooLarge(f"{len(texts)} texts are too much for one request")
-        if response.status == 429:
-            raise Throttled(float(response.headers["Retry-After"]))
-        return np.frombuffer(response.read(), np.float32).reshape(len(texts), DIMENSIONS)
+def estimate(text):
+    """Never too low. The provider counts its own way, and `actual_cost` gives the rest back."""
+    return len(text) // 4 + 1
 
 
 async def main(server):
-    embedder = Batcher(
-        lambda texts: asyncio.to_thread(request, server.server_address, texts),
-        max_size=64,
-        max_wait="5ms",
-        key=identity,
-        weight=lambda text: len(text.split()),
-        max_weight=500,
-        max_concurrency=2,
-        split_on=TooLarge,
-        pipeline=Pipeline(Retry(max_retries=10, delay="1ms", on=Throttled), Timeout("30s")),
+    # The provider counts a request when it arrives, which may be in the next minute. So each limit
+    # leaves room for the requests that are on their way.
+    requests = RateLimit(REQUESTS - AT_ONCE, per=MINUTE, max_wait="1m", name="requests")
+    tokens = RateLimit(
+        TOKENS - AT_ONCE * BATCH_TOKENS,
+        per=MINUTE,
+        max_wait="1m",
+        cost=lambda request: sum(map(estimate, json.loads(request.content))),
+        actual_cost=lambda response: int(response.headers.get("Tokens-Used", 0)),
+        name="tokens",
+    )
+    pipeline = Pipeline(Retry(on=transient, on_result=transient), requests, tokens, Timeout("30s"))
+    url = f"http://127.0.0.1:{server.server_port}/embed"
+    client = AsyncClient(pipeline, timeout=None, trust_env=False)
+
+    async def embed_texts(texts):
+        response = await client.post(url, json=texts)
+        return response.raise_for_status().json()
+
+    embed = Batcher(
+        embed_texts, max_size=500, weight=estimate, max_weight=BATCH_TOKENS, max_concurrency=AT_ONCE
     )
 
-    async def endpoint(text):
-        """What a web framework would call for each request."""
-        return await embedder.load(text)
+    # Short texts run into the quota on requests, and long ones into that on tokens.
+    texts = [f"ride {n} " + "shared " * (0 if n < 40_000 else 40) for n in range(50_000)]
+    began = time.monotonic()
+    async with client, embed:
+        vectors = [vector async for vector in embed.map(texts)]
 
-    chance = random.Random(1)
-    words = ["a", "ride", "shared", "together", "uncharacteristically"]
-    texts = [" ".join(chance.choices(words, k=chance.randint(1, 40))) for _ in range(300)]
-    async with embedder:
-        *vectors, refused = await asyncio.gather(
-            *map(endpoint, [*texts, "endless " * 1000]), return_exceptions=True
-        )
-
-    print(f"{len(texts)} texts in {embedder.stats().batches} batches; answers: {server.answers}")
-    assert np.array_equal(vectors, [embedding(text) for text in texts])
-    assert isinstance(refused, TooLarge)
-    assert server.answers.keys() == {200, 413, 429}
+    print(f"{len(texts):,} texts in {time.monotonic() - began:.1f} s: {dict(server.answers)}")
+    assert vectors == [embedding(text) for text in texts]
+    assert server.answers.keys() == {200}
 
 
 if __name__ == "__main__":
-    with http.server.HTTPServer(("127.0.0.1", 0), Model) as model:
-        model.answers = collections.Counter()
-        threading.Thread(target=model.serve_forever, daemon=True).start()
-        asyncio.run(main(model))
-        model.shutdown()
+    with http.server.HTTPServer(("127.0.0.1", 0), Provider) as provider:
+        provider.answers, provider.served = collections.Counter(), []
+        threading.Thread(target=provider.serve_forever, daemon=True).start()
+        asyncio.run(main(provider))
+        provider.shutdown()

@@ -112,7 +112,7 @@ async def main(address, arrivals):
     assert await hedging.execute(get, address, "/hang/200") == b"fresh"
 
     print("A server that is down is left alone, and callers get a stale answer:")
-    breaker = CircuitBreaker(min_calls=3, failure_ratio=0.5, break_for="1m", on=is_transient)
+    breaker = CircuitBreaker(consecutive_failures=3, break_for="1m", on=is_transient)
     stale = Fallback(value=b"stale", on=CircuitOpenError)
     guarded = Pipeline(stale, Retry(delay="10ms"), breaker, Timeout("10s"), on_event=show)
     assert [await guarded.execute(get, address, "/503") for _ in range(2)] == [b"stale"] * 2

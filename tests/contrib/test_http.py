@@ -333,8 +333,9 @@ def test_a_breaker_counts_the_500s_that_a_retry_leaves_alone(client, server):
     own = for_requests.transient if client.kind == "requests" else for_httpx.transient
     client.use(retry(), CircuitBreaker(on=own, on_result=own))
     assert [client.request("GET", "/500").status_code for _ in range(10)] == [500] * 10
-    with pytest.raises(CircuitOpenError):
+    with pytest.raises(CircuitOpenError) as raised:
         client.request("GET", "/500")
+    assert "status 500" in str(raised.value.__cause__)
     assert len(server.bodies["/500"]) == 10
 
 

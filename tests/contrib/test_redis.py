@@ -182,7 +182,7 @@ def lasting_client():
 def test_the_script_and_its_twin_against_a_list_of_calls(lasting_client, kind, is_bucket, calls):
     lasting_client.flushall()
     # The test tells the time, and the key does not expire by Redis's own.
-    source = "now = request.now" + _ledger.SCRIPT.replace("life / 10", "1e9")
+    source = "now = request.now " + _ledger.SCRIPT.replace("life / 10", "1e9")
     script, rules = (
         _script.Script(lasting_client, "rate", "api", source),
         _ledger.Rules(10, 1000, is_bucket),

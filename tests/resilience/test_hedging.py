@@ -97,3 +97,10 @@ def test_a_blocking_call_is_refused_past_every_strategy():
     for run in (pipeline.execute_sync, pipeline.settle_sync):
         with pytest.raises(TypeError, match="Hedging"):
             run(pytest.fail)
+
+
+async def test_no_hedge_follows_a_retry_after(arig):
+    error = OSError()
+    error.retry_after = 5
+    with pytest.raises(OSError):
+        await race(arig, arig.script(error, "ok"))

@@ -136,7 +136,11 @@ class BlockingExchange(_Exchange):
                 close_unclaimed()
 
         context = contextvars.copy_context()
-        threading.Thread(target=context.run, args=[work], name="carpool-http", daemon=True).start()
+        thread = threading.Thread(target=context.run, args=[work], name="carpool-http", daemon=True)
+        try:
+            thread.start()
+        except RuntimeError:  # there are no new threads at exit
+            return self._fetch(send, "pool")
         try:
             if not done.wait(seconds + 2 * GRACE):
                 raise httpx.TimeoutException("the deadline has passed", request=self._request)

@@ -49,7 +49,8 @@ class _TryLaterError(RejectedError):
 class CircuitOpenError(_TryLaterError):
     """The circuit is open. `retry_after` is the seconds until it may let a call through.
 
-    Its `__cause__` is the error that opened the circuit, if an error did.
+    Its `__cause__` is the error that opened the circuit, or describes the result or slow call that
+    did.
     """
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from carpool._core.durations import to_seconds
 from carpool.resilience._errors import RejectedError
-from carpool.resilience._outcome import Failure, Outcome
+from carpool.resilience._outcome import Failure, Outcome, Success
 
 
 def asked_delay(outcome: Outcome[Any]) -> float | None:
@@ -34,9 +34,17 @@ def is_about_the_quota(outcome: Outcome[Any]) -> bool:
     return status is None or status >= 400
 
 
+def describe(result: object) -> str:
+    """Its type, and a response's status. The rest may be private."""
+    status = _status(_response(Success(result)))
+    return f"a response of status {status}" if status else f"a {type(result).__name__}"
+
+
 def _response(outcome: Outcome[Any]) -> Any:
     if not isinstance(outcome, Failure):
-        return None if _status(outcome.value) is None else outcome.value
+        # Headers first: to read the `status` of an ORM's row might send a query.
+        is_response = _attribute(outcome.value, "headers") is not None and _status(outcome.value)
+        return outcome.value if is_response else None
     response = _attribute(outcome.error, "response")
     return outcome.error if response is None else response
 

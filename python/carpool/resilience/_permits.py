@@ -23,6 +23,8 @@ class Waiter:
     deadline: float
     due: float = 0.0  # when it is planned to start
     called_at: float | None = None  # when its permits were first seen to be there
+    seen: int | None = None  # how many waiters had started when it last looked
+    patience: float = _PATIENCE
 
 
 class _Plan:
@@ -53,6 +55,7 @@ class Permits:
         self.held_until = -math.inf
         self.now: Callable[[], float] = lambda: 0.0  # the clock of the last call
         self._plan: _Plan | None = None
+        self._started = 0
         self._changes = 0  # since the plan was made
         # Re-entrant, because the collector may close an abandoned waiter at any point.
         self.lock = threading.RLock()
@@ -101,10 +104,15 @@ class Permits:
             if first is not waiter:
                 # It is woken when it comes first. This time is in case those ahead never wake.
                 behind = waiter.due - first.due if first.called_at is None else 0.0
-                return max(wait + behind, _PATIENCE), False
+                # While the queue moves, those in it look up less and less often.
+                is_moving = waiter.seen not in (None, self._started)
+                waiter.patience = min(4 * waiter.patience, 5.0) if is_moving else _PATIENCE
+                waiter.seen = self._started
+                return max(wait + behind, waiter.patience), False
             if wait > SLACK:
                 return wait, now + wait > waiter.deadline + _PATIENCE
             self._take(waiter.charge, now, True)
+            self._started += 1
             self.leave(waiter)
             return 0.0, False
 

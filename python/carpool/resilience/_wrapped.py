@@ -29,13 +29,14 @@ class _Trial:
     def __init__(self, fn: Callable[..., Any], spare: Callable[[], None]) -> None:
         functools.update_wrapper(self, fn, updated=())
         self._fn, self._spare = fn, spare
-        self.has_returned = self.is_async = False
+        self.was_called = self.has_returned = self.is_async = False
         self.unused: Any = None
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if self.is_async:
             result, self.unused = self.unused, None
             return self._fn(*args, **kwargs) if result is None else result
+        self.was_called = True
         result = self._fn(*args, **kwargs)
         if inspect.isawaitable(result):
             self.is_async, self.unused = True, result
@@ -80,8 +81,10 @@ def either_kind(
         except _GaveAwaitable:
             is_async = True
             return go_on(trial, args, kwargs)
-        except NeedsLoopError:  # a strategy serves only async calls
-            return execute(fn, *args, **kwargs)
+        except NeedsLoopError:
+            if trial.was_called:
+                raise
+            return execute(fn, *args, **kwargs)  # a strategy serves only async calls
         if trial.has_returned:
             is_async = False
         return result

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from carpool.contrib.redis._ledger import Ledger, Rules
+from carpool.contrib.redis._ledger import SLOTS, Ledger, Rules
 from carpool.contrib.redis._script import TICKS
 from carpool.resilience import Gate
 
@@ -23,6 +23,7 @@ class Turn:
     cost: float
     gate: Gate | None = None
     asked_at: float = 0.0  # on the pipeline's clock
+    sent_at: float = 0.0  # the same, but after any wait for a connection
     ahead: float = 0.0  # the cost of other workers' waiters that go first
     taken_at: float | None = None
     room: float = 0.0  # how far from full that left a bucket
@@ -90,6 +91,8 @@ class Account:
     def request(self, turn: Turn | None) -> dict[str, Any]:
         now, changes = self.now(), list(self._changes.values())
         self._changes, self.is_dirty = {}, False
+        if turn is not None:
+            turn.sent_at = self._clock()
         is_recent = now < max(self._known["at"] + self._rules.span, self._known.get("hold", 0))
         return vars(self._rules) | {
             "worker": self._worker,
@@ -163,13 +166,17 @@ class Account:
     # After the taking
 
     def start(self, turn: Turn) -> None:
-        """A call that was held up, as by a further queue, counts from now."""
-        now, rules = self.now(), self._rules
-        if turn.taken_at is not None and not rules.is_bucket:  # noqa: SIM102
-            if rules.slot(now) > rules.slot(turn.taken_at) + 1:
-                self._change(turn, turn.taken_at, -turn.cost)
-                self._change(turn, now, turn.cost)
-                turn.taken_at = now
+        """A call counts from its start, which is a little after Redis's answer, or after a further
+        queue. A small difference can wait for the next request.
+        """
+        if turn.taken_at is None or self._rules.is_bucket:
+            return
+        lag = math.ceil((self._clock() - turn.sent_at) * TICKS)
+        at, was_dirty = self.now() if turn.is_local else turn.taken_at + lag, self.is_dirty
+        self._change(turn, turn.taken_at, -turn.cost)
+        self._change(turn, at, turn.cost)
+        self.is_dirty = was_dirty or at - turn.taken_at > self._rules.span / SLOTS
+        turn.taken_at = at
 
     def correct(self, turn: Turn, cost: float) -> None:
         """Settle what a call has cost after all. Zero gives its permits back."""

@@ -15,7 +15,9 @@ SLOTS = 100
 # It takes permits only for a call that starts now, so nothing is reserved and a worker that dies
 # holds nothing. `line` has each worker's first waiter, for a second after it last asked: those
 # behind leave room for it, so that workers take turns and small calls cannot starve a large one.
-SCRIPT = """
+SCRIPT = (
+    f"local slots = {SLOTS}"
+    + """
 local size, span, bucket = request.size, request.span, request.is_bucket
 local stored = redis.call('HGET', KEYS[1], 'state')
 local state = stored and cjson.decode(stored) or
@@ -25,7 +27,11 @@ now = math.max(now, state.at)
 
 local function advance(it)
   local elapsed, log = math.max(now - it.at, 0), {}
-  it.permits = math.min(size, it.permits + elapsed * size / span)
+  it.permits = it.permits + elapsed * size / span
+  -- A waiter comes a little late. What was gained in 5 ms is kept, or the rate would fall short.
+  if #it.line == 0 or it.permits > size + 50 * size / span then
+    it.permits = math.min(it.permits, size)
+  end
   it.recent = it.recent * math.exp(-elapsed / span)
   for _, entry in ipairs(it.log) do
     if entry[1] + span > now and entry[2] > 0 then log[#log + 1] = entry end
@@ -34,10 +40,10 @@ local function advance(it)
 end
 
 local function entry_for(at)
-  local log, slot = state.log, math.floor(at * 100 / span)
+  local log, slot = state.log, math.floor(at * slots / span)
   local place = #log
-  while place > 0 and math.floor(log[place][1] * 100 / span) > slot do place = place - 1 end
-  if place == 0 or math.floor(log[place][1] * 100 / span) < slot then
+  while place > 0 and math.floor(log[place][1] * slots / span) > slot do place = place - 1 end
+  if place == 0 or math.floor(log[place][1] * slots / span) < slot then
     place = place + 1
     table.insert(log, place, {at, 0})
   end
@@ -67,7 +73,10 @@ if seed then
     entry[2] = math.max(entry[2], known[2])
   end
 end
-for _, each in ipairs(request.changes) do change(math.min(each[1], now), each[2]) end
+for _, each in ipairs(request.changes) do
+  -- A worker errs toward the future when it guesses the time here.
+  change(math.min(each[1], bucket and now or now + 1000), each[2])
+end
 if request.hold then state.hold = math.max(state.hold, now + request.hold) end
 
 local line, own, ahead = {}, nil, 0
@@ -101,6 +110,7 @@ redis.call('HSET', KEYS[1], 'state', text)
 redis.call('PEXPIRE', KEYS[1], string.format('%.0f', math.min(life / 10 + 1, 2 ^ 50)))
 return string.format('[%s, %.17g, %s]', tostring(is_granted), ahead, text)
 """
+)
 
 
 @dataclass(frozen=True)

@@ -10,10 +10,12 @@ from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
 from carpool._core.durations import Duration, to_seconds
+from carpool._core.errors import CarpoolError
 from carpool._core.options import ErrorFilter, positive_number, whole_number
 from carpool.resilience._errors import CircuitOpenError, original
 from carpool.resilience._events import announce
 from carpool.resilience._fast_path import Tally, WatchedPath, Watcher
+from carpool.resilience._hints import describe
 from carpool.resilience._judge import Judge, ResultFilter
 from carpool.resilience._outcome import Failure
 from carpool.resilience._state import STALE_AFTER, Stateful
@@ -226,6 +228,8 @@ class CircuitBreaker(Stateful[_Circuit]):
                 raise
             else:
                 failed = None if tracker.spared else self._judge.rejects(result, context)
+                if failed:
+                    cause = CarpoolError(f"on_result took {describe(result)} for a failure")
                 return result
             finally:
                 if not (failed or tracker.spared) and tracker.latency >= self._slow_call - SLACK:

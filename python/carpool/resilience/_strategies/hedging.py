@@ -12,6 +12,7 @@ from carpool._core.options import ErrorFilter, function, whole_number
 from carpool.resilience._errands import Errand, see_out
 from carpool.resilience._errors import Misuse, NeedsLoopError, NotRepeatableError, original
 from carpool.resilience._frame import Frame
+from carpool.resilience._hints import asked_delay
 from carpool.resilience._judge import Judge, ResultFilter
 from carpool.resilience._outcome import Failure, Outcome, Success
 from carpool.resilience._strategies.retry_budget import RetryBudget, check_budget
@@ -23,7 +24,9 @@ class Hedging:
 
     The other attempts are cancelled and awaited. If all fail, the caller gets the first outcome
     that was not discarded. Each attempt is a task, so this is for async calls only, and only for
-    those that are safe to repeat. It emits `"hedge"` and `"budget_spent"`.
+    those that are safe to repeat. No hedge follows a `Retry-After`.
+
+    It emits `"hedge"` and `"budget_spent"`.
 
     Args:
         max_hedges: The most attempts after the first.
@@ -103,6 +106,8 @@ class Hedging:
                 causes.append(outcome)
                 failed.append(attempt)
                 failures += 1
+                if asked_delay(outcome):
+                    spare = 0
             # An attempt that has already ended may be the winner, so it is looked at first.
             if race.ended:
                 continue

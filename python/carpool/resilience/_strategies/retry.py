@@ -62,7 +62,8 @@ class Retry:
         delay_for: Gets the `Outcome`, and returns the least wait: a duration, or the text of a
             `Retry-After` header. Without it, or if it gives None or something unreadable, the
             error's `retry_after` attribute is used, or the result's `carpool_retry_after`, or the
-            header of a response that is the result or belongs to the error.
+            header of a response that is the result or belongs to the error. A `RateLimit` that the
+            call passes through holds its other calls back for as long.
         max_retry_after: Retrying ends if that least wait is longer than this.
         on: The errors to retry: exception types, or a predicate. By default, every `Exception`
             but `CircuitOpenError`.
