@@ -279,7 +279,7 @@ async def test_a_cluster_that_is_down_is_an_outage(kind):
     assert rig.pipeline(RateLimit(client, "api", 9)).execute_sync(int) == 0
     awaiting = redis.asyncio.RedisCluster.from_url(server.url)
     assert await rig.pipeline(RateLimit(awaiting, "api", 9)).execute(int) == 0
-    await awaiting.aclose()
+    await (getattr(awaiting, "aclose", None) or awaiting.close)()
     assert rig.kinds() == ["quota_local"] * 2
 
 

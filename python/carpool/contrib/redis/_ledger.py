@@ -164,5 +164,5 @@ class Ledger:
         wait = 0.0
         for at, used in self._log:
             if excess > 0:
-                wait, excess = at + span - self._at, excess - used
+                wait, excess = min(at - self._at, 0) + span, excess - used
         return max(wait, self.hold - self._at) + rounds * span

@@ -23,6 +23,7 @@ _log = logging.getLogger("carpool.resilience")
 _AT_ONCE = 16  # requests to Redis, so that a burst of calls leaves the client's pool to others
 _POLL = 0.25  # the first waiter asks this often, as permits may have been given back
 _ABSENT = 5.0  # and if it has not asked for this long, as on a stopped loop, it loses its turn
+_LATE = 0.1  # a waiter may run this far over `max_wait`, as timers and answers are late
 _HUNG = 0.25  # seconds without an answer, by a caller's deadline
 _TO_SETTLE = 0.1  # how long a call that has ended waits for Redis to hear of it
 
@@ -190,11 +191,12 @@ class _Visit:
 
     async def take(self) -> None:
         account, turn, context = self._account, self.turn, self._context
-        began = context.now()
+        began = math.inf
         try:
             while True:
                 turn.gate, turn.asked_at = context.gate(), context.now()
                 is_local = not await self._ask()
+                began = min(began, context.now())
                 with account.lock:
                     if is_local:
                         account.take_locally(turn)
@@ -202,14 +204,15 @@ class _Visit:
                         return
                     wait = account.wait_for(turn, is_local)
                     deadline = self._deadline(began, is_local)
-                    is_too_late = context.now() + wait > deadline + 1e-9
+                    grace = _LATE if turn in account.line else _LATE / 100
+                    is_too_late = context.now() + wait > deadline + grace
                     if not is_too_late and turn not in account.line:
                         account.join(turn)
                         wait = 0.0  # at once, to have its place among the other workers
                 if is_too_late:
                     raise self._rejection(wait)
                 await context.wait(turn.gate, min(max(wait, 1 / TICKS), _POLL))
-                await self._come_first(deadline)
+                await self._come_first(deadline + _LATE)
         finally:
             with account.lock:
                 account.leave(turn)
