@@ -1,7 +1,7 @@
 """Backfills an embedding for each article from an HTTP service, while the application writes.
 
-The function runs outside any transaction. A `Batcher` gathers the rows that run at once into
-requests of 96 texts, and its pipeline retries those that the service turns away.
+The function runs outside any transaction, with up to 96 articles in a call and two calls at once.
+A pipeline retries the requests that the service turns away.
 """
 
 import asyncio
@@ -17,7 +17,6 @@ import urllib.request
 from collections import Counter
 from pathlib import Path
 
-from carpool import Batcher
 from carpool.migrations import Migrations
 from carpool.resilience import Pipeline, RateLimit, Retry
 
@@ -62,23 +61,25 @@ def sql(path, statement, rows=((),)):
 
 
 def backfill(path, url):
-    async def embed_texts(texts):
-        return await asyncio.to_thread(post, url, texts)
-
     pipeline = Pipeline(Retry(max_retries=5, delay="20ms"), RateLimit(50, max_wait="1m"))
-    embed = Batcher(embed_texts, max_size=96, max_wait="5ms", pipeline=pipeline)
     migrations = Migrations(path)
 
-    @migrations.define(
+    @pipeline
+    async def embed(texts):
+        return await asyncio.to_thread(post, url, texts)
+
+    @migrations.define_bulk(
         "embed",
         "articles",
         columns=["body"],
         external=True,
-        parallelize=200,
+        max_size=96,
+        parallelize=2,
         verify="embedding IS NOT NULL",
     )
-    async def add_embedding(ctx, article):
-        return {"embedding": await embed.load(article["body"])}
+    async def add_embeddings(ctx, articles):
+        vectors = await embed([article["body"] for article in articles])
+        return [{"embedding": vector} for vector in vectors]
 
     (status,) = migrations.run_sync()
     return status

@@ -10,6 +10,8 @@ from carpool._core.durations import Duration
 from carpool._core.options import ErrorFilter, error_filter, flag, whole_number, wrong_type
 from carpool.batching import BatchSizer
 from carpool.migrations._api import checks, convex
+from carpool.migrations._kinds.frames.kind import FrameKind
+from carpool.migrations._kinds.frames.libraries import FrameName, checked_frame
 from carpool.migrations._kinds.protocol import Kind
 from carpool.migrations._kinds.rows.kind import FunctionKind
 from carpool.migrations._kinds.statements import DeleteKind, UpdateKind
@@ -138,6 +140,7 @@ class Definitions:
         name: str,
         table: object,
         *,
+        frame: FrameName | None = None,
         max_size: int | None = None,
         instances: bool = False,
         ranges: _Ranges | None = None,
@@ -162,6 +165,9 @@ class Definitions:
         that raises is halved until its row is found.
 
         Args:
+            frame: `fn` is given a data frame of this library, and returns one that has the key's
+                columns. Only the values that differ are written, and a row that is left out stays.
+                It needs the `frames` extra. See the [guide](../guides/bulk-migrations.md).
             max_size: The most rows in one call.
         """
         selection = _selection(ranges, where, verify, allow_row_security, columns)
@@ -170,6 +176,11 @@ class Definitions:
             takes_list=True,
             max_size=checks.optional(whole_number, max_size, "max_size"),
         )
+        if frame is not None:
+            if instances:
+                raise ValueError("frame and instances=True cannot be used together")
+            for_frames: Callable[..., Kind] = FrameKind
+            kind = partial(for_frames, frame=checked_frame(frame), **kind.keywords)
         settings = self._settings(
             name,
             kind,
@@ -179,7 +190,9 @@ class Definitions:
             reversible,
         )
         settings = _for_table(settings, selection, max_skipped)
-        settings = replace(settings, bulk=True, instances=flag(instances, "instances"))
+        settings = replace(
+            settings, bulk=True, frames=frame is not None, instances=flag(instances, "instances")
+        )
         return self._decorator(name, table, idempotent, settings, "rows")
 
     def update(

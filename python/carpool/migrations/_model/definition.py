@@ -24,6 +24,7 @@ class Settings:
     selection: Any = None  # a `Selection`, which gets its table when a run has named that
     instances: bool = False
     bulk: bool = False  # `fn` takes a page of rows
+    frames: bool = False  # and that as a data frame
     make_row_kind: Callable[..., Any] | None = None  # only a delete's, for a row in two tables
     # As a plan holds them, to compare with that of a finished migration without opening its table.
     clauses: Mapping[str, object] = field(default_factory=dict)  # `where`, `set` and `ranges`

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from carpool.migrations._kinds.protocol import Kind
@@ -74,9 +75,14 @@ class Binding:
         if tables is not None and function is not None:
             instances = tables.model.instances if settings.instances else None
             presenter = Presenter(tables, instances, selection.columns)
-            function = converting(
-                function, presenter, bulk=settings.bulk, external=self._is_external
+            convert = partial(
+                converting, presenter=presenter, bulk=settings.bulk, external=self._is_external
             )
+            if settings.frames:
+                retyped = tables.converter.loaded_columns | tables.inherited
+                make_kind = partial(make_kind, around=convert, retyped=retyped)
+            else:
+                function = convert(function)
             selection = replace(selection, columns=_own_columns(tables, selection))
         kind: Kind = make_kind(selection, **{} if function is None else {"fn": function})
         return kind

@@ -9,7 +9,7 @@ A `Table` or `Scan` never works from a stale description. Any call on one may ra
 """
 
 import enum
-from collections.abc import Callable, Collection, Coroutine, Iterable, Sequence
+from collections.abc import Callable, Collection, Coroutine, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar
 
@@ -19,6 +19,7 @@ from carpool.migrations._model.errors import SetupError, shown
 from carpool.migrations._model.plan import Sorting
 from carpool.migrations._model.specs import Range, bounds_of
 from carpool.migrations._model.state import Record, StateTable
+from carpool.migrations._model.types import ValueType
 from carpool.migrations._model.values import Row, Special
 
 _T = TypeVar("_T")
@@ -156,6 +157,9 @@ class Table(Protocol):
     has_side_effects: bool
     has_triggers: bool  # or rules. Either may alter any column of a write, or cancel it
     computed: Collection[str]  # columns that the database sets by itself when a row is written
+
+    async def value_types(self) -> Mapping[str, ValueType] | None:
+        """Of every column. None if each row has fields of its own."""
 
     async def is_empty(self) -> bool:
         """Whether it surely has no row. It needs no key."""

@@ -46,6 +46,9 @@ class MongoTable:
                     return True
         return False
 
+    async def value_types(self) -> None:
+        return None
+
     async def is_empty(self) -> bool:
         return not await self.collection.read([{"$limit": 1}, {"$project": {"_id": 1}}])
 

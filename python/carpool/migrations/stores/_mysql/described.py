@@ -8,11 +8,13 @@ import pymysql
 
 from carpool.migrations._model.errors import SetupError, resolve
 from carpool.migrations._model.plan import Sorting
+from carpool.migrations._model.types import ValueType
 from carpool.migrations.stores._mysql import catalog, errors, keys
 from carpool.migrations.stores._mysql.columns import MysqlColumn
 from carpool.migrations.stores._mysql.connection import MysqlConnection
 from carpool.migrations.stores._mysql.dialect import Deciding
 from carpool.migrations.stores._mysql.text import quote
+from carpool.migrations.stores._mysql.types import value_type
 from carpool.migrations.stores._mysql.values import Encoder, shortest_float32
 from carpool.migrations.stores._protocol import Selection
 from carpool.migrations.stores._sql.dialect import Params
@@ -90,6 +92,9 @@ class DescribedTable(SqlTable, ABC):
             return False
         now = catalog.definition(session, self.place), catalog.triggers(session, self.place)
         return now == (self._definition, self._triggers)
+
+    def value_types(self) -> dict[str, ValueType]:
+        return {name: value_type(self._own(column)) for name, column in self.columns.items()}
 
     def index(self, name: str) -> Index:
         name = resolve("index", name, self._indexes, f"table {self.name!r}")

@@ -9,10 +9,12 @@ from typing import Any
 
 from carpool.migrations._model.errors import RefusedError, SetupError, resolve, shown
 from carpool.migrations._model.plan import Sorting
+from carpool.migrations._model.types import ValueType
 from carpool.migrations._model.values import Row
 from carpool.migrations.stores._postgres.catalog import BTree, Description
 from carpool.migrations.stores._postgres.connection import PostgresConnection
 from carpool.migrations.stores._postgres.dialect import DIALECT, quoted
+from carpool.migrations.stores._postgres.types import value_types
 from carpool.migrations.stores._postgres.values import JSON_KINDS, MOMENTS, is_aware
 from carpool.migrations.stores._postgres.writes import Writes
 from carpool.migrations.stores._protocol import Key, ReadBudget, Selection
@@ -87,6 +89,9 @@ class PostgresTable(SqlTable):
                 f"is not a key: ({', '.join(map(shown, values))}) is NULL or belongs to several "
                 "rows. Make the keys distinct, or detach those tables and migrate each by itself."
             )
+
+    def value_types(self) -> dict[str, ValueType]:
+        return value_types(self.connection, self._described.relation.oid)
 
     def index(self, name: str) -> Index:
         indexes = self._described.indexes

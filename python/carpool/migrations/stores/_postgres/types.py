@@ -5,7 +5,7 @@ import re
 from carpool.migrations._model.types import TypeName, ValueType
 from carpool.migrations.stores._postgres.connection import PostgresConnection
 
-# Each column's type under any domains. psycopg reads an array only if its items' type is built in.
+# Each column's type under any domains.
 _TYPES = """
 WITH RECURSIVE based (name, typid, typmod) AS (
   SELECT attname, atttypid, atttypmod FROM pg_catalog.pg_attribute
@@ -13,8 +13,10 @@ WITH RECURSIVE based (name, typid, typmod) AS (
   UNION ALL
   SELECT name, typbasetype, typtypmod FROM based JOIN pg_catalog.pg_type t ON t.oid = typid
   WHERE typtype = 'd')
-SELECT name, typname, format_type(typid, typmod), typnamespace = 'pg_catalog'::regnamespace
-FROM based JOIN pg_catalog.pg_type t ON t.oid = typid WHERE typtype <> 'd'"""
+SELECT name, t.typcategory = 'A', format_type(typid, typmod), own.typname, own.typtype
+FROM based JOIN pg_catalog.pg_type t ON t.oid = typid AND t.typtype <> 'd'
+JOIN pg_catalog.pg_type own ON own.oid = CASE t.typcategory WHEN 'A' THEN t.typelem ELSE t.oid END
+"""
 
 _GROUPS: dict[TypeName, str] = {
     "int": "int2 int4 int8 oid",
@@ -29,23 +31,26 @@ _GROUPS: dict[TypeName, str] = {
     "duration": "interval",
     "json": "json jsonb",
     "label": "uuid inet cidr",
-    "object": "timetz",
+    "object": "timetz hstore",
 }
 _NAMES = {own: name for name, group in _GROUPS.items() for own in group.split()}
 _DIGITS = re.compile(r"numeric\((\d+),(-?\d+)\)")
 
 
 def value_types(connection: PostgresConnection, oid: int) -> dict[str, ValueType]:
-    return {
-        column: _value_type(name, declared) if is_built_in else ValueType("text")
-        for column, name, declared, is_built_in in connection.seek(_TYPES.format(oid=oid))
-    }
+    types = {}
+    for column, is_array, *facts in connection.seek(_TYPES.format(oid=oid)):
+        own = _value_type(*facts)
+        types[column] = ValueType("list", item=own) if is_array and own.name != "object" else own
+    return types
 
 
-def _value_type(name: str, declared: str) -> ValueType:
-    if name.startswith("_"):
-        item = _value_type(name[1:], declared)
-        return item if item.name == "object" else ValueType("list", item=item)
+def _value_type(declared: str, name: str, sort: str) -> ValueType:
+    if sort != "b":
+        # An enum; a domain, as an array's item; or else a composite or a range.
+        return ValueType("text" if sort == "e" else "null" if sort == "d" else "object")
+    if name == "vector":
+        return ValueType("list", item=ValueType("float"))
     if digits := _DIGITS.match(declared):
         return ValueType("decimal", (int(digits[1]), int(digits[2])))
-    return ValueType("object" if name.endswith("range") else _NAMES.get(name, "text"))
+    return ValueType(_NAMES.get(name, "text"))

@@ -7,6 +7,7 @@ from operator import itemgetter
 from typing import Any, TypeVar
 
 from carpool.migrations._model.errors import RefusedError, SchemaChanged
+from carpool.migrations._model.types import ValueType
 from carpool.migrations._model.values import Row
 from carpool.migrations.stores._protocol import Found, Key, ReadBudget
 from carpool.migrations.stores._sql.connection import threaded
@@ -58,6 +59,10 @@ class KeyedTable:
 
     def _columns(self, names: Iterable[str]) -> list[Column]:
         return list(map(self.sql.column, names))
+
+    @threaded
+    def value_types(self) -> dict[str, ValueType]:
+        return self.sql.value_types()
 
     @threaded
     def is_empty(self) -> bool:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from carpool.migrations._model.dicts import Dicts
 from carpool.migrations._model.errors import SetupError, unknown
 from carpool.migrations._model.plan import Sorting
+from carpool.migrations._model.types import ValueType
 from carpool.migrations._model.values import Row, same
 from carpool.migrations.stores._protocol import Key, ReadBudget, Selection
 from carpool.migrations.stores._sql.connection import SqlConnection
@@ -80,6 +81,9 @@ class SqlTable(ABC):
     @abstractmethod
     def is_current(self) -> bool:
         """Whether the table is still as described. If so, keep it so until the transaction ends."""
+
+    @abstractmethod
+    def value_types(self) -> dict[str, ValueType]: ...
 
     @abstractmethod
     def index(self, name: str) -> Index: ...

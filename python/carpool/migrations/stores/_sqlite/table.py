@@ -9,6 +9,7 @@ from typing import Any
 
 from carpool.migrations._model.errors import SetupError, resolve
 from carpool.migrations._model.plan import Sorting
+from carpool.migrations._model.types import ValueType
 from carpool.migrations.stores._protocol import Key, Selection
 from carpool.migrations.stores._sql.dialect import Params
 from carpool.migrations.stores._sql.pages import Pager, Pages, by_column
@@ -18,6 +19,7 @@ from carpool.migrations.stores._sql.text import where
 from carpool.migrations.stores._sqlite.catalog import Description
 from carpool.migrations.stores._sqlite.connection import SqliteConnection, paged
 from carpool.migrations.stores._sqlite.dialect import DIALECT
+from carpool.migrations.stores._sqlite.types import value_types
 from carpool.migrations.stores._sqlite.values import encode, encode_all
 
 _EVENTS = "UPDATE", "DELETE"
@@ -59,6 +61,9 @@ class SqliteTable(SqlTable):
     def stamp(self) -> object:
         run, driver = self.connection.run, self.connection.driver
         return driver, run("PRAGMA data_version").fetchall()
+
+    def value_types(self) -> dict[str, ValueType]:
+        return value_types(self.connection, self.name)
 
     def index(self, name: str) -> Index:
         name = resolve("index", name, self._described.indexes, f"table {self.name!r}")

@@ -1,0 +1,1 @@
+"""A function that takes and returns a data frame, as one that takes a list of rows."""
