@@ -187,7 +187,7 @@ def test_a_list_cannot_follow_a_frame_that_was_sorted_in_place(sqlite):
 
     @migrations.define_bulk("m", "items", frame="pandas")
     def edit(ctx, rows):
-        rows.sort_values("id", ascending=False, inplace=True)
+        rows.iloc[:] = rows.iloc[::-1].to_numpy()
         return [DELETE, None]
 
     failure(migrations, match="reordered or resized")
