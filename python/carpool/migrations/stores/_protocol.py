@@ -64,7 +64,7 @@ class Selection:
     columns: tuple[str, ...] | None = None
     set: Any = None
     verify: Any = None  # for `Scan.misses`
-    allow_row_security: bool = False  # without it, a table that may hide rows is refused
+    allow_row_security: bool = False  # without it, any table that may hide rows is refused
     # Refs show a change to the columns that `columns` leaves out too, for `Scan.differs`.
     watches_hidden: bool = False
     # Given a column's name and a value of a range, it gives that value as the column stores it.
@@ -212,6 +212,7 @@ class Scan(Protocol):
     # What else decides the order: directions, collations, types. Stored, to notice a change.
     sortings: tuple[Sorting | str, ...]
     bounded_by: tuple[str, ...]  # the columns that decide whether a row is in the range
+    assigned: Collection[str]  # the columns that `set` names, if a subquery could read them
     selects_by_row: bool  # `where` has no subquery
     has_versions: bool  # `write` can be asked to leave out the rows that have changed
 
@@ -223,6 +224,12 @@ class Scan(Protocol):
 
     def anywhere(self) -> "Scan":
         """The same without `where`, and whose `fetch` finds a row outside the ranges too."""
+
+    def subqueries_read(self, table: Table) -> frozenset[str] | None:
+        """The columns of any table that subqueries in `where` and `set` may read.
+
+        None if they do not read that table at all.
+        """
 
     async def estimate(self) -> int:
         """Roughly how many rows the range holds. It is quick, however large the table."""
@@ -292,7 +299,10 @@ class Scan(Protocol):
     def key(self, ref: Ref) -> Key: ...
 
     def original(self, ref: Ref) -> Row:
-        """The row as read: at least its key, and what any of the ranges is ordered by."""
+        """The row as read: its key, what any range is ordered by, and what subqueries read.
+
+        Of the last, it may lack those that `columns` leaves out.
+        """
 
     def nbytes(self, refs: Sequence[Ref]) -> int:
         """What these rows add to a page's `nbytes`."""

@@ -95,7 +95,6 @@ def test_a_replica_set_that_was_never_initiated():
         ("mongodb://me:hunter2@{}", "names no database"),
         ("mongodb://me:hunter2@{}/?authSource=admin", "names no database"),
         ("mongodb://me:hunter2%zz@{}/db", "must be escaped"),
-        ("mongodb://me:hunter2/hunter2@{}/db", "cannot connect"),
         ("mongodb+srv://me:hunter2@{}/db", "must not include a port"),
     ],
 )
@@ -108,6 +107,12 @@ def test_a_url_that_cannot_work_is_named_without_its_password(form, cause):
     message = str(caught.value)
     assert (address in message, "hunter2" in message, len(message) < 250) == (True, False, True)
     assert caught.value.__cause__ is None
+
+
+def test_a_url_whose_password_has_no_sure_end_is_not_shown():
+    with pytest.raises(CarpoolError, match=r"mongodb://\*\*\*: .* must be escaped") as caught:
+        Migrations("mongodb://me:hunter2/hunter2@localhost/db")
+    assert "hunter2" not in str(caught.value)
 
 
 def test_a_wrong_password(mongo):

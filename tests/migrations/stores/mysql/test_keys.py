@@ -263,7 +263,7 @@ async def rows_read(url, selection, skipped, size):
         await count()
         chunk = await scan.read(after, upto, size, math.inf)
         await count()
-        await (await scan.start_write(chunk.refs, [{"n": 1}] * size))
+        await scan.write(chunk.refs, [{"n": 1}] * size)
         await count()
         assert await scan.update(after, (await scan.window(after, upto, size)).end) == size
         await count()

@@ -19,6 +19,11 @@ def items(db):
     db.index("items", "by_kind", "kind")
 
 
+async def under_locks(ctx, row):
+    await ctx.query("SELECT 1")
+    return increment(ctx, row)
+
+
 async def through_get(ctx, row):
     await ctx.patch("items", row["id"], increment(ctx, await ctx.get("items", row["id"])))
 
@@ -35,8 +40,10 @@ def define(db, migrations, way):
         migrations.define("m", "others")(through_get if way == "get" else through_find)
     elif way.startswith("update"):
         migrations.update("m", "items", set="n = n + 1", **BY_KIND if "index" in way else {})
+    elif "index" in way:
+        migrations.define("m", "items", **BY_KIND)(under_locks)
     else:
-        migrations.define("m", "items", **BY_KIND if "index" in way else {})(increment)
+        migrations.define("m", "items")(increment)
 
 
 WAYS = ["patch", "patch by index", "update", "update by index", "get", "find"]

@@ -80,7 +80,7 @@ def test_policies_hide_no_row_after_a_conflict(postgres):
     postgres.sql("CREATE POLICY reading ON rates FOR SELECT USING (true)")
     migrations, conflicts = unhurried(postgres.role("ALL ON items, rates")), [1]
 
-    @migrations.define("m", "items")
+    @migrations.define("m", "items", allow_row_security=True)
     async def look_up(ctx, row):
         if conflicts and conflicts.pop():
             postgres.add("items", "n", 0)

@@ -27,7 +27,7 @@ def test_a_constraint_drops_no_write_and_no_row_in_silence(sqlite, kind, resolut
 
 @pytest.mark.parametrize("key", ["id integer PRIMARY KEY", "id text PRIMARY KEY", "id"])
 def test_many_patches_store_what_single_statements_would(sqlite, key):
-    values = [None, 7, "7", 1.5, "1.50", b"7", "text", 2**63 - 1, True]
+    values = [None, 7, "7", 1.5, "1.50", b"7", "text", -(2**63), True]
     for name in "items", "expected":
         sqlite.sql(f"CREATE TABLE {name} ({key}, column1 integer, column2 text, c real, d)")
     names = "column1", "column2", "c", "d"

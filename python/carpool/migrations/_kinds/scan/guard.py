@@ -1,14 +1,28 @@
-"""Refuses the writes that would change a key, or could put a row in front of the scan."""
+"""Refuses the writes that would change a key, or could change which rows the scan comes to."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
-from carpool.migrations._model.errors import RefusedError
+from carpool.migrations._model.errors import RefusedError, SetupError
 from carpool.migrations._model.values import Row
 from carpool.migrations.stores._protocol import Key, Position, Scan, Table
 
 _ADVICE = "Pass idempotent=True if handling a row twice does no harm."
+_SUBQUERY = (
+    "a subquery in where or set reads, so the result would depend on where batches end. Work the "
+    "subquery out beforehand, into a constant or a table of its own. Or pass idempotent=True if it "
+    "may see the changes so far, as when duplicates are removed."
+)
+
+
+def check_statement(scan: Scan, *, deletes: bool) -> None:
+    """Refuse, before it starts, a migration whose subqueries are sure to see its own changes."""
+    name, read = scan.table.name, scan.subqueries_read(scan.table)
+    if read is not None and deletes:
+        raise SetupError(f"it deletes rows of {name!r}, which {_SUBQUERY}")
+    if read and (changed := read.intersection(scan.assigned)):
+        raise SetupError(f"set changes {min(changed)!r}, which {_SUBQUERY}")
 
 
 @dataclass(frozen=True)
@@ -20,6 +34,7 @@ class Guard:
     ordered_by: frozenset[str] = frozenset()
     later_bounds: frozenset[str] = frozenset()
     earlier_bounds: frozenset[str] = frozenset()
+    read: frozenset[str] | None = None  # see `Scan.subqueries_read`
 
     @classmethod
     def of(cls, scans: Sequence[Scan], uppers: Sequence[Position | None], index: int) -> Self:
@@ -30,17 +45,23 @@ class Guard:
             frozenset(scans[index].ordered_by),
             frozenset(name for scan in scans[index + 1 :] for name in scan.bounded_by),
             frozenset(name for scan in scans[:index] for name in scan.bounded_by),
+            scans[index].subqueries_read(scans[index].table),
         )
 
     def for_other_row(self, table: Table) -> "Guard":
         """For a row yet to be scanned, an earlier range's columns decide whether it is skipped."""
         if table is not self.table:
-            return Guard(table, is_scanned=False)
+            read = self.ahead[0][0].subqueries_read(table) if self.ahead else None
+            return Guard(table, is_scanned=False, read=read)
         return replace(self, ordered_by=self.ordered_by | self.earlier_bounds)
 
     @property
+    def checks_upserts(self) -> bool:
+        return bool(self.ahead) or self.read is not None
+
+    @property
     def watched(self) -> set[str]:
-        return {*self.table.key, *self.ordered_by, *self.later_bounds}
+        return {*self.table.key, *self.ordered_by, *self.later_bounds, *(self.read or ())}
 
     @property
     def watches_only_key(self) -> bool:
@@ -68,7 +89,13 @@ class Guard:
                 f"{cause} changes {min(refused)!r}, which the scan is ordered by, "
                 f"so the row could come up again. {_ADVICE}"
             )
+        if refused := altered.intersection(self.read or ()):
+            raise RefusedError(f"{cause} changes {min(refused)!r}, which {_SUBQUERY}")
         return bool(altered)
+
+    def check_deleted(self) -> None:
+        if self.read is not None:
+            raise RefusedError(f"it deletes a row of {self.table.name!r}, which {_SUBQUERY}")
 
     async def check_written(self, key: Key, before: Row, now: Row | None, moved: bool) -> None:
         """Look at what the database did to a row. `moved` is what `check` gave."""
@@ -84,6 +111,10 @@ class Guard:
 
     def check_other_rows(self) -> None:
         """A trigger has changed rows that carpool cannot name."""
+        if self.read is not None:
+            raise RefusedError(
+                f"a trigger or cascade changes other rows of {self.table.name!r}, which {_SUBQUERY}"
+            )
         if self.table.has_triggers and (columns := self.watched.difference(self.table.key)):
             raise RefusedError(
                 f"a trigger changes other rows of {self.table.name!r}, and may change "
@@ -96,6 +127,8 @@ class Guard:
             raise RefusedError(f"the patch moves the row into a later range. {_ADVICE}")
 
     async def check_inserted(self, key: Key) -> None:
+        if self.read is not None:
+            raise RefusedError(f"it inserts a row into {self.table.name!r}, which {_SUBQUERY}")
         if key and await _any_holds(self.ahead, key):
             raise RefusedError(
                 f"the row inserted into {self.table.name!r} lies within what is being scanned, "

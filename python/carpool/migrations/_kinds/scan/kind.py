@@ -10,7 +10,7 @@ from typing import ClassVar
 from carpool.migrations._kinds.protocol import Batch, Request, TableKind
 from carpool.migrations._kinds.scan.batch import StatementBatch
 from carpool.migrations._kinds.scan.faults import Findings, SkipOn, place_of, public_key
-from carpool.migrations._kinds.scan.guard import Guard
+from carpool.migrations._kinds.scan.guard import Guard, check_statement
 from carpool.migrations._kinds.scan.job import Job
 from carpool.migrations._kinds.scan.verification import Verification
 from carpool.migrations._model.errors import shown
@@ -39,6 +39,8 @@ class ScanKind(TableKind):
     async def open(self, store: Store) -> None:
         self._store = store
         self._scans = await store.scans(self._selection)
+        if not self._idempotent:
+            check_statement(self._scans[0], deletes=self.action == "delete")
         self._verifications = list(map(self._verification, self._scans))
         self._round_trip = min([await _round_trip(store) for _ in range(3)])
 

@@ -131,6 +131,9 @@ class Writer:
 
     def _check_patches(self, refs: Sequence[Ref], writes: Sequence[Any]) -> set[int]:
         """The patches that may move their rows into a later range. Raises if one is refused."""
+        if self._guard.read is not None and DELETE in writes:
+            with blaming(self._store, [refs[writes.index(DELETE)]]):
+                self._guard.check_deleted()
         patches = [write for write in writes if type(write) is dict]
         moved = set()
         if self._guard.watches(set().union(*patches)):
@@ -231,7 +234,7 @@ class Writer:
     async def upsert(self, table: Table, rows: Sequence[Row], on: Sequence[str]) -> list[Key]:
         guard = self._guard.for_other_row(table)
         wanted = [tuple(row[name] for name in on) for row in rows]
-        before = await self._before(table, on, wanted, guarded=bool(guard.ahead))
+        before = await self._before(table, on, wanted, guarded=guard.checks_upserts)
         self._count(table, rows)
         keys = await table.upsert_many(rows, on)
         patched = []
@@ -239,7 +242,7 @@ class Writer:
             self._preview.add("insert" if old is None else "patch", table, key, row, old)
             if old is None:
                 await guard.check_inserted(key)
-            elif guard.ahead:
+            elif guard.checks_upserts:
                 patch = {name: row[name] for name in row if name not in table.key}
                 patched.append((key, old, guard.check(old, patch)))
         await self._check_patched(guard, patched)
@@ -264,6 +267,7 @@ class Writer:
         return found
 
     async def delete(self, table: Table, keys: Sequence[Key]) -> list[bool]:
+        self._guard.for_other_row(table).check_deleted()
         before = await self._before(table, table.key, keys, guarded=False)
         self._count(table, [{}] * len(keys))
         self._may_have_deleted = True

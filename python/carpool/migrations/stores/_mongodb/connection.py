@@ -137,8 +137,8 @@ class MongoConnection:
         await asyncio.gather(*(clients.close_client(each.client) for each in databases))
 
     async def begin(self, mode: Mode, time_limit: float | None) -> None:
+        await self._finish_sorting()
         if mode is not Mode.READ:
-            await self._finish_sorting()
             database = await self.database(time_limit)
             if not self._has_written:
                 self._has_written = True
@@ -297,7 +297,7 @@ class MongoConnection:
         """
         await self._finish_sorting()
         self._sorting = asyncio.create_task(sort)
-        if self.transaction is not None:
+        if self.transaction is not None or self._time_limit is not None:
             await asyncio.wait([self._sorting], timeout=self._patience())
             if not self._sorting.done():
                 raise errors.TryAgain("the server is still sorting a long run of equal index keys")

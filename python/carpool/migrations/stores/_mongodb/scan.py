@@ -3,7 +3,6 @@
 import dataclasses
 import itertools
 import math
-import re
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Sequence
 from typing import Any, Self
@@ -12,10 +11,11 @@ from bson import Int64, ObjectId
 
 from carpool.migrations._model.plan import Sorting
 from carpool.migrations._model.values import Row
+from carpool.migrations.stores._mongodb import partial
 from carpool.migrations.stores._mongodb.connection import Pipeline, locking
 from carpool.migrations.stores._mongodb.index import all_of, compared
 from carpool.migrations.stores._mongodb.table import MongoTable
-from carpool.migrations.stores._mongodb.values import projected, projection
+from carpool.migrations.stores._mongodb.values import projection
 from carpool.migrations.stores._mongodb.writes import may_echo, without_echoes
 from carpool.migrations.stores._protocol import (
     Fetched,
@@ -24,6 +24,7 @@ from carpool.migrations.stores._protocol import (
     Position,
     Ref,
     Selection,
+    Table,
     Window,
     Write,
     Written,
@@ -39,6 +40,7 @@ class MongoScan(ABC):
 
     ordered_by: tuple[str, ...] = ("_id",)
     bounded_by: tuple[str, ...] = ()
+    assigned: Collection[str] = ()
     sortings: tuple[Sorting | str, ...] = ()
     selects_by_row, has_versions = True, False
     _in_ranges = True
@@ -47,8 +49,9 @@ class MongoScan(ABC):
         self.table, self._collection, self._codec = table, table.collection, table.collection.codec
         self._selection, self._where = selection, selection.where
         self._shown = None if selection.columns is None else projection(selection.columns)
-        on_server = self._shown and not selection.watches_hidden
-        self._narrowed: Pipeline = [{"$project": self._shown}] if on_server else []
+        rest = {partial.REST: partial.FINGERPRINTS} if selection.watches_hidden else {}
+        self._narrowed: Pipeline = [{"$project": {**self._shown, **rest}}] if self._shown else []
+        table.partly_read = self._partly_read = partial.partly_read(self._shown or ())
         self._only: Sequence[Any] = ()  # the `_id` in the last window, if it had just one
 
     @abstractmethod
@@ -96,6 +99,9 @@ class MongoScan(ABC):
     def row_id(self, ref: Ref) -> str:
         return str(self._codec.position(ref[:1]))
 
+    def subqueries_read(self, table: Table) -> None:
+        return None
+
     def misses(self) -> Self:
         return self._with(all_of(self._where, {"$nor": [self._selection.verify]}), self._in_ranges)
 
@@ -110,9 +116,10 @@ class MongoScan(ABC):
     def differs(self, old: Ref, new: Ref, patched: Collection[str]) -> bool:
         if old[1] == new[1] or self._shown is None:
             return bool(old[1] != new[1])
-        # A path that leads into an array by number watches the whole array.
-        paths = {*self._shown, *(re.split(r"\.[\d$]", str(name))[0] for name in patched)}
-        before, after = (projected(self._codec.decode(ref[1]), paths) for ref in (old, new))
+        before, after = (
+            each | {partial.REST: partial.watched(each, patched)}
+            for each in self._codec.decode_all([old[1], new[1]])
+        )
         return not self._codec.same(before, after)
 
     async def check(self) -> None:
@@ -137,9 +144,9 @@ class MongoScan(ABC):
 
     def _rows(self, raws: Sequence[bytes]) -> list[Row]:
         rows = self._codec.decode_all(raws)
-        if self._shown is None or self._narrowed:
-            return rows
-        return [projected(row, self._shown) for row in rows]
+        for row in rows if self._narrowed else ():
+            row.pop(partial.REST, None)
+        return rows
 
     async def _within_ranges(self, ids: list[Any]) -> list[Any]:
         return ids
@@ -169,6 +176,13 @@ class MongoScan(ABC):
     async def write(
         self, refs: Sequence[Ref], writes: Sequence[Write], *, if_unchanged: bool = False
     ) -> Written:
+        if self._partly_read:
+            writes = [
+                partial.by_paths(self._codec, self._codec.decode(ref[1]), write, self._partly_read)
+                if type(write) is dict
+                else write
+                for ref, write in zip(refs, writes, strict=True)
+            ]
         writes = [
             without_echoes(self._codec, ref[1], write)
             if type(write) is dict and may_echo(ref[1], write)

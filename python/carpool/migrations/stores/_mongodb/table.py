@@ -9,7 +9,7 @@ from bson import ObjectId
 
 from carpool.migrations._model.errors import RefusedError, shown
 from carpool.migrations._model.values import DELETE, UNSET, Row
-from carpool.migrations.stores._mongodb import writes
+from carpool.migrations.stores._mongodb import partial, writes
 from carpool.migrations.stores._mongodb.collection import SIMPLE_COLLATION, Collection
 from carpool.migrations.stores._mongodb.lookup import Lookup, equal
 from carpool.migrations.stores._mongodb.values import at_path, is_plain, is_within
@@ -25,6 +25,14 @@ class MongoTable:
         self.collection, self.name, self._codec = collection, collection.name, collection.codec
         self.has_side_effects = collection.kind == "view"
         self._unique = {frozenset(self.key)}
+        self.partly_read: Names[str] = ()  # by its scan
+
+    def _refuse_parts(self, rows: Sequence[Row]) -> None:
+        """Such a value may have come from the scan's row, and nothing tells."""
+        for row in rows if self.partly_read else ():
+            for name, value in row.items():
+                if value is not UNSET and partial.is_partial(name, self.partly_read):
+                    raise partial.refusal(name)
 
     def touched(self, names: Iterable[str], columns: Names[str]) -> set[str]:
         return {
@@ -73,6 +81,7 @@ class MongoTable:
 
     async def upsert_many(self, rows: Sequence[Row], on: Sequence[str]) -> list[Key]:
         await self._require_unique(on)
+        self._refuse_parts(rows)
         wanted = [tuple(row[name] for name in on) for row in rows]
         statements = (
             {"q": equal(on, values), "u": writes.upsert_of(row, on), "upsert": True}
@@ -101,6 +110,7 @@ class MongoTable:
             )
 
     async def patch_many(self, keys: Sequence[Key], patches: Sequence[Row]) -> list[bool]:
+        self._refuse_parts(patches)
         # With its `_id`, a patch is likely to be the whole document as it was read.
         may_echo = any("_id" in patch or not all(map(is_plain, patch)) for patch in patches)
         if len(keys) == 1 and not may_echo and (update := writes.update_of(patches[0])):

@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence, Set
 from operator import itemgetter
 from typing import NamedTuple
 
@@ -10,6 +10,7 @@ from carpool.migrations._model.errors import resolve
 from carpool.migrations.stores._mysql.columns import MysqlColumn, column_of
 from carpool.migrations.stores._mysql.session import Session
 from carpool.migrations.stores._mysql.text import quote
+from carpool.migrations.stores._sql.subqueries import Name
 
 _TABLES = """
 SELECT t.table_schema, t.table_name, t.engine, e.transactions
@@ -20,6 +21,9 @@ SELECT unique_constraint_schema, referenced_table_name, update_rule IN ('CASCADE
 FROM information_schema.referential_constraints
 WHERE (update_rule IN ('CASCADE', 'SET NULL') OR delete_rule IN ('CASCADE', 'SET NULL'))
   AND constraint_schema = {} AND {} = {}"""
+_VIEWS = "SELECT table_name, view_definition FROM information_schema.views WHERE table_schema = "
+_FUNCTIONS = """
+SELECT routine_name, routine_definition FROM information_schema.routines WHERE routine_schema = """
 _NAME = r"`(?:[^`]|``)+`|\"(?:[^\"]|\"\")+\""
 _JSON_CHECK = re.compile(rf"CHECK \(json_valid\(({_NAME})\)\)")
 _GRANT = re.compile(rf"GRANT (.+?) ON (\*|{_NAME})\.(\*|{_NAME}) TO ")
@@ -126,6 +130,22 @@ def definition(session: Session, place: Place) -> str:
     return re.sub(r"(?m)^(\) ENGINE=\w+) AUTO_INCREMENT=\d+", r"\1", text)
 
 
+def default_of(session: Session, text: str, column: str) -> str | None:
+    """SQL for a column's DEFAULT, in a table with this `definition`."""
+    names = quote(column), '"' + column.replace('"', '""') + '"'
+    line = next((each for each in text.split("\n") if each.lstrip().startswith(names)), "")
+    tokens = [*session.syntax.token.finditer(line + " ,")]
+    words, depth = [token[0] for token in tokens], 0
+    if "DEFAULT" not in words:
+        return None
+    start = words.index("DEFAULT") + 1
+    for token in tokens[start:]:
+        depth += (token[0] == "(") - (token[0] == ")")
+        if not depth and line[token.end() : token.end() + 1] in ("", " ", ","):
+            return line[tokens[start].start() : token.end()]
+    return None
+
+
 def triggers(session: Session, place: Place) -> list[str]:
     """The bodies of those that this user may see."""
     database, name = map(session.syntax.string, place[:2])
@@ -134,6 +154,16 @@ def triggers(session: Session, place: Place) -> list[str]:
         f"WHERE event_object_schema = {database} AND event_object_table = {name}"
     )
     return sorted(body or "" for (body,) in rows)
+
+
+def bodies(session: Session, views: Set[Name], functions: Set[Name]) -> Iterator[str]:
+    """Those that this user may see."""
+    string = session.syntax.string
+    for names, query in (views, _VIEWS), (functions, _FUNCTIONS):
+        for database in {each.schema for each in names}:
+            wanted = {each.name.casefold() for each in names if each.schema == database}
+            found = session.rows(query + string(database or session.database))
+            yield from (body for name, body in found if body and name.casefold() in wanted)
 
 
 def sees_triggers(session: Session, place: Place) -> bool:

@@ -1,7 +1,7 @@
 """The half of a table that writes nothing: what the catalog says of it, and its values in SQL."""
 
 from abc import ABC
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Set
 from typing import Any
 
 import pymysql
@@ -21,6 +21,7 @@ from carpool.migrations.stores._sql.dialect import Params
 from carpool.migrations.stores._sql.keyset import Term
 from carpool.migrations.stores._sql.pages import Pager
 from carpool.migrations.stores._sql.schema import Column, Index, Ordered
+from carpool.migrations.stores._sql.subqueries import Name
 from carpool.migrations.stores._sql.table import SqlTable
 
 # As many rows as cannot come to more than this are read at once.
@@ -39,6 +40,7 @@ class DescribedTable(SqlTable, ABC):
         # Once it has been read, nobody can alter it until the transaction ends.
         session.run(f"SELECT 1 FROM {self.sql} LIMIT 0")
         self.place = place = catalog.find_place(session, place.database, place.name) or place
+        self.names = [Name(place.database, place.name)]
         self._definition = catalog.definition(session, place)
         self._triggers = catalog.triggers(session, place)
         columns, self._may_update = catalog.columns(session, place, self._definition)
@@ -63,6 +65,14 @@ class DescribedTable(SqlTable, ABC):
         self.has_triggers = bool(self._triggers) or not catalog.sees_triggers(session, place)
         is_view = place.engine is None
         self.has_side_effects = is_view or self.has_triggers or self._cascades.has_side_effects
+
+    def default_of(self, column: Column) -> str | None:
+        """SQL for its DEFAULT, if it has one."""
+        return catalog.default_of(self.connection.session, self._definition, column.name)
+
+    @property
+    def shows_triggers(self) -> bool:
+        return bool(self._triggers)
 
     def _own(self, column: Column) -> MysqlColumn:
         return self._columns[column.name]
@@ -95,6 +105,9 @@ class DescribedTable(SqlTable, ABC):
 
     def value_types(self) -> dict[str, ValueType]:
         return {name: value_type(self._own(column)) for name, column in self.columns.items()}
+
+    def definitions(self, views: Set[Name], functions: Set[Name]) -> Iterable[str]:
+        return catalog.bodies(self.connection.session, views, functions)
 
     def index(self, name: str) -> Index:
         name = resolve("index", name, self._indexes, f"table {self.name!r}")
@@ -154,7 +167,8 @@ class DescribedTable(SqlTable, ABC):
 
     def decoder(self, column: Column) -> Callable[[Any], Any] | None:
         if column.kind == "json":
-            return self.connection.json.loads
+            json = self.connection.json
+            return json.loads if self._own(column).declared == "json" else json.loads_verbatim
         return shortest_float32 if column.kind == "float" else None
 
     def encode(self, column: Column, value: Any) -> Any:

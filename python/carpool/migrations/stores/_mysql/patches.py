@@ -27,7 +27,11 @@ def patch_statements(
     session = table.connection.session
     pairs = zip(table.key_columns, identities, strict=True)
     ids = [keys.joinable(session, *pair) for pair in pairs]
-    unchanged = [f"{column.sql} = {column.sql}" for column in kept]
+    # The server refuses to assign a zero date to itself, so only what would change otherwise is.
+    held = [column for column in kept if column.name in table.computed]
+    if not (values or held):
+        held = table.identity[:1]  # to set off the triggers
+    unchanged = [f"{column.sql} = {column.sql}" for column in held]
     if not any(None in each for each in ids):
         yield from _joined(table, ids, values, unchanged)
         return

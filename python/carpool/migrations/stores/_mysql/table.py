@@ -10,6 +10,7 @@ from typing import Any
 import pymysql
 
 from carpool.migrations._model.errors import RefusedError
+from carpool.migrations._model.values import Row
 from carpool.migrations.stores._mysql import catalog, errors, keys
 from carpool.migrations.stores._mysql.connection import MysqlConnection
 from carpool.migrations.stores._mysql.described import DescribedTable
@@ -34,6 +35,7 @@ class MysqlTable(DescribedTable):
     def __init__(self, connection: MysqlConnection, place: catalog.Place, name: str) -> None:
         super().__init__(connection, place, name)
         self._first_looked_up_in: int | None = None
+        self._deleted_in: int | None = None  # the last transaction to delete from it
         self._is_writable = False
         # What `other_rows_changed` adds to the server's counts, or takes from them.
         self._cascaded = self._deleted = self._updates = 0
@@ -141,13 +143,37 @@ class MysqlTable(DescribedTable):
         self._begin_writing()
         named = [dict(zip((column.name for column in columns), row, strict=True)) for row in rows]
         try:
-            return list(insert_rows(self, named))
+            sent = list(insert_rows(self, named))
         except pymysql.IntegrityError as error:
-            if unique and errors.number_of(error) == errors.DUPLICATE_KEY:
+            is_given = unique and named[0].keys() >= set(unique)
+            if is_given and errors.number_of(error) == errors.DUPLICATE_KEY:
                 wanted = [tuple(row[name] for name in unique) for row in named]
                 if [*self.join("1", list(map(self.column, unique)), wanted, [], Intent.WRITE)]:
                     raise KeyTaken("another transaction inserted the same row first") from error
             raise
+        is_sure = not (self.shows_triggers or any(None in key for key in sent))
+        if is_sure or not self.key or self.connection.session.is_mariadb:
+            return sent
+        return self._stored_keys(named, sent)
+
+    def _stored_keys(self, rows: Sequence[Row], sent: Sequence[Key]) -> list[Key]:
+        """Look for the rows that were just inserted, as a trigger or an expression made the key."""
+        select, found = ", ".join(map(self.shown, self.identity)), dict[int, Key]()
+        rows = [
+            row | dict(zip(self.key, key, strict=True)) for row, key in zip(rows, sent, strict=True)
+        ]
+        # By the key last, since one that a trigger replaced may be that of an older row.
+        for names in sorted(self.unique, key=frozenset(self.key).__eq__):
+            if len(found) < len(rows) and rows[0].keys() >= names:
+                wanted = [tuple(row[name] for name in names) for row in rows]
+                for page in self.join(select, [*map(self.column, names)], wanted, [], Intent.WRITE):
+                    found = {row[-1]: row[:-1] for row in page} | found
+        if len(found) < len(rows):
+            raise RefusedError(
+                f"a trigger or an expression makes the key of {self.name!r}, and MySQL does not "
+                "say what it made. Give the row a value for a unique column, or use ctx.execute."
+            )
+        return [found[place] for place in range(len(rows))]
 
     def update_rows(
         self, targets: Targets, values: Mapping[Column, Sequence[Any]], kept: Sequence[Column]
@@ -171,11 +197,14 @@ class MysqlTable(DescribedTable):
         return self.connection.write(sql)
 
     def delete_rows(self, targets: Targets) -> int:
-        identities = targets.identities
+        identities, may_be_gone = (
+            targets.identities,
+            self._deleted_in == self.connection.transactions,
+        )
         self._cascaded += self._cascades.deletes_return
         listed = self._in_lists(Rows(self.sql, [], {}), list(zip(*identities, strict=True)))
         self._deleted += (count := sum(map(self.delete_where, listed)))
-        return self._check_found(count, len(identities[0]))
+        return count if may_be_gone else self._check_found(count, len(identities[0]))
 
     def _in_lists(self, rows: Rows, identities: Tuples) -> Iterator[Rows]:
         for start in range(0, len(identities), _KEYS_AT_ONCE):
@@ -195,6 +224,7 @@ class MysqlTable(DescribedTable):
         )
 
     def delete_where(self, rows: Rows) -> int:
+        self._deleted_in = self.connection.transactions
         # Only this form of DELETE takes an index hint.
         return sum(
             self.connection.write(f"DELETE {self.sql} FROM {some.source}{some.where}")

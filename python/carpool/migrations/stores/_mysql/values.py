@@ -21,6 +21,7 @@ from carpool.migrations._model.values import JSON_NULL, UNSET
 from carpool.migrations.stores._mysql.columns import MysqlColumn
 from carpool.migrations.stores._mysql.connection import MysqlConnection
 from carpool.migrations.stores._mysql.zone import local_times
+from carpool.migrations.stores._sql.altered import NO_TEXT, from_numpy, is_missing
 
 _TRUNCATED = 1265
 _FRACTION = re.compile(r"(?::\d+|\d{6})\.(\d+)")
@@ -65,8 +66,10 @@ class Encoder:
             return None
         if column.kind == "json":
             return self._document(column, value)
-        if isinstance(value, np.generic | np.ndarray):
-            value = value.tolist()
+        if (value := from_numpy(value)) is None:
+            return None
+        if column.kind in ("text", "other", "enum", "set") and is_missing(value):
+            raise _altered(column, value, str(value), NO_TEXT)
         if _is_aware(value) and column.kind in ("date", "datetime", "timestamp"):
             (value,) = self._localized(column, [value])
         return _BY_KIND[column.kind](column, value)

@@ -1,13 +1,16 @@
 """What PostgreSQL's catalog says of a table, and whether that still holds."""
 
+from collections.abc import Iterator, Set
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import psycopg
 
+from carpool.migrations.stores._postgres.compound import PostgresColumn, describe
 from carpool.migrations.stores._postgres.connection import PostgresConnection
 from carpool.migrations.stores._postgres.dialect import DIALECT, quoted
 from carpool.migrations.stores._sql.schema import Column, Ordered
+from carpool.migrations.stores._sql.subqueries import Name
 
 # The table, its partitions and the tables that inherit from it.
 _TREE = """
@@ -15,6 +18,24 @@ WITH RECURSIVE tree (relid) AS (
   SELECT {oid}::oid
   UNION SELECT inhrelid FROM pg_catalog.pg_inherits JOIN tree ON inhparent = relid)
 SELECT relid FROM tree"""
+
+_RELATIVES = """
+WITH RECURSIVE above (relid) AS (
+  SELECT {oid}::oid
+  UNION SELECT inhparent FROM pg_catalog.pg_inherits JOIN above ON inhrelid = relid)
+SELECT nspname, relname FROM pg_catalog.pg_class c
+JOIN pg_catalog.pg_namespace n ON n.oid = relnamespace
+WHERE c.oid = ANY ({tree} || ARRAY(SELECT relid FROM above))"""
+
+_VIEWS = """
+SELECT pg_get_viewdef(c.oid) FROM pg_catalog.pg_class c
+JOIN pg_catalog.pg_namespace n ON n.oid = relnamespace
+WHERE relname IN ({names}) AND relkind = 'v'
+  AND (nspname IN ({schemas}) OR pg_table_is_visible(c.oid))"""
+_FUNCTIONS = """
+SELECT CASE prosrc WHEN '' THEN pg_get_functiondef(p.oid) ELSE prosrc END FROM pg_catalog.pg_proc p
+JOIN pg_catalog.pg_namespace n ON n.oid = pronamespace AND nspname <> 'pg_catalog'
+WHERE proname IN ({names}) AND (nspname IN ({schemas}) OR pg_function_is_visible(p.oid))"""
 
 # DDL writes a new version of some catalog row, which has another xmin. The last value is true if
 # the table was rewritten after this transaction's snapshot, in which it would then look empty.
@@ -154,6 +175,9 @@ class Description:
         self._version = connection.run(self._about(_VERSION)).fetchall()
         traits = self._read(_TRAITS)
         self.traits = Traits(*traits[0] if traits else [False] * len(Traits._fields))
+        self.names = [Name(relation.schema, relation.bare_name)]
+        if self.traits.shares_rows:
+            self.names = [Name(*row) for row in self._read(_RELATIVES)]
         self.computed: set[str] = set()
         self.unvalidated: list[str] = []  # NOT NULL NOT VALID
         self._operator_schemas: dict[str, str] = {}  # of the columns whose type is an extension's
@@ -185,7 +209,7 @@ class Description:
             self.unvalidated.append(name)
         if schema:
             self._operator_schemas[name] = schema
-        return Column(
+        return PostgresColumn(
             name,
             f"{self.relation.sql}.{DIALECT.quote(name)}",
             not_null=not_null and not unvalidated,
@@ -194,6 +218,7 @@ class Description:
             type=type_,
             kind=_KINDS.get(type_, "array" if is_array else ""),
             collation=collation or "",
+            described=describe(self._connection.run, type_oid, type_),
         )
 
     def operator(self, column: Column, symbol: str) -> str:
@@ -219,6 +244,18 @@ class Description:
         cursor.nextset()
         version = cursor.fetchall()
         return columns == self._shape and version == self._version and not version[0][-1]
+
+
+def bodies(connection: PostgresConnection, views: Set[Name], functions: Set[Name]) -> Iterator[str]:
+    def listed(spellings: tuple[str, ...]) -> str:
+        return ", ".join(map(quoted, {*spellings, *map(str.lower, spellings)}))
+
+    for wanted, query in (views, _VIEWS), (functions, _FUNCTIONS):
+        if wanted:
+            schemas, names = map(listed, zip(*wanted, strict=True))
+            yield from (
+                sql for (sql,) in connection.run(query.format(names=names, schemas=schemas))
+            )
 
 
 def _btrees(rows: list[Any], columns: dict[int, Column]) -> dict[str, BTree | str]:

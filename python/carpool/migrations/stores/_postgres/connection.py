@@ -62,6 +62,7 @@ class PostgresConnection(SqlConnection):
         self._cursor_numbers = itertools.count()
         self._may_lock = True
         self.locking = False
+        self._row_security: list[str] = []
         self.output = settings.Output()
 
     @property
@@ -134,6 +135,12 @@ class PostgresConnection(SqlConnection):
         except psycopg.DatabaseError as error:
             if error.sqlstate is None and (self._driver is None or self._driver.closed):
                 raise _ConnectionLost(self._source.mask(str(error))) from None
+            if error.diag.source_function == "check_enable_rls":
+                said = str(error.diag.message_primary).replace('"', "'")
+                raise SetupError(
+                    f"{said}, which may hide rows from this role. Use a role with BYPASSRLS, or "
+                    "pass allow_row_security=True if only the visible rows are meant."
+                ) from error
             raise
 
     def classify_driver_error(self, error: BaseException) -> ErrorClass:
@@ -222,7 +229,13 @@ class PostgresConnection(SqlConnection):
             mode = Mode.OPTIMISTIC
         self.locking = mode is Mode.LOCKING
         self._open()
-        self._then_note_output([_BEGIN[mode], *self._prelude, *settings.time_limits(time_limit)])
+        limits = settings.time_limits(time_limit)
+        self._then_note_output([_BEGIN[mode], *self._prelude, *self._row_security, *limits])
+
+    def allow_row_security(self, allowed: bool) -> None:
+        """From now on. With it off, the server refuses any statement that a policy would affect."""
+        self._row_security = [f"SET LOCAL row_security = {'on' if allowed else 'off'}"]
+        self.run(*self._row_security)
 
     @contextlib.contextmanager
     def transaction(self) -> Iterator[None]:

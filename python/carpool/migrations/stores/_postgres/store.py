@@ -15,10 +15,11 @@ from carpool.migrations.stores._lag import Primary, Replica
 from carpool.migrations.stores._postgres import catalog, lag, names, setup
 from carpool.migrations.stores._postgres.connection import PostgresConnection
 from carpool.migrations.stores._postgres.table import PostgresTable
-from carpool.migrations.stores._protocol import Found, ReadBudget
+from carpool.migrations.stores._protocol import Found, ReadBudget, Selection
 from carpool.migrations.stores._settings import StoreSettings
 from carpool.migrations.stores._sql.connection import threaded
 from carpool.migrations.stores._sql.pages import Pager, Pages
+from carpool.migrations.stores._sql.scan import SqlScan
 from carpool.migrations.stores._sql.store import SqlStore
 from carpool.migrations.stores._sql.text import WRITES, command_of, fragment, has_any, only_reads
 from carpool.migrations.stores._urls import UrlSource
@@ -89,6 +90,10 @@ class PostgresStore(SqlStore):
     def _setup_command(self, *options: str) -> str:
         place = [] if self._schema == "public" else ["--state-schema", self._schema]
         return shlex.join(["carpool", "setup", *options, *place])
+
+    async def scans(self, selection: Selection) -> list[SqlScan]:
+        await self.call(lambda: self.connection.allow_row_security(selection.allow_row_security))
+        return await super().scans(selection)
 
     def _describe(self, name: str) -> PostgresTable:
         relation = names.find_table(self.connection, name)

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from datetime import datetime
 from operator import itemgetter
 from typing import Any
@@ -11,19 +11,24 @@ from carpool.migrations._model.errors import RefusedError, SetupError, resolve, 
 from carpool.migrations._model.plan import Sorting
 from carpool.migrations._model.types import ValueType
 from carpool.migrations._model.values import Row
-from carpool.migrations.stores._postgres.catalog import BTree, Description
+from carpool.migrations.stores._postgres import compound
+from carpool.migrations.stores._postgres.catalog import BTree, Description, bodies
 from carpool.migrations.stores._postgres.connection import PostgresConnection
 from carpool.migrations.stores._postgres.dialect import DIALECT, quoted
 from carpool.migrations.stores._postgres.types import value_types
 from carpool.migrations.stores._postgres.values import JSON_KINDS, MOMENTS, is_aware
 from carpool.migrations.stores._postgres.writes import Writes
-from carpool.migrations.stores._protocol import Key, ReadBudget, Selection
+from carpool.migrations.stores._protocol import Key, ReadBudget, Selection, WriteIgnoredError
 from carpool.migrations.stores._sql.dialect import Params
 from carpool.migrations.stores._sql.pages import Pager, Pages, Tuples, by_column
 from carpool.migrations.stores._sql.schema import Column, Index, Ordered
+from carpool.migrations.stores._sql.subqueries import Name
 from carpool.migrations.stores._sql.table import Intent, Rows, SqlTable, Targets
 from carpool.migrations.stores._sql.text import where
 
+_INSERTED = """
+SELECT sum(pg_stat_get_xact_tuples_inserted(oid)) FROM pg_catalog.pg_class
+WHERE oid = ANY ({tree}) AND relkind = 'r' AND current_setting('track_counts')::boolean"""
 _PLACE = Column("place", "", kind="int")
 # Up to this many rows by the planner's guess, counting them is quick enough.
 _WORTH_COUNTING = 50_000
@@ -37,6 +42,7 @@ class PostgresTable(SqlTable):
     def __init__(self, connection: PostgresConnection, described: Description) -> None:
         self.connection, self._described, self._traits = connection, described, described.traits
         self.name, self.sql = described.relation.name, described.relation.sql
+        self.names = described.names
         self.visible, self.computed = described.columns, described.computed
         self.columns = {column.name: column for column in self.visible}
         self.key_order, self.by_key = described.key_order, self.sql
@@ -58,9 +64,20 @@ class PostgresTable(SqlTable):
         # Even a narrow table's pages start small: a value may be compressed a hundredfold in place.
         self.pager = Pager(most=_NARROW_PAGE_ROWS) if self._traits.is_narrow else Pager()
         self._writes = Writes(connection, described)
+        self._decoders = {column.name: self._decoder(column) for column in self.visible}
+
+    def _decoder(self, column: Column) -> compound.Decoder | None:
+        assert isinstance(column, compound.PostgresColumn)
+        json = self.connection.json
+        if column.kind in JSON_KINDS:
+            return json.loads if column.kind == "jsonb" else json.loads_verbatim
+        return compound.decoder(self.connection.driver, column.described)
 
     def is_current(self) -> bool:
         return self._described.is_current()
+
+    def definitions(self, views: Set[Name], functions: Set[Name]) -> Iterable[str]:
+        return bodies(self.connection, views, functions)
 
     def check(self, selection: Selection) -> None:
         if not self.key and (columns := self._described.unvalidated):
@@ -69,12 +86,6 @@ class PostgresTable(SqlTable):
                 "it may hold NULLs. Run ALTER TABLE ... VALIDATE CONSTRAINT, or add a primary key."
             )
         super().check(selection)
-        if self._traits.has_policies and not selection.allow_row_security:
-            raise SetupError(
-                f"row-level security may hide rows of table {self.name!r} from this role, and they "
-                "would be left as they are. Use a role with BYPASSRLS, or pass "
-                "allow_row_security=True if only the visible rows are meant."
-            )
         if self._traits.is_inherited:
             self._check_inherited_keys()
 
@@ -123,12 +134,17 @@ class PostgresTable(SqlTable):
         return column.sql if column.kind in ("int", "text") else f"{column.sql}::text"
 
     def decoder(self, column: Column) -> Callable[[Any], Any] | None:
-        return self.connection.json.loads if column.kind in JSON_KINDS else None
+        return self._decoders[column.name]
 
     def encode(self, column: Column, value: Any) -> Any:
         if type(value) is int and column.kind == "int":
             return value
-        return self.connection.encoder.text(column, value)
+        return self.connection.encoder.text(column, value, stored=False)
+
+    def assigned(self, params: Params, column: Column, value: Any) -> str:
+        return self.literal(
+            params, column, self.connection.encoder.text(column, value, stored=True)
+        )
 
     def literal(self, params: Params, column: Column, exact: Any) -> str:
         if type(exact) is int:
@@ -239,7 +255,8 @@ class PostgresTable(SqlTable):
         source, params = "(SELECT 0) AS carpool_rows (carpool_0)", list[str]()
         if columns:
             lists = [range(len(wanted)), *by_column(wanted)]
-            source, (_, *values), params = self.connection.encoder.unnest([_PLACE, *columns], lists)
+            unnest = self.connection.encoder.unnest
+            source, (_, *values), params = unnest([_PLACE, *columns], lists, stored=False)
             pairs = zip(columns, values, strict=True)
             conditions = [self._equal(c.sql, c, value) for c, value in pairs] + conditions
         sql = f"SELECT {select}, carpool_0 FROM {source}, {self.sql}{where(conditions)}"
@@ -284,7 +301,19 @@ class PostgresTable(SqlTable):
         self, columns: Sequence[Column], rows: Sequence[Sequence[Any]], unique: Sequence[str]
     ) -> list[Key]:
         is_deferrable = self.unique.get(frozenset(unique))
-        return self._writes.insert(columns, rows, () if is_deferrable else unique)
+        before = self._inserted()
+        keys = self._writes.insert(columns, rows, () if is_deferrable else unique)
+        # A trigger that moves the row to a child table gives no key either, but has made the write.
+        if before is not None and not all(keys) and (self._inserted() or 0) < before + len(rows):
+            raise WriteIgnoredError(self.name)
+        return keys
+
+    def _inserted(self) -> int | None:
+        """The server's count for this transaction, if a trigger or rule could leave a row out."""
+        if not self.has_triggers or self._traits.has_foreign_rows:
+            return None
+        ((count,),) = self.connection.run(_INSERTED.format(tree=self._described.tree))
+        return None if count is None else int(count)
 
     def update_where(self, rows: Rows, assignments: str) -> int:
         return self._writes.write_where(f"UPDATE {self.sql} SET {assignments}", rows)

@@ -2,7 +2,10 @@
 
 import datetime
 import json
+import math
+import re
 from collections.abc import Iterable, Mapping, Sequence
+from decimal import Decimal
 from typing import Any, ClassVar
 
 import numpy as np
@@ -16,12 +19,18 @@ from psycopg.types.range import Range
 
 from carpool._native import postgres_array
 from carpool.migrations._model.values import JSON_NULL, UNSET
+from carpool.migrations.stores._postgres.compound import PostgresColumn, Type, numbered
+from carpool.migrations.stores._sql.altered import NO_TEXT, altered, from_numpy, is_missing
 from carpool.migrations.stores._sql.json import JsonCodec
 from carpool.migrations.stores._sql.schema import Column
+from carpool.migrations.stores._sql.verbatim import Numbered
 
 _TEMPORAL = "date", "time", "timetz", "timestamp", "timestamptz", "interval"
 MOMENTS = "date", "timestamp without time zone", "timestamp with time zone"
 JSON_KINDS = "json", "jsonb"
+_FLOATS: dict[str, Any] = {"real": np.float32, "double precision": np.float64}
+_FRACTION = re.compile(r"\s*[+-]?\d*(\.\d*)?([eE]-\d{1,4})?\s*")
+_TIME_OF_DAY = re.compile(r"[ T]\d\d?:[\d:.]+")
 
 
 class _Interval(datetime.timedelta):
@@ -72,6 +81,21 @@ class _JsonLoader(Loader):
         return self.codec.loads(bytes(data).decode())
 
 
+class _ArrayLoader(Loader):
+    """Keeps the bounds, which psycopg's own drops."""
+
+    def __init__(self, oid: int, context: AdaptContext | None = None) -> None:
+        super().__init__(oid, context)
+        standard = psycopg.adapters.get_loader(oid, Format.TEXT)
+        assert standard is not None
+        self._load = standard(oid, context).load
+
+    def load(self, data: Buffer) -> Any:
+        if data[:1] != b"[":
+            return self._load(data)
+        return numbered(self._load(data), bytes(data).partition(b"=")[0].decode())
+
+
 class Encoder:
     """Turns a value into the text that its column's type reads."""
 
@@ -82,44 +106,86 @@ class Encoder:
             adapters.register_loader(name, _TemporalLoader)
         for name in "json", "jsonb":
             adapters.register_loader(name, type("JsonLoader", (_JsonLoader,), {"codec": codec}))
+        for info in psycopg.postgres.types:
+            if adapters.get_loader(info.array_oid, Format.TEXT):
+                adapters.register_loader(info.array_oid, _ArrayLoader)
         set_json_dumps(codec.dumps, connection)
         self._json, self._info = codec, connection.info
         self._transformer = Transformer(connection)
 
-    def text(self, column: Column, value: Any) -> str | None:
+    def text(self, column: Column, value: Any, *, stored: bool) -> str | None:
+        """A value that is only compared need not fit: 1.5 is a fine bound on integers."""
+        assert isinstance(column, PostgresColumn)
+        return self._text(column, column.described, value, stored)
+
+    def _text(self, column: Column, type_: Type, value: Any, stored: bool) -> str | None:
+        """`type_` is the column's, or that of a part of its value."""
         if value is None or value is UNSET:
             return None
-        if column.kind in JSON_KINDS:
+        if type_.form == "json":
             return self._json.dumps(value)
+        if (value := from_numpy(value)) is None:
+            return None
+        if isinstance(value, datetime.datetime) and type_.name in MOMENTS[:2] and is_aware(value):
+            value = value.astimezone(self._info.timezone)  # as the server converts a parameter
+        if stored and (advice := _alteration(type_, value)):
+            raise altered(column, value, advice)
         if type(value) is str:
             return value
-        if isinstance(value, np.generic | np.ndarray):
-            value = value.tolist()
-        if isinstance(value, list | tuple) and column.kind == "json[]":
-            return array([None if each is None else self._json.dumps(each) for each in value])
-        if isinstance(value, list | tuple) and column.kind == "array":
-            return self._array(value, ";" if column.type == "box[]" else ",")
-        if isinstance(value, datetime.datetime) and column.type in MOMENTS[:2] and is_aware(value):
-            value = value.astimezone(self._info.timezone)  # as the server converts a parameter
         if value is JSON_NULL or isinstance(value, Mapping | list | tuple):
-            raise TypeError(
-                f"column {column.name!r} has the type {column.type}, which cannot hold "
-                + ("JSON_NULL" if value is JSON_NULL else f"a {type(value).__name__}")
-            )
+            return self._compound(column, type_, value, stored)
         if isinstance(value, bool):
             return "true" if value else "false"
         return self._dumped(value)
 
-    def _texts(self, column: Column, values: Sequence[Any]) -> Sequence[str | None]:
-        if column.kind not in JSON_KINDS and set(map(type, values)) <= {str, type(None)}:
-            return values
-        return [self.text(column, value) for value in values]
+    def _compound(self, column: Column, type_: Type, value: Any, stored: bool) -> str:
+        is_list = isinstance(value, list | tuple)
+        if is_list and type_.form == "array":
+            return _bounds(value) + self._array(column, type_, value, stored)
+        if is_list and type_.form == "vector":
+            return f"[{','.join(map(str, value))}]"
+        if isinstance(value, Mapping) and type_.form == "hstore":
+            texts = [[self._text(column, _TEXT, each, stored) for each in p] for p in value.items()]
+            return ",".join(f"{_item(key)}=>{_item(text)}" for key, text in texts)
+        if value is not JSON_NULL and type_.form == "composite":
+            fields = type_.fields
+            if len(value) != len(fields) or not (is_list or value.keys() == fields.keys()):
+                raise altered(column, value, f"Give it just the fields {', '.join(fields)}.")
+            pairs = zip(fields.values(), value if is_list else map(value.get, fields), strict=True)
+            parts = [self._text(column, field, each, stored) for field, each in pairs]
+            return f"({','.join('' if text is None else _item(text) for text in parts)})"
+        raise TypeError(
+            f"column {column.name!r} has the type {column.type}, which cannot hold "
+            + ("JSON_NULL" if value is JSON_NULL else f"a {type(value).__name__}")
+        )
 
-    def column(self, column: Column, values: Sequence[Any], *, exact: bool) -> tuple[str, str, str]:
+    def _array(self, column: Column, type_: Type, values: Sequence[Any], stored: bool) -> str:
+        item, comma = type_.item, type_.delimiter
+        assert item is not None
+        # A list is a further dimension, unless the items are lists. A composite's are tuples.
+        nested = {"composite": list, "json": (), "vector": (), "array": ()}.get(
+            item.form, (list, tuple, np.ndarray)
+        )
+        if any(isinstance(each, nested) for each in values):  # type: ignore[arg-type]
+            if not all(isinstance(each, nested) for each in values):  # type: ignore[arg-type]
+                raise altered(column, values, "Give an array only lists, or no list.")
+            return "{" + comma.join(self._array(column, type_, v, stored) for v in values) + "}"
+        return array([self._text(column, item, each, stored) for each in values], comma)
+
+    def _texts(self, column: Column, values: Sequence[Any], stored: bool) -> Sequence[str | None]:
+        is_literal = column.kind not in (*JSON_KINDS, "int") and column.type != "date"
+        if is_literal and set(map(type, values)) <= {str, type(None)}:
+            return values
+        return [self.text(column, value, stored=stored) for value in values]
+
+    def column(
+        self, column: Column, values: Sequence[Any], *, exact: bool, stored: bool = True
+    ) -> tuple[str, str, str]:
         """Many values as one array: its text, its type, and the cast that each item then needs."""
         if column.kind == "int" and (integers := postgres_array(values, True)):
             return integers, "bigint[]", ""
-        return array(values if exact else self._texts(column, values)), "text[]", _cast(column)
+        texts = values if exact else self._texts(column, values, stored)
+        return array(texts), "text[]", _cast(column)
 
     def indexed(
         self, column: Column, values: Sequence[Any], param: str, place: str
@@ -130,11 +196,16 @@ class Encoder:
         integers = postgres_array(values, True) if column.kind == "int" else None
         if integers and "NULL" not in integers:
             return integers, f"({param}::bigint[])[{place}]"
-        texts = json.dumps(self._texts(column, values), ensure_ascii=False)
+        texts = json.dumps(self._texts(column, values, True), ensure_ascii=False)
         return texts, f"({param}::jsonb ->> ({place} - 1)){_cast(column)}"
 
     def unnest(
-        self, columns: Sequence[Column], lists: Iterable[Sequence[Any]], *, exact: int = 0
+        self,
+        columns: Sequence[Column],
+        lists: Iterable[Sequence[Any]],
+        *,
+        exact: int = 0,
+        stored: bool = True,
     ) -> tuple[str, list[str], list[str]]:
         """A FROM item that gives these lists side by side, SQL for each value, and parameters.
 
@@ -142,7 +213,7 @@ class Encoder:
         """
         arrays, values, params = [], [], []
         for at, (column, items) in enumerate(zip(columns, lists, strict=True)):
-            param, array_type, cast = self.column(column, items, exact=at < exact)
+            param, array_type, cast = self.column(column, items, exact=at < exact, stored=stored)
             params.append(param)
             # The subquery hides the array's length from the planner. Expecting a few rows, it
             # probes the index for each in turn, and never joins them against the whole table.
@@ -162,10 +233,40 @@ class Encoder:
         dumped = self._transformer.get_dumper(value, PyFormat.TEXT).dump(value)
         return None if dumped is None else bytes(dumped).decode()
 
-    def _array(self, values: Sequence[Any], comma: str) -> str:
-        if any(isinstance(each, list | tuple) for each in values):
-            return "{" + comma.join(self._array(each, comma) for each in values) + "}"
-        return array([None if each is None else self._dumped(each) for each in values], comma)
+
+_TEXT = Type(0, "text", "text")
+
+
+def _alteration(type_: Type, value: Any) -> str:
+    """What to do instead, if the server would store another value without a word."""
+    if type_.form == "text":
+        if isinstance(value, bytes | bytearray | memoryview):
+            return "Decode it first."
+        return NO_TEXT if is_missing(value) else ""
+    if type_.name in ("smallint", "integer", "bigint"):
+        if isinstance(value, str) and _FRACTION.fullmatch(value) and re.search(r"\d", value):
+            value = Decimal(value)
+        is_number = isinstance(value, float | Decimal) and math.isfinite(value)
+        return "Round it first." if is_number and value != int(value) else ""
+    if type_.name in _FLOATS and isinstance(value, int) and abs(value) < 2**127:
+        return "Pass it through float()." if int(_FLOATS[type_.name](value)) != value else ""
+    if type_.name == "date" and isinstance(value, datetime.datetime | str):
+        time = _TIME_OF_DAY.search(str(value))
+        return "Give it only the date." if time and time[0].strip(" T0:.") else ""
+    if type_.name == "time without time zone" and isinstance(value, datetime.time | datetime.date):
+        is_plain = isinstance(value, datetime.time) and value.tzinfo is None
+        return "" if is_plain else "Give it only the time of day, with no zone."
+    return ""
+
+
+def _bounds(values: Any) -> str:
+    """What precedes the text of an array that was read with other numbers than from 1."""
+    bounds = ""
+    for start in values.starts if isinstance(values, Numbered) else ():
+        if not (isinstance(values, list) and values):
+            return ""
+        bounds, values = f"{bounds}[{start}:{start + len(values) - 1}]", values[0]
+    return bounds and f"{bounds}="
 
 
 def _cast(column: Column) -> str:
@@ -179,8 +280,10 @@ def is_aware(moment: datetime.datetime) -> bool:
 def array(texts: Sequence[str | None], comma: str = ",") -> str:
     if comma == "," and (rendered := postgres_array(texts, False)):
         return rendered
-    return "{" + comma.join(["NULL" if text is None else _item(text) for text in texts]) + "}"
+    return "{" + comma.join(map(_item, texts)) + "}"
 
 
-def _item(text: str) -> str:
+def _item(text: str | None) -> str:
+    if text is None:
+        return "NULL"
     return '"' + text.replace("\\", "\\\\").replace('"', '\\"') + '"'

@@ -50,7 +50,7 @@ class Writes:
             lists = by_column(list(map(tuple, rows)))
             source, values, params = self._connection.encoder.unnest(columns, lists)
             names = DIALECT.names(column.name for column in columns)
-            sql = f"({names}) SELECT {', '.join(values)} FROM {source}"
+            sql = f"({names}) OVERRIDING SYSTEM VALUE SELECT {', '.join(values)} FROM {source}"
         if unique:
             sql += f" ON CONFLICT ({DIALECT.names(unique)}) DO NOTHING"
         sql = f"INSERT INTO {self._table} {sql}"

@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from carpool.migrations._model.values import JSON_NULL, UNSET
+from carpool.migrations._model.values import JSON_NULL, UNSET, same
+from carpool.migrations.stores._sql.verbatim import JsonArray, JsonObject
 
 _encode = json.JSONEncoder(ensure_ascii=False, allow_nan=False).encode
 
@@ -45,7 +46,19 @@ class JsonCodec:
             value = json.loads(text, parse_float=self._number, parse_int=_integer)
         return JSON_NULL if value is None else value
 
+    def loads_verbatim(self, text: str) -> Any:
+        """For a column that keeps a document's text. `dumps` gives that until it is edited."""
+        value = self.loads(text)
+        if type(value) not in (dict, list) or self.dumps(value) == text:
+            return value
+        document = JsonObject(value) if type(value) is dict else JsonArray(value)
+        document.text = text
+        return document
+
     def dumps(self, value: Any) -> str:
+        is_verbatim = isinstance(value, JsonObject | JsonArray) and value.text
+        if is_verbatim and same(value.copy(), self.loads(value.text)):
+            return str(value.text)
         # The standard encoder is much faster, but cannot be told how to write a number.
         if self._seen_spelled:
             return _exactly(value)

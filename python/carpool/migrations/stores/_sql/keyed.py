@@ -26,6 +26,8 @@ class KeyedTable:
         self.name, self.key = table.name, table.key
         self.has_side_effects, self.computed = table.has_side_effects, table.computed
         self.has_triggers, self._connection = table.has_triggers, table.connection
+        # A row that is copied from another table has that one's values in these.
+        self._derived = {name for name in table.computed if table.columns[name].generated}
         self._current_in: int | None = None
 
     async def call(self, work: Callable[[], _R]) -> _R:
@@ -44,7 +46,8 @@ class KeyedTable:
         return {name for name in names if name in columns}
 
     def alters(self, before: Row, patch: Row, column: str) -> bool:
-        return not self.sql.is_same(self.sql.columns[column], before[column], patch[column])
+        described = self.sql.columns[column]
+        return not (column in before and self.sql.is_same(described, before[column], patch[column]))
 
     def with_key(self, key: Key) -> Rows:
         """The row with this key. A key with a NULL in it finds none."""
@@ -135,8 +138,9 @@ class KeyedTable:
 
     def _insert(self, rows: Sequence[Row], unique: Sequence[str]) -> list[Key]:
         keys: dict[int, Key] = {}
-        for names, places in places_by(map(tuple, rows)).items():
-            values = [list(rows[place].values()) for place in places]
+        for given, places in places_by(map(tuple, rows)).items():
+            names = [name for name in given if name not in self._derived]
+            values = [[rows[place][name] for name in names] for place in places]
             inserted = self.sql.insert(self._columns(names), values, unique)
             keys.update(zip(places, inserted, strict=True))
         return [keys[place] for place in range(len(rows))]
@@ -152,7 +156,8 @@ class KeyedTable:
                 "could match several rows. Add one, or name other columns in on=."
             )
         wanted = [tuple(row[name] for name in on) for row in rows]
-        patches = [{n: v for n, v in row.items() if n not in on} for row in rows]
+        left_out = {*on, *self._derived}
+        patches = [{n: v for n, v in row.items() if n not in left_out} for row in rows]
         found, bulk = self._locate(on, wanted, patches)
         keys = {place: row[len(table.identity) :][: len(self.key)] for place, row in found.items()}
         self._patch(found, bulk, patches)
@@ -195,7 +200,7 @@ class KeyedTable:
         table, row = self.sql, self.with_key(key)
         quote = self._connection.dialect.quote
         assignments = ", ".join(
-            f"{quote(name)} = {table.user_literal(row.params, table.column(name), value)}"
+            f"{quote(name)} = {table.assigned(row.params, table.column(name), value)}"
             for name, value in patch.items()
             if name not in self.key
         )

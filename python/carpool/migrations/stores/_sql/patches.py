@@ -7,13 +7,14 @@ from operator import itemgetter
 from typing import Any, TypeVar
 
 from carpool._native import patch_columns
-from carpool.migrations._model.values import Row, same
+from carpool.migrations._model.values import Row
 from carpool.migrations.stores._protocol import WriteIgnoredError
 from carpool.migrations.stores._sql.dialect import Params
 from carpool.migrations.stores._sql.keyset import Term
 from carpool.migrations.stores._sql.pages import Tuples
 from carpool.migrations.stores._sql.schema import Column, Ordered
 from carpool.migrations.stores._sql.table import Rows, SqlTable, Targets
+from carpool.migrations.stores._sql.verbatim import is_as_read
 
 _H = TypeVar("_H", bound=Hashable)
 
@@ -63,7 +64,7 @@ class BulkWrites:
         fragile = [c for c in values if c in self.shown_at and not table.is_lossless(c)]
         if not fragile:
             return self._update(rows, values, ())
-        as_read = [map(same, values[each], self._read(rows, each)) for each in fragile]
+        as_read = [map(is_as_read, values[each], self._read(rows, each)) for each in fragile]
         count = 0
         for pattern, places in places_by(zip(*as_read, strict=True)).items():
             kept = list(itertools.compress(fragile, pattern))

@@ -19,6 +19,7 @@ from carpool.migrations.stores._protocol import (
     Position,
     Ref,
     Selection,
+    Table,
     Window,
     Write,
     WriteIgnoredError,
@@ -29,6 +30,7 @@ from carpool.migrations.stores._sql.dialect import Params
 from carpool.migrations.stores._sql.keyed import KeyedTable
 from carpool.migrations.stores._sql.pages import Tuples
 from carpool.migrations.stores._sql.refs import Refs
+from carpool.migrations.stores._sql.subqueries import Subqueries
 from carpool.migrations.stores._sql.table import Rows, SqlTable
 from carpool.migrations.stores._sql.text import (
     assigned_columns,
@@ -49,7 +51,9 @@ def open_scans(table: KeyedTable, selection: Selection) -> list["SqlScan"]:
     walks = [Walk(table.sql, range_, selection.to_stored) for range_ in selection.ranges or [None]]
     for walk in walks:
         _check(table.sql, selection, walk)
-    return [SqlScan(table, selection, walks, index) for index in range(len(walks))]
+    sql = ", ".join(f"({each}\n)" for each in (selection.where, selection.set) if each is not None)
+    subqueries = Subqueries(sql, table.sql.connection.dialect.tokens, table.sql.definitions)
+    return [SqlScan(table, selection, subqueries, walks, index) for index in range(len(walks))]
 
 
 def _check(table: SqlTable, selection: Selection, walk: Walk) -> None:
@@ -91,6 +95,7 @@ class SqlScan:
         self,
         table: KeyedTable,
         selection: Selection,
+        subqueries: Subqueries,
         walks: Sequence[Walk],
         index: int,
         *,
@@ -98,7 +103,8 @@ class SqlScan:
         in_ranges: bool = True,
     ) -> None:
         self.table, self._sql = table, table.sql
-        self._selection, self._walks = selection, walks
+        self._selection, self._subqueries, self._walks = selection, subqueries, walks
+        self._read_of: dict[Table, frozenset[str] | None] = {}
         self._only_misses, self._in_ranges = only_misses, in_ranges
         self._walk, self._earlier = walks[index], walks[:index]
         self._refs = Refs(table.sql, selection, self._walk, walks)
@@ -112,6 +118,8 @@ class SqlScan:
             verify = fragment(selection.verify, "verify")
             self._filters.append(f"CASE WHEN ({verify}) THEN 0 ELSE 1 END = 1")
         tokens = table.sql.connection.dialect.tokens
+        assigned = assigned_columns(selection.set or "", tokens)
+        self.assigned: Collection[str] = [n for n in table.sql.columns if n.casefold() in assigned]
         self.selects_by_row = not has_subquery(" ".join(self._filters), tokens)
         # The planner's settings for a bulk write would not suit a subquery.
         self.has_versions = table.sql.version is not None and self.selects_by_row
@@ -127,7 +135,14 @@ class SqlScan:
         return self._like(selection, only_misses=self._only_misses, in_ranges=False)
 
     def _like(self, selection: Selection, **options: bool) -> Self:
-        return type(self)(self.table, selection, self._walks, len(self._earlier), **options)
+        index = len(self._earlier)
+        return type(self)(self.table, selection, self._subqueries, self._walks, index, **options)
+
+    def subqueries_read(self, table: Table) -> frozenset[str] | None:
+        if table not in self._read_of:
+            assert isinstance(table, KeyedTable)
+            self._read_of[table] = self._subqueries.read(table.sql.names, table.sql.columns)
+        return self._read_of[table]
 
     def _repeat(self, params: Params) -> str:
         """True of the rows that an earlier range holds."""
@@ -329,7 +344,11 @@ class SqlScan:
         return self._refs.row_id(ref)
 
     def original(self, ref: Ref) -> Row:
-        return self._refs.original(ref)
+        original = self._refs.original(ref)
+        if read := self.subqueries_read(self.table):
+            (row,) = self._refs.rows([ref])
+            original |= {name: value for name, value in row.items() if name in read}
+        return original
 
     def differs(self, old: Ref, new: Ref, patched: Collection[str]) -> bool:
         return self._refs.differs(old, new, patched)

@@ -2,7 +2,7 @@
 
 import enum
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence, Set
 from operator import itemgetter
 from typing import Any, NamedTuple
 
@@ -17,6 +17,7 @@ from carpool.migrations.stores._sql.dialect import Params
 from carpool.migrations.stores._sql.keyset import Term
 from carpool.migrations.stores._sql.pages import Pager, Pages, Tuples
 from carpool.migrations.stores._sql.schema import Column, Index, Ordered
+from carpool.migrations.stores._sql.subqueries import Name
 from carpool.migrations.stores._sql.text import where
 
 
@@ -62,6 +63,7 @@ class SqlTable(ABC):
     connection: SqlConnection
     name: str
     sql: str
+    names: Collection[Name]  # its own, and those of the tables that it shares rows with
     columns: dict[str, Column]
     visible: list[Column]  # what SELECT * gives
     key: tuple[str, ...]
@@ -91,6 +93,10 @@ class SqlTable(ABC):
     @abstractmethod
     def sorting(self, ordered: Ordered) -> Sorting:
         """All that decides this column's order."""
+
+    @abstractmethod
+    def definitions(self, views: Set[Name], functions: Set[Name]) -> Iterable[str]:
+        """The SQL behind those that are views and functions, if this role may see it."""
 
     def check(self, selection: Selection) -> None:
         """Raise a `SetupError` unless a scan can be sure to meet each row once."""
@@ -125,6 +131,10 @@ class SqlTable(ABC):
 
     def user_literal(self, params: Params, column: Column, value: Any) -> str:
         return self.literal(params, column, self.encode(column, value))
+
+    def assigned(self, params: Params, column: Column, value: Any) -> str:
+        """`user_literal`, for a value that is to be stored, and so must fit."""
+        return self.user_literal(params, column, value)
 
     def shown(self, column: Column) -> str:
         return column.sql

@@ -63,6 +63,7 @@ class Description:
                 f"{self.sql}.{DIALECT.quote(column)}",
                 not_null=bool(not_null),
                 generated=hidden > 1,
+                type=type_.upper() or "untyped",
                 kind=_affinity(type_.upper()),
             )
             for column, not_null, _, hidden, type_ in info

@@ -4,23 +4,24 @@ import itertools
 import re
 import sqlite3
 import uuid
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from typing import Any
 
 from carpool.migrations._model.errors import SetupError, resolve
 from carpool.migrations._model.plan import Sorting
 from carpool.migrations._model.types import ValueType
-from carpool.migrations.stores._protocol import Key, Selection
+from carpool.migrations.stores._protocol import Key, Selection, WriteIgnoredError
 from carpool.migrations.stores._sql.dialect import Params
 from carpool.migrations.stores._sql.pages import Pager, Pages, by_column
 from carpool.migrations.stores._sql.schema import Column, Index, Ordered
+from carpool.migrations.stores._sql.subqueries import Name
 from carpool.migrations.stores._sql.table import Intent, Rows, SqlTable, Targets
 from carpool.migrations.stores._sql.text import where
 from carpool.migrations.stores._sqlite.catalog import Description
 from carpool.migrations.stores._sqlite.connection import SqliteConnection, paged
 from carpool.migrations.stores._sqlite.dialect import DIALECT
 from carpool.migrations.stores._sqlite.types import value_types
-from carpool.migrations.stores._sqlite.values import encode, encode_all
+from carpool.migrations.stores._sqlite.values import encode, encode_all, storable
 
 _EVENTS = "UPDATE", "DELETE"
 _WORTH_COUNTING = 100_000
@@ -34,6 +35,7 @@ class SqliteTable(SqlTable):
     def __init__(self, connection: SqliteConnection, described: Description) -> None:
         self.connection, self._described = connection, described
         self.name, self.sql, self.by_key = described.name, described.sql, described.by_key
+        self.names = [Name("main", self.name)]
         self.visible, self.columns = described.visible, described.columns
         self.key, self.key_order = described.key, described.key_order
         self.identity, self.unique = described.identity, described.unique
@@ -43,10 +45,16 @@ class SqliteTable(SqlTable):
         self.pager = Pager()
         self._other_rows_changed = 0
         # A constraint's own ON CONFLICT would drop the write, or another row, without a word.
-        self._update = "UPDATE OR ABORT" if described.resolves_conflicts else "UPDATE"
+        or_abort = " OR ABORT" * described.resolves_conflicts
+        self._update, self._insert = f"UPDATE{or_abort}", f"INSERT{or_abort}"
 
     def is_current(self) -> bool:
         return self._described.is_current()
+
+    def definitions(self, views: Set[Name], functions: Set[Name]) -> Iterable[str]:
+        wanted = {each.name.casefold() for each in views}
+        found = self.seek("SELECT name, sql FROM sqlite_master WHERE type = 'view'", {})
+        return [sql for name, sql in found if name.casefold() in wanted]
 
     def identity_names(self) -> Iterable[str]:
         return *super().identity_names(), *self._described.rowid_names
@@ -80,6 +88,12 @@ class SqliteTable(SqlTable):
 
     def _encoded(self, lists: Any) -> list[Sequence[Any]]:
         return [encode_all(values, self.connection.json) for values in lists]
+
+    def _storable(self, columns: Iterable[Column], lists: Iterable[Any]) -> list[Sequence[Any]]:
+        return [storable(*pair, self.connection.json) for pair in zip(columns, lists, strict=True)]
+
+    def assigned(self, params: Params, column: Column, value: Any) -> str:
+        return self.literal(params, column, self._storable([column], [[value]])[0][0])
 
     def from_json(self, column: Column, value: Any) -> Any:
         # A value that the column cannot hold was read before the table was rebuilt with another
@@ -144,9 +158,14 @@ class SqliteTable(SqlTable):
     ) -> list[Key]:
         names, marks = DIALECT.names(each.name for each in columns), ", ".join("?" * len(columns))
         body = f"({names}) VALUES ({marks})" if columns else "DEFAULT VALUES"
-        returning = f" RETURNING {DIALECT.names(self.key)}" if self.key else ""
-        sql, run = f"INSERT INTO {self.sql} {body}{returning}", self.connection.run
-        return [next(iter(run(sql, row).fetchall()), ()) for row in self._encoded(rows)]
+        sql = f"{self._insert} INTO {self.sql} {body} RETURNING {DIALECT.names(self.key) or 1}"
+        lists = self._storable(columns, zip(*rows, strict=True))
+        keys = []
+        for row in zip(*lists, strict=True) if columns else rows:
+            if not (found := self.connection.run(sql, row).fetchall()):
+                raise WriteIgnoredError(self.name)
+            keys.append(found[0][: len(self.key)])
+        return keys
 
     def _identified(self) -> str:
         in_index = self.key_order if len(self.identity) == len(self.key_order) else []
@@ -158,7 +177,7 @@ class SqliteTable(SqlTable):
     ) -> int:
         """Only generated columns are not lossless here, so none is ever `kept`."""
         names = [DIALECT.quote(column.name) for column in values]
-        lists = [*self._encoded(values.values()), *targets.identities]
+        lists = [*self._storable(values, values.values()), *targets.identities]
         tried, count = self._update_blocks(names, lists)
         assignments = ", ".join(f"{name} = ?" for name in names)
         sql = f"{self._update} {self.sql} SET {assignments}{self._identified()}"
