@@ -19,7 +19,7 @@ from carpool.migrations._model.errors import (
     UnreachableError,
 )
 from carpool.migrations._model.specs import Limits, Progress, Range
-from carpool.migrations._model.status import Change, SkippedRow, Status
+from carpool.migrations._model.status import Change, ChangeCount, SkippedRow, Status
 from carpool.migrations._model.values import DELETE, JSON_NULL, UNSET
 from carpool.migrations.stores._registry import DatabaseUrl
 
@@ -28,6 +28,7 @@ __all__ = [
     "JSON_NULL",
     "UNSET",
     "Change",
+    "ChangeCount",
     "ConvexDeployment",
     "DatabaseUrl",
     "Definition",

@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Executor
 from contextvars import ContextVar
+from dataclasses import replace
 from typing import Literal
 
 import numpy as np
@@ -15,6 +16,7 @@ from carpool._core.signal import Signal
 from carpool.migrations._api import checks
 from carpool.migrations._api.setup import Setup
 from carpool.migrations._engine import control
+from carpool.migrations._engine import undo as undoing
 from carpool.migrations._engine.blocking import blocking, stopping_gently
 from carpool.migrations._engine.database import Database, connected
 from carpool.migrations._engine.options import RunOptions, Timings
@@ -28,7 +30,7 @@ from carpool.migrations._model.errors import (
     SetupError,
     unknown,
 )
-from carpool.migrations._model.status import SkippedRow, Status
+from carpool.migrations._model.status import Change, ChangeCount, SkippedRow, Status
 from carpool.migrations.stores._registry import Address, DatabaseUrl
 
 _MOST_SHARDS = 1024
@@ -124,23 +126,17 @@ class Migrations(Setup):
         """
         chosen = [self._definition(each) for each in migrations] or self._definitions.values()
         definitions = list({each.name: each for each in chosen}.values())
-        options = RunOptions(
-            timings=self.timings,
-            fixed_batch_size=checks.optional(whole_number, fixed_batch_size, "fixed_batch_size"),
+        options = replace(
+            self._pacing(
+                fixed_batch_size, pause, throttle, max_time, max_rows, max_lag, replicas, on_batch
+            ),
             dry_run=checks.dry_run(dry_run),
             reset=flag(reset, "reset"),
             cursor=None if cursor is None else checks.instance(cursor, str, "cursor"),
             accept_skipped=flag(accept_skipped, "accept_skipped"),
             accept_edit=flag(accept_edit, "accept_edit"),
-            pause=checks.optional(to_seconds, pause, "pause") or 0,
-            throttle=checks.optional(function, throttle, "throttle"),
-            max_time=checks.optional(to_seconds, max_time, "max_time"),
-            max_rows=checks.optional(whole_number, max_rows, "max_rows"),
-            max_lag=checks.optional(to_seconds, max_lag, "max_lag"),
-            replicas=() if replicas is None else checks.replicas(replicas),
             shards=whole_number(shards, "shards"),
             executor=None if executor is None else checks.instance(executor, Executor, "executor"),
-            on_batch=checks.optional(function, on_batch, "on_batch"),
         )
         if reset and not migrations:
             raise SetupError("reset needs the names of the migrations to start over")
@@ -152,10 +148,120 @@ class Migrations(Setup):
             raise SetupError("cursor belongs to one migration, so name exactly one")
         if shards > _MOST_SHARDS:
             raise SetupError(f"shards must be at most {_MOST_SHARDS}, not {shards}")
-        if options.replicas and max_lag is None:
-            raise SetupError("replicas are asked only for max_lag, so give that too")
         outer = None if signal is None else checks.instance(signal, Signal, "signal")
         return await self._run(definitions, url, options, outer, check=flag(check, "check"))
+
+    def _pacing(
+        self,
+        fixed_batch_size: object,
+        pause: Duration | None,
+        throttle: object,
+        max_time: Duration | None,
+        max_rows: object,
+        max_lag: Duration | None,
+        replicas: Iterable[DatabaseUrl] | None,
+        on_batch: object,
+    ) -> RunOptions:
+        """The options that `run` and `undo` share."""
+        options = RunOptions(
+            timings=self.timings,
+            fixed_batch_size=checks.optional(whole_number, fixed_batch_size, "fixed_batch_size"),
+            pause=checks.optional(to_seconds, pause, "pause") or 0,
+            throttle=checks.optional(function, throttle, "throttle"),
+            max_time=checks.optional(to_seconds, max_time, "max_time"),
+            max_rows=checks.optional(whole_number, max_rows, "max_rows"),
+            max_lag=checks.optional(to_seconds, max_lag, "max_lag"),
+            replicas=() if replicas is None else checks.replicas(replicas),
+            on_batch=checks.optional(function, on_batch, "on_batch"),
+        )
+        if options.replicas and max_lag is None:
+            raise SetupError("replicas are asked only for max_lag, so give that too")
+        return options
+
+    async def undo(
+        self,
+        name: Definition | str,
+        *,
+        url: DatabaseUrl | None = None,
+        accept_skipped: bool = False,
+        fixed_batch_size: int | None = None,
+        pause: Duration | None = None,
+        throttle: Callable[[], object] | None = None,
+        max_time: Duration | None = None,
+        max_rows: int | None = None,
+        max_lag: Duration | None = None,
+        replicas: Iterable[DatabaseUrl] | None = None,
+        signal: Signal | None = None,
+        check: bool = True,
+        on_batch: Callable[[Status], object] | None = None,
+    ) -> Status:
+        """Take back what a reversible migration has changed, newest first, and return its status.
+
+        It needs no definition, and resumes where it was stopped. A row is restored only if it still
+        holds what the migration wrote. The others are left, and `skipped` lists them. The state is
+        `undoing` until none is left, and then `not_started`. The other options are `run`'s.
+
+        Args:
+            accept_skipped: Leave the rows that `skipped` lists before this call as they are, and
+                drop their old values.
+
+        Raises:
+            MigrationFailedError: It stopped on an error.
+            MigrationIncompleteError: It was stopped, is running elsewhere, or has left rows.
+            SetupError: The migration keeps no old values.
+        """
+        options = replace(
+            self._pacing(
+                fixed_batch_size, pause, throttle, max_time, max_rows, max_lag, replicas, on_batch
+            ),
+            accept_skipped=flag(accept_skipped, "accept_skipped"),
+            undo=True,
+        )
+        outer, check = (
+            None if signal is None else checks.instance(signal, Signal, "signal"),
+            flag(check, "check"),
+        )
+        async with self._database(url, name) as (database, _):
+            stored = await database.load(_name_of(name))
+        defined = name if isinstance(name, Definition) else self._definitions.get(name)
+        limits = defined.settings.limits if defined else stored.limits
+        definition = undoing.undo_definition(stored, limits, self._initial_batch_size, self._target)
+        return (await self._run([definition], url, options, outer, check=check))[0]
+
+    async def diff(
+        self,
+        name: Definition | str,
+        *,
+        limit: int = 100,
+        offset: int = 0,
+        url: DatabaseUrl | None = None,
+    ) -> list[Change]:
+        """The changes whose old values a migration keeps, oldest first: `limit`, from `offset`.
+
+        A patch has only the columns that it changed, in `before` and `values`.
+        """
+        limit, offset = whole_number(limit, "limit"), whole_number(offset, "offset", least=0)
+        async with self._database(url, name) as (database, _):
+            return await undoing.diff(database, _name_of(name), offset, limit)
+
+    async def diff_counts(
+        self, name: Definition | str, *, url: DatabaseUrl | None = None
+    ) -> list[ChangeCount]:
+        """How many of those changes there are, for each table, action and patched column."""
+        async with self._database(url, name) as (database, _):
+            return await undoing.diff_counts(database, _name_of(name))
+
+    async def finalize(self, name: Definition | str, *, url: DatabaseUrl | None = None) -> Status:
+        """Delete the old values that a migration keeps, in batches, and return its new status.
+
+        It can then no longer be undone. If it keeps none, nothing happens.
+
+        Raises:
+            SetupError: It is running.
+        """
+        async with self._database(url, name) as (database, _):
+            await undoing.finalize(database, _name_of(name))
+            return await control.status_of(database, _name_of(name), None)
 
     async def mark_done_if_empty(
         self, name: Definition | str, *, url: DatabaseUrl | None = None
@@ -272,7 +378,7 @@ class Migrations(Setup):
         No row of yours is touched. Returns the status that it had.
 
         Raises:
-            SetupError: It is running.
+            SetupError: It is running, or keeps old values.
         """
         async with self._database(url, name) as (database, _):
             status = await control.status_of(database, _name_of(name), None)
@@ -302,6 +408,10 @@ class Migrations(Setup):
             return await database.retrying(lambda: load_history(database.store, stored, length))
 
     run_sync = blocking(run)
+    undo_sync = blocking(undo)
+    diff_sync = blocking(diff)
+    diff_counts_sync = blocking(diff_counts)
+    finalize_sync = blocking(finalize)
     mark_done_if_empty_sync = blocking(mark_done_if_empty)
     status_sync = blocking(status)
     require_done_sync = blocking(require_done)

@@ -48,7 +48,7 @@ class CheckpointWriter:
 
     store: StateStore
     lease: Lease
-    max_skipped: int
+    max_skipped: int | None  # None for an undo, which leaves any number of rows, each once
     history_length: int
 
     async def reload(self, checkpoint: Checkpoint) -> Checkpoint:
@@ -97,7 +97,10 @@ class CheckpointWriter:
 
     async def skip(self, skips: Sequence[Skip], scanned: int, now: int) -> None:
         """Store the rows that a batch of the scan left out."""
+        if self.max_skipped is None:
+            return await add_skipped(self.store, self.lease.name, skips, now)
         if len(skips) <= self.max_skipped:
+            await remove_skipped(self.store, self.lease.name, skips)
             await add_skipped(self.store, self.lease.name, skips, now)
             if await self.store.count("skipped", name=self.lease.name) <= self.max_skipped:
                 return
@@ -118,4 +121,5 @@ class CheckpointWriter:
                 afresh = {"position": "null", "upper": "null", "done": 0}
                 await store.change("checkpoints", afresh, name=name, part=part)
         if failing:
+            await remove_skipped(store, name, failing)
             await add_skipped(store, name, failing, now)

@@ -5,7 +5,7 @@ from dataclasses import replace
 from carpool.migrations._engine.database import Database
 from carpool.migrations._engine.lease import change_if_unchanged
 from carpool.migrations._engine.recipe import Recipe
-from carpool.migrations._engine.start import compare_finished
+from carpool.migrations._engine.start import compare_finished, refuse_losing_old_values
 from carpool.migrations._engine.state import set_controls
 from carpool.migrations._kinds.protocol import RemoteKind
 from carpool.migrations._model.errors import SetupError, UnreachableError
@@ -129,6 +129,7 @@ async def forget(database: Database, name: str) -> None:
                 f"{name} is running, so it cannot be forgotten. Cancel it first. If its runner "
                 "has just died, try again in a few seconds."
             )
+        refuse_losing_old_values(stored, "forgotten")
 
         async def remove() -> None:
             # The write keeps a rival from taking the lease until all of it is gone.

@@ -24,6 +24,7 @@ from carpool.migrations._kinds.protocol import (
     TableKind,
     Unreadable,
 )
+from carpool.migrations._kinds.undo.log import UndoLog
 from carpool.migrations._model.checkpoint import Checkpoint
 from carpool.migrations._model.errors import (
     FatalError,
@@ -189,6 +190,7 @@ class BatchLoop:
             revisit=revisit,
             skip_any=options.dry_run == "all" and isinstance(self._kind, TableKind),
             preview=self._preview,
+            reversible=run.recipe.settings.reversible,
             most_selected=run.rows_left,
             more_to_come=not (options.dry_run or options.pause) and run.rows_left is None,
         )
@@ -239,6 +241,8 @@ class BatchLoop:
             return self._sized(new)
         writer = self._run.checkpoints
         new = await writer.save(self._sized(new), [attempt._replace(rows=rows)] if counted else [])
+        if result.deltas:
+            await UndoLog(self._run.store, self._run.name).append(new.part, result.deltas)
         if request.revisit:
             tried = request.revisit[: result.scanned]
             verification = [each.part for each in self._run.stored.checkpoints if each.verifying]

@@ -52,6 +52,7 @@ class RunOptions:
     on_batch: Callable[[Status], object] | None = None
     # In a dry run, the migrations before this one whose changes were not kept.
     undone: tuple[str, ...] = ()
+    undo: bool = False  # take the migration back
     only_if_empty: bool = False  # leave a migration alone unless it has no row to scan
 
     @property

@@ -77,8 +77,9 @@ class Run:
         self.recipe, self.name = recipe, recipe.name
         self.options, self.timings = options, options.timings
         self.lease = lease or Lease(self.name, self.timings)
+        max_skipped = None if options.undo else recipe.settings.max_skipped
         self.checkpoints = CheckpointWriter(
-            self.store, self.lease, recipe.settings.max_skipped, self.timings.history_length
+            self.store, self.lease, max_skipped, self.timings.history_length
         )
         self.stored = Stored(self.name)
         self.rows_left = options.max_rows
@@ -222,8 +223,10 @@ class Run:
         self._reported_batches, self._next_mark = self.stored.batches, self._mark()
         OBSERVERS.notify(self.stored.status())
 
-    async def saved(self, checkpoint: Checkpoint) -> None:
-        self.stored = self.stored.after(checkpoint)
+    async def saved(self, checkpoint: Checkpoint, *, undoable: int = 0) -> None:
+        """`undoable` is what its batch has added to that count."""
+        stored = self.stored.after(checkpoint)
+        self.stored = replace(stored, undoable=stored.undoable + undoable) if undoable else stored
         await self._report()
 
     async def reload(self) -> None:

@@ -22,6 +22,7 @@ from carpool.migrations._engine.start import (
     compare_finished,
     defined_clauses,
     edited_plan,
+    refuse_undoing,
 )
 from carpool.migrations._engine.state import load_stored, set_controls
 from carpool.migrations._engine.throttle import Check, Throttle, lag_check, user_check
@@ -38,8 +39,9 @@ from carpool.migrations._model.errors import (
     storable,
 )
 from carpool.migrations._model.plan import Plan
-from carpool.migrations._model.state import CANCEL_ASKED, FORMAT_VERSION
-from carpool.migrations._model.status import Status
+from carpool.migrations._model.state import CANCEL_ASKED, FORMAT_VERSION, Record
+from carpool.migrations._model.status import State, Status
+from carpool.migrations._model.stored import Stored
 from carpool.migrations.stores._protocol import ErrorClass
 
 _log = logging.getLogger("carpool")
@@ -94,6 +96,7 @@ class Runner:
 
     async def _is_left_alone(self) -> bool:
         run = self._run
+        refuse_undoing(run)
         if run.options.restart or not await self._is_done():
             return False
         if not run.recipe.settings.recurring or run.options.only_if_empty:
@@ -155,8 +158,21 @@ class Runner:
         await self._release("done", None, None)
         return True
 
-    async def _choose_start(self) -> Start:
+    async def _choose_start(self) -> Start | None:
+        """None if another process has left nothing to do."""
         return await choose_start(self._run)
+
+    async def _total(self) -> int | None:
+        return await self._run.total()
+
+    def _controls(self) -> Record:
+        """What to record in `controls`, with the lease."""
+        settings = self._run.recipe.settings
+        return {
+            "recurring": int(settings.recurring),
+            "reversible": int(settings.reversible),
+            "undoing": 0,
+        }
 
     async def _status(self) -> Status:
         return self._run.stored.status()
@@ -171,7 +187,7 @@ class Runner:
         return checks
 
     async def _dry_run(self, checks: Sequence[Check]) -> Status:
-        run, start, before = self._run, await self._choose_start(), await self._status()
+        run, start, before = self._run, await choose_start(self._run), await self._status()
         retries = start.keeps_skipped and not start.accepts_skipped
         revisit = await run.skipped(accepted=False) if retries else []
         stored = run.stored
@@ -197,8 +213,10 @@ class Runner:
                 if seen is None:
                     _log.info("%s is leased. Waiting to see if its runner is alive.", run.name)
                 await run.database.wait(min(POLL_SECONDS, run.timings.lease / 8))
+            elif (start := await self._choose_start()) is None:
+                return False
             else:
-                await self._take(await self._choose_start(), await run.total())
+                await self._take(start, await self._total())
             seen = holder
             await run.load()
 
@@ -230,8 +248,7 @@ class Runner:
             await store.change("checkpoints", {"token": run.lease.token}, name=run.name)
             await run.checkpoints.add([replace(each, updated_at=now) for each in start.added])
             await store.add("runs", run.new_record(now, processed, total))
-            recurring = int(run.recipe.settings.recurring)
-            await set_controls(store, run.name, stopped_by=None, recurring=recurring)
+            await set_controls(store, run.name, stopped_by=None, **self._controls())
 
         await run.database.retrying(store.create_state)
         await run.database.write(take)
@@ -248,10 +265,7 @@ class Runner:
                 run.lease.kept(run.database.address, stop),
                 within_grace(stop, run.timings.grace),
             ):
-                loop = BatchLoop(run, throttle)
-                await _retry_skipped(run, loop)
-                await (_scan(run, loop) if shards is None else shards.scan(throttle))
-                await _verify(run, loop)
+                await self._passes(throttle, shards)
             state, cancelled = "partial", None
         except RunCancelled as error:
             cancelled = self._cause(error)
@@ -263,15 +277,35 @@ class Runner:
         if failure is not None:
             await self._fail(failure)
         status = await self._status()
-        if status.state == "done":
-            # A cancel that was too late for this migration still stops the series.
-            too_late = (run.stored.record or {}).get("cancelled") == CANCEL_ASKED
-            return Ending(replace(status, stopped_by="cancel") if too_late else status)
+        if finished := self._ending(status):
+            return finished
         if cancelled is not None or not status.skipped:
             return self._cancelled(status, cancelled or RunCancelled())
         left = status.skipped - run.stored.accepted
-        rows = f"{left:,} row{'s' * (left != 1)}"
-        return Ending(status, f"has {rows} that it skipped or that failed verify")
+        return Ending(status, self._unfinished(f"{left:,} row{'s' * (left != 1)}"))
+
+    async def _passes(self, throttle: Throttle, shards: Shards | None) -> None:
+        run, loop = self._run, BatchLoop(self._run, throttle)
+        await _retry_skipped(run, loop)
+        await (_scan(run, loop) if shards is None else shards.scan(throttle))
+        await _verify(run, loop)
+
+    def _ending(self, status: Status) -> Ending | None:
+        """None unless the work is finished."""
+        if status.state != "done":
+            return None
+        # A cancel that was too late for this migration still stops the series.
+        too_late = (self._run.stored.record or {}).get("cancelled") == CANCEL_ASKED
+        return Ending(replace(status, stopped_by="cancel") if too_late else status)
+
+    def _unfinished(self, rows: str) -> str:
+        return f"has {rows} that it skipped or that failed verify"
+
+    async def _note_end(self, stored: Stored, state: str, error: str | None) -> bool:
+        """In the transaction that gives the lease back. False if there is no record of ours."""
+        return await self._run.lease.note(
+            self._run.store, state=state, error=error, ended_at=stored.now, token=None
+        )
 
     async def _release(
         self, state: str, failure: Exception | None, cancelled: RunCancelled | None
@@ -282,13 +316,8 @@ class Runner:
 
         async def release() -> None:
             run.stored = stored = await load_stored(store, run.name)
-            still_held = await run.lease.note(
-                store,
-                state="done" if stored.done else state,
-                error=None if failure is None or stored.done else self._message(failure),
-                ended_at=stored.now,
-                token=None,
-            )
+            error = None if failure is None or stored.done else self._message(failure)
+            still_held = await self._note_end(stored, "done" if stored.done else state, error)
             if still_held and stopped_by and not stored.done:
                 await set_controls(store, run.name, stopped_by=stopped_by)
 
@@ -330,16 +359,20 @@ class Runner:
             reason = str(error)
         if database.classify(failure.__cause__ or error) in (ErrorClass.RECONNECT, ErrorClass.HALT):
             reason = database.address.mask(reason)
-        count = self._run.stored.processed
+        count, is_undo = self._run.stored.processed, self._run.options.undo
+        subject = f"the undo of {self._run.name}" if is_undo else self._run.name
+        advice = failure.advice or "Remove the cause and run again to resume."
+        advice = advice.replace("un again", "un the undo again") if is_undo else advice
         return storable(
-            f"{self._run.name} stopped{failure.place and ' at '}{failure.place}: {reason}\n"
-            f"{count:,} {'row is' if count == 1 else 'rows are'} done. "
-            f"{failure.advice or 'Remove the cause and run again to resume.'}"
+            f"{subject} stopped{failure.place and ' at '}{failure.place}: {reason}\n"
+            f"{count:,} {'row is' if count == 1 else 'rows are'} done. {advice}"
         )
 
     async def _fail(self, error: Exception) -> NoReturn:
         message, failure = self._message(error), FatalError.of(error)
-        status = replace(await self._status(), state="failed", error=message)
+        status = await self._status()
+        state: State = "undoing" if status.state == "undoing" else "failed"
+        status = replace(status, state=state, error=message)
         raise MigrationFailedError(message, status, failure.key) from failure.__cause__
 
 
@@ -420,7 +453,8 @@ async def _verify(run: Run, loop: BatchLoop) -> None:
 async def _finish(run: Run, loop: BatchLoop, at: Checkpoint, skipped: frozenset[str]) -> None:
     while not at.done:
         at, result = await loop.advance(at, skipped=skipped)
-        await (run.reload() if result.skipped else run.saved(at))
+        kept = sum(map(len, result.deltas))
+        await (run.reload() if result.skipped else run.saved(at, undoable=kept))
 
 
 async def _set_upper(run: Run, checkpoint: Checkpoint) -> None:

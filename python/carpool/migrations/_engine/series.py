@@ -15,6 +15,7 @@ from carpool.migrations._engine.recipe import Recipe
 from carpool.migrations._engine.run import Run
 from carpool.migrations._engine.runner import Ending, RemoteRunner, Runner
 from carpool.migrations._engine.state import load_names
+from carpool.migrations._engine.undo import UndoRunner
 from carpool.migrations._model.errors import (
     MigrationFailedError,
     MigrationIncompleteError,
@@ -69,7 +70,9 @@ async def _run_each(
             raise
         statuses.append(status)
         if unfinished:
-            message = f"{recipe.name} is not finished: it {unfinished}. {_advice(status)}"
+            subject = f"the undo of {recipe.name}" if options.undo else recipe.name
+            advice = _undo_advice(run) if options.undo else _advice(status)
+            message = f"{subject} is not finished: it {unfinished}. {advice}"
             statuses += await _look(database, recipes[place:])
             raise MigrationIncompleteError(message, statuses)
         options = replace(options, max_rows=run.rows_left)
@@ -89,7 +92,7 @@ async def _run_each(
 async def _run_one(run: Run, stopped: Stopped | None) -> Ending:
     runner = RemoteRunner if run.recipe.settings.remote else Runner
     try:
-        return await runner(run, stopped).run()
+        return await (UndoRunner if run.options.undo else runner)(run, stopped).run()
     except (MigrationFailedError, SetupError) as error:
         if undone := run.options.undone:
             excuse = (
@@ -124,6 +127,15 @@ def _advice(status: Status) -> str:
     return (
         "List them with skipped() or `carpool skipped`. Mend them and run again, or finish "
         "without those that are listed with accept_skipped=True (--accept-skipped)."
+    )
+
+
+def _undo_advice(run: Run) -> str:
+    if not (run.stored.undoing and run.stored.scanned):
+        return "Undo again to go on."
+    return (
+        "List them with skipped() or `carpool skipped`, and see their old values with diff. Undo "
+        "again to try them once more, or leave them with accept_skipped=True (--accept-skipped)."
     )
 
 

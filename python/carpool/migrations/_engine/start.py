@@ -15,7 +15,7 @@ from carpool.migrations._model.cursor import Cursor
 from carpool.migrations._model.edits import differs, edits
 from carpool.migrations._model.errors import SetupError, UnknownNameError, UnreachableError
 from carpool.migrations._model.plan import Plan
-from carpool.migrations._model.state import ACCEPTED, UNVERIFIED, Record
+from carpool.migrations._model.state import ACCEPTED, DROPPING, UNVERIFIED, Record
 from carpool.migrations._model.stored import Stored
 from carpool.migrations.stores._protocol import StateStore
 
@@ -61,6 +61,9 @@ class Start:
 async def choose_start(run: Run) -> Start:
     """Raises `SetupError` if the stored checkpoints are not this definition's."""
     plan, stored, options = run.plan, run.stored, run.options
+    refuse_undoing(run)
+    if not options.dry_run:
+        _check_old_values(run)
     before = _plan_of(stored, plan)
     verification = [Checkpoint.for_verifying(index) for index in range(len(plan.order))]
     if plan.verify is None:
@@ -94,6 +97,48 @@ async def choose_start(run: Run) -> Start:
     if before and before.scan_digest == plan.scan_digest and not options.reset:
         return replace(keeping, added=scan + verification)
     return Start(added=scan + verification)
+
+
+def refuse_undoing(run: Run) -> None:
+    name, stored = run.name, run.stored
+    if stored.undoing and stored.keeps:
+        raise SetupError(
+            f"{name} is being undone, so it cannot run. Finish that first, with undo() or "
+            "`carpool undo`."
+        )
+    if stored.undoing and not run.options.reset:
+        raise SetupError(
+            f"the undo of {name} was given up half-way, so only some of its changes are still "
+            f"there. If it is safe to repeat, {_RESET}."
+        )
+
+
+def refuse_losing_old_values(stored: Stored, verb: str) -> None:
+    if stored.undoable or stored.controls.get("reversible") == DROPPING:
+        raise SetupError(
+            f"{stored.name} keeps the old values of what it has changed, so it cannot be {verb}. "
+            "Take it back with undo, or let them go with finalize."
+        )
+
+
+def _check_old_values(run: Run) -> None:
+    """An undo ends in `not_started`, which is true only if every change was kept."""
+    stored, options, is_reversible = run.stored, run.options, run.recipe.settings.reversible
+    if options.reset:
+        return refuse_losing_old_values(stored, "started over")
+    if stored.controls.get("reversible") == DROPPING:
+        raise SetupError(f"the finalize of {run.name} has not ended. Run that again first.")
+    if stored.undoable and not is_reversible:
+        raise SetupError(
+            f"{run.name} started with reversible=True, and keeps old values. Give it that again, "
+            "or let them go with finalize."
+        )
+    if is_reversible and not stored.keeps and stored.moved:
+        raise SetupError(
+            f"{run.name} has changed rows whose old values are not kept, since it ran without "
+            "reversible=True or has been finalized. So an undo could not take it all back. Go on "
+            f"without reversible=True, or {_RESET}."
+        )
 
 
 def _plan_of(stored: Stored, current: Plan) -> Plan | None:

@@ -19,6 +19,7 @@ from carpool.migrations._model.state import (
     ACCEPTED,
     DEPARTED,
     FORMAT_VERSION,
+    KEEPING,
     STATE_FIELDS,
     UNVERIFIED,
     Record,
@@ -45,13 +46,21 @@ async def load_stored(store: StateStore, name: str) -> Stored:
         if record["format_version"] > 1:
             skipped, accepted = await _count_skipped(store, record)
             runs = await store.load("runs", name=name)
+        totals = (
+            await store.load("undo_totals", name=name)
+            if controls.get("reversible") == KEEPING
+            else []
+        )
         # The reads are separate, and a reset among them could make a partial migration look done.
         first, record = record, await load_record(store, name)
         if record is not None and all(record[f] == first[f] for f in ("token", "started_at")):
             now = await store.now()
             leased = bool(record["token"]) and record["lease_expires"] > now
             run = next(iter(runs), None)
-            return Stored(name, record, checkpoints, skipped, accepted, run, controls, now, leased)
+            kept = sum(each["count"] for each in totals)
+            return Stored(
+                name, record, checkpoints, skipped, accepted, run, controls, now, leased, kept
+            )
         controls = await load_controls(store, name)
     return Stored(name, controls=controls)
 
@@ -130,8 +139,7 @@ def _field(metric: str) -> str:
 
 
 async def add_skipped(store: StateStore, name: str, skips: Sequence[Skip], now: int) -> None:
-    """Store these rows, in place of whatever is stored of them."""
-    await remove_skipped(store, name, skips)
+    """Store rows that are not stored yet."""
     records = {
         skip.row_id: {
             "name": name,

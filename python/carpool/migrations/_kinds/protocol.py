@@ -16,6 +16,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from carpool._core.signal import Signal
+from carpool.migrations._model.deltas import Delta
 from carpool.migrations._model.errors import FatalError
 from carpool.migrations._model.plan import Plan
 from carpool.migrations._model.status import Change, Status
@@ -70,6 +71,7 @@ class Request:
     revisit: Sequence[Skip] = ()
     skip_any: bool = False  # skip every row that fails, whatever `skip_on` says
     preview: bool = False  # list the changes in the result
+    reversible: bool = False  # give the `deltas`, and refuse a write that they could not undo
     most_selected: int | None = None  # end the batch once it has handled this many selected rows
     # Whether the next batch is likely to follow at once, so that work on it may begin meanwhile.
     more_to_come: bool = False
@@ -87,6 +89,7 @@ class Result:
     changed: int = 0
     skipped: Sequence[Skip] = ()
     preview: Sequence[Change] = ()  # of a dry run
+    deltas: Sequence[Delta] = ()  # in the order of their writes
     total: int | None = None  # every row processed so far, where another system keeps count
     rest: float = 0  # seconds to leave before the next batch
 

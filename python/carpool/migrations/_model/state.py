@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any, Literal, TypeAlias
 
 StateTable: TypeAlias = Literal[
-    "migrations", "checkpoints", "history", "runs", "skipped", "controls", "undo"
+    "migrations", "checkpoints", "history", "runs", "skipped", "controls", "undo", "undo_totals"
 ]
 Record: TypeAlias = dict[str, Any]
 
@@ -14,6 +14,8 @@ FORMAT_VERSION = 3
 CANCEL_ASKED, SHARDS_CALLED_OFF = 1, 2
 # The values of `unverified` in `skipped`, beside 0 for a row that met an error.
 UNVERIFIED, DEPARTED, ACCEPTED = 1, 2, 3
+# The values of `reversible` in `controls`, beside 0. The second is from the start of a `finalize`.
+KEEPING, DROPPING = 1, 2
 
 # The records of each live in `carpool_<name>`. Values are text, 64-bit integers, bytes or None.
 # A new format adds tables and alters none, so that it locks nothing that an older runner uses.
@@ -87,14 +89,20 @@ STATE_FIELDS: Mapping[StateTable, Mapping[str, type]] = {
         "recurring": int,
         "reversible": int,
         "undoing": int,
-        "undo_progress": str,
     },
     "undo": {
         "name": str,
-        "part": int,
         "sequence": int,
+        "part": int,
         "count": int,
         "changes": bytes,
+    },
+    "undo_totals": {
+        "name": str,
+        "part": int,
+        "latest": int,
+        "count": int,
+        "counts": str,
     },
 }
 # Text in a key is at most 255 characters, and is compared exactly.
@@ -105,5 +113,6 @@ STATE_KEYS: Mapping[StateTable, tuple[str, ...]] = {
     "runs": ("name",),
     "skipped": ("name", "id"),
     "controls": ("name",),
-    "undo": ("name", "part", "sequence"),
+    "undo": ("name", "sequence"),
+    "undo_totals": ("name", "part"),
 }

@@ -6,21 +6,30 @@ from datetime import datetime, timedelta
 from typing import Any, Literal, TypeAlias
 
 State: TypeAlias = Literal[
-    "not_started", "running", "paused", "done", "partial", "failed", "cancelled", "interrupted"
+    "not_started",
+    "running",
+    "paused",
+    "done",
+    "partial",
+    "failed",
+    "cancelled",
+    "interrupted",
+    "undoing",
 ]
 StoppedBy: TypeAlias = Literal["max_time", "max_rows", "cancel", "signal"]
 
 
 @dataclass(frozen=True)
 class Change:
-    """One write that a dry run made and rolled back.
+    """One write that a dry run made and rolled back, or that `Migrations.diff` lists.
 
     Attributes:
         action: The kind of write.
         table: The table that was written to. None for `"execute"`.
         key: The row's key. None for `"execute"`.
-        values: What would be written. For `"execute"` it holds `sql` and `params`.
-        before: What the row held, or None if there was no such row. It is left out of `==`.
+        values: What is written. For `"execute"` it holds `sql` and `params`.
+        before: What the row held, or None if there was no such row. In a diff, a patch has only
+            the columns that it changed. It is left out of `==`.
     """
 
     action: Literal["patch", "insert", "delete", "execute"]
@@ -31,8 +40,25 @@ class Change:
 
 
 @dataclass(frozen=True)
+class ChangeCount:
+    """How many of the changes that a migration keeps are of one kind.
+
+    Attributes:
+        table: The table that was written to.
+        action: The kind of write.
+        column: The column that these patches changed, or None to count every write of the kind.
+        count: How many there are.
+    """
+
+    table: str
+    action: Literal["patch", "insert", "delete"]
+    column: str | None
+    count: int
+
+
+@dataclass(frozen=True)
 class SkippedRow:
-    """A row that a migration left as it was, or that does not meet its `verify`.
+    """A row that a migration or its undo left as it was, or that does not meet its `verify`.
 
     Attributes:
         key: The row's key. A composite key is a tuple.
@@ -53,14 +79,16 @@ class Status:
     Attributes:
         name: The migration's name.
         state: `not_started`, `running`, `paused`, `done`, `partial` (the scan has ended, with
-            skipped rows), `failed`, `cancelled`, or `interrupted` once the lease of a runner that
-            died has lapsed.
+            skipped rows), `failed`, `cancelled`, `interrupted` once the lease of a runner that
+            died has lapsed, or `undoing` from the start of an undo until it is complete. The counts
+            are then those of the undo.
         stopped_by: What stopped its last run early: `"max_time"`, `"max_rows"`, `"cancel"`,
             `"signal"` (also Ctrl-C) or None. A series that is stopped between two migrations says
             so in the statuses that `run` gives.
         processed: The rows scanned, whether or not `where` selected them.
         changed: The rows patched or deleted. None for Convex, which does not count them.
         skipped: The rows that `Migrations.skipped` lists.
+        undoable: The changes whose old values are kept, for `Migrations.undo`.
         batches: The batches committed.
         retries: The attempts that were rolled back and run again.
         batch_size: The size of the next batch.
@@ -90,6 +118,7 @@ class Status:
     processed: int = 0
     changed: int | None = 0
     skipped: int = 0
+    undoable: int = 0
     batches: int = 0
     retries: int = 0
     batch_size: int | None = None

@@ -8,7 +8,7 @@ from typing import Any, Self
 from carpool.migrations._model.checkpoint import Checkpoint, Position
 from carpool.migrations._model.cursor import Cursor
 from carpool.migrations._model.plan import Plan, digest
-from carpool.migrations._model.state import Record
+from carpool.migrations._model.state import KEEPING, Record
 from carpool.migrations._model.status import State, Status
 
 _LIVE = "running", "paused"
@@ -25,6 +25,7 @@ class Stored:
     controls: Record = field(default_factory=dict)
     now: int = 0  # by the database's clock
     leased: bool = False
+    undoable: int = 0
 
     @property
     def scanned(self) -> bool:
@@ -33,7 +34,17 @@ class Stored:
 
     @property
     def done(self) -> bool:
-        return self.scanned and self.skipped == self.accepted
+        return self.scanned and self.skipped == self.accepted and not self.undoing
+
+    @property
+    def keeps(self) -> bool:
+        """Whether the old values of all that it has changed are kept."""
+        return self.controls.get("reversible") == KEEPING
+
+    @property
+    def undoing(self) -> bool:
+        """Its checkpoint and its skipped rows are then those of the undo."""
+        return bool(self.controls.get("undoing"))
 
     @property
     def paused(self) -> bool:
@@ -116,13 +127,14 @@ class Stored:
             processed=self.processed,
             changed=None if self.is_remote else sum(each.changed for each in checkpoints),
             skipped=self.skipped,
+            undoable=self.undoable,
             batches=self.batches,
             retries=sum(each.retries for each in checkpoints),
             batch_size=self.batch_size,
             limiting=None if latest is None else latest.limiting,
             limits=self.limits,
             range_index=self._left_to_scan()[0].range_index,
-            cursor=self._cursor(record) if self.moved else None,
+            cursor=self._cursor(record) if self.moved and not self.undoing else None,
             error=record["error"],
             started_at=_moment(record["started_at"]),
             finished_at=_moment(ended) if state == "done" else None,
@@ -130,10 +142,14 @@ class Stored:
         )
         if state == "done":
             return replace(status, waiting_for="resume") if self.paused else status
-        live = self.leased and state in _LIVE
+        if self.undoing and self.paused:
+            status = replace(status, waiting_for="resume")
+        live = self.leased and state in (*_LIVE, "undoing")
         return self._with_runner(status, self.run) if self.run and live else status
 
     def _state(self, written: State) -> State:
+        if self.undoing:
+            return "undoing"
         if self.done:
             return "done"
         if self.paused:
@@ -144,7 +160,7 @@ class Stored:
 
     def _with_runner(self, status: Status, run: Record) -> Status:
         status = replace(status, runner=run["runner"], waiting_for=run["waiting_for"])
-        if status.state == "paused":
+        if self.paused or status.state == "paused":
             return status
         # A function that blocks keeps its runner from saying so, and the reader has to tell.
         silence = self.now - max(self._updated_at(), run["busy_since"])

@@ -21,6 +21,7 @@ from carpool.migrations._model.specs import Range, bounds_of
 from carpool.migrations._model.state import Record, StateTable
 from carpool.migrations._model.types import ValueType
 from carpool.migrations._model.values import Row, Special
+from carpool.migrations.stores._exact import ExactTable
 
 _T = TypeVar("_T")
 
@@ -371,6 +372,12 @@ class DataStore(Connection, Protocol):
 
     async def table(self, name: str) -> Table:
         """Look a table up, from a cache after the first time."""
+
+    def exact(self, table: Table) -> ExactTable:
+        """The same table, for a reversible migration and its undo. It makes no query."""
+
+    def forget_tables(self) -> None:
+        """Empty that cache."""
 
     async def has_table(self, name: str) -> bool:
         """Whether there is still a table whose `Table.name` is exactly this."""

@@ -11,10 +11,11 @@ from carpool.migrations._kinds.scan.job import Changes, Job, Transform
 from carpool.migrations._kinds.scan.reader import Reader
 from carpool.migrations._kinds.scan.writer import Writer
 from carpool.migrations._model.errors import FatalError
+from carpool.migrations._model.specs import METRICS
 from carpool.migrations._model.values import DELETE
 from carpool.migrations.stores._protocol import Page, Write
 
-# No value passes through carpool, so there are no bytes to count.
+# Unless it is reversible, no value passes through carpool, so there are no bytes to count.
 STATEMENT_METRICS = "rows_read", "rows_written", "time", "lock_time"
 
 
@@ -59,7 +60,8 @@ class StatementBatch(Batch):
     only_writes = True
 
     def __init__(self, job: Job, write: Write | None, metrics: Collection[str]) -> None:
-        self._job, self._write, self._metrics = job, write, metrics
+        self._job, self._write = job, write
+        self._metrics = METRICS if job.request.reversible else metrics
         self._meter = Meter(job.request.limits, job.request.stop_share)
 
     def usage(self) -> dict[str, float]:
@@ -84,7 +86,7 @@ class StatementBatch(Batch):
         job, request = self._job, self._job.request
         if job.scan.table.has_triggers or (self._write is not DELETE and job.guard.unnamed()):
             return True
-        is_counted = request.preview or request.most_selected is not None
+        is_counted = request.preview or request.reversible or request.most_selected is not None
         return bool(is_counted or job.verification or job.findings.has_faults or job.listed)
 
     async def _transform(self, page: Page) -> Changes:

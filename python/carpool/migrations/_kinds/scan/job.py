@@ -29,6 +29,7 @@ class Job:
     lock_allowance: float  # the seconds for which even a batch of one row would hold its locks
     by_function: bool = False  # the writes follow from what the rows held when they were read
     external: bool = False
+    assignments: Any = None  # the `set` that `APPLY_SET` stands for
 
 
 @dataclass

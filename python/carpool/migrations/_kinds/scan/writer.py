@@ -9,9 +9,10 @@ from carpool.migrations._kinds.protocol import Result, Skip
 from carpool.migrations._kinds.scan.faults import OtherRowsChanged, blaming, skip_of
 from carpool.migrations._kinds.scan.guard import Guard
 from carpool.migrations._kinds.scan.job import APPLY_SET, Changes, Job, first_rows
+from carpool.migrations._kinds.scan.journal import OWN_STATEMENT, Journal, JournaledTable
 from carpool.migrations._kinds.scan.preview import Preview, difference
 from carpool.migrations._kinds.scan.recheck import after_change, can_go_by_version, recheck
-from carpool.migrations._model.errors import FatalError
+from carpool.migrations._model.errors import FatalError, RefusedError
 from carpool.migrations._model.values import DELETE, Row, same, size_of, size_of_all
 from carpool.migrations.stores._protocol import Key, Page, Ref, Table, Window, Write, Written
 
@@ -23,6 +24,7 @@ class Writer:
         self._job, self._store, self._scan, self._guard = job, job.store, job.scan, job.guard
         self._meter = meter
         self._preview = Preview(wanted=job.request.preview)
+        self._journal = Journal(job, meter) if job.request.reversible else None
         self._position, self._done = job.request.after, False
         self._scanned = self._repeats = self._selected = self._changed = 0
         self._skipped: list[Skip] = []
@@ -80,11 +82,12 @@ class Writer:
         before = await self._preview.rows(self._scan.table, keys)
         self._meter.add(queries=1)
         self._has_written = True
+        scan = self._journal or self._scan
         with blaming(self._store, refs):
             if writes[0] is APPLY_SET:
-                written = Written(await self._scan.update_rows(refs), False)
+                written = Written(await scan.update_rows(refs), False)
             else:
-                written = await self._scan.write(refs, writes, if_unchanged=by_version)
+                written = await scan.write(refs, writes, if_unchanged=by_version)
         if by_version and written.rows < len(refs):
             raise after_change(job)
         self._changed += len(refs) if job.by_function else written.rows
@@ -122,6 +125,7 @@ class Writer:
             changed=self._changed,
             skipped=self._skipped,
             preview=self._preview.changes,
+            deltas=await self._journal.deltas() if self._journal else (),
         )
 
     def _move_past(self, scanned: int, repeats: int, end: Any, exhausted: bool) -> None:
@@ -225,7 +229,7 @@ class Writer:
 
     async def insert(self, table: Table, rows: Sequence[Row]) -> list[Key]:
         self._count(table, rows)
-        keys = await table.insert_many(rows)
+        keys = await self._writing(table).insert_many(rows)
         for key, row in zip(keys, rows, strict=True):
             await self._guard.for_other_row(table).check_inserted(key)
             self._preview.add("insert", table, key, row)
@@ -236,7 +240,7 @@ class Writer:
         wanted = [tuple(row[name] for name in on) for row in rows]
         before = await self._before(table, on, wanted, guarded=guard.checks_upserts)
         self._count(table, rows)
-        keys = await table.upsert_many(rows, on)
+        keys = await self._writing(table).upsert_many(rows, on)
         patched = []
         for key, row, old in zip(keys, rows, before, strict=False):
             self._preview.add("insert" if old is None else "patch", table, key, row, old)
@@ -259,7 +263,7 @@ class Writer:
             if guarded and old is not None
         ]
         self._count(table, patches)
-        found = await table.patch_many(keys, patches)
+        found = await self._writing(table).patch_many(keys, patches)
         await self._check_patched(guard, patched)
         for key, patch, old, there in zip(keys, patches, before, found, strict=False):
             if there:
@@ -271,13 +275,14 @@ class Writer:
         before = await self._before(table, table.key, keys, guarded=False)
         self._count(table, [{}] * len(keys))
         self._may_have_deleted = True
-        found = await table.delete_many(keys)
+        found = await self._writing(table).delete_many(keys)
         for key, old, there in zip(keys, before, found, strict=False):
             if there:
                 self._preview.add("delete", table, key, None, old)
         return found
 
     async def execute(self, sql: Any, params: Any) -> int:
+        self._allow_statement()
         found = await self._store.raw(sql, params, None)
         self._meter.add(queries=1, bytes_written=found.nbytes)
         self.count_statement(found.written or 0, sql, params)
@@ -285,10 +290,18 @@ class Writer:
 
     def count_statement(self, written: int, sql: Any, params: Any) -> None:
         """A statement of the user's own has written, to whichever tables."""
+        self._allow_statement()
         self._has_written = self.outdated_rows = True
         self._may_have_deleted = self._may_have_moved = True
         self._meter.add(rows_written=written, bytes_written=size_of(params or ()))
         self._preview.add_statement(sql, params)
+
+    def _allow_statement(self) -> None:
+        if self._journal is not None:
+            raise RefusedError(OWN_STATEMENT)
+
+    def _writing(self, table: Table) -> Table | JournaledTable:
+        return self._journal.of(table) if self._journal else table
 
     def _count(self, table: Table, rows: Sequence[Row]) -> None:
         self._has_written = True

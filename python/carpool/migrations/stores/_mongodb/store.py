@@ -8,6 +8,7 @@ from carpool.migrations.stores._lag import Primary, Replica
 from carpool.migrations.stores._mongodb import lag
 from carpool.migrations.stores._mongodb.collection import Collection
 from carpool.migrations.stores._mongodb.connection import OWN_TIME_LIMIT
+from carpool.migrations.stores._mongodb.exact import MongoExactTable
 from carpool.migrations.stores._mongodb.scan import MongoScan
 from carpool.migrations.stores._mongodb.selection import open_scans
 from carpool.migrations.stores._mongodb.state import MongoState
@@ -42,6 +43,12 @@ class MongoStore(MongoState):
             self._tables[name] = MongoTable(Collection(self, listed))
         return self._tables[name]
 
+    def forget_tables(self) -> None:
+        self._tables.clear()
+
+    def exact(self, table: Any) -> MongoExactTable:
+        return MongoExactTable(table)
+
     async def has_table(self, name: str) -> bool:
         return await self.describe(name) is not None
 
@@ -55,7 +62,7 @@ class MongoStore(MongoState):
         return await self.table_id("carpool_migrations")
 
     async def scans(self, selection: Selection) -> list[MongoScan]:
-        self._tables.clear()
+        self.forget_tables()
         return await open_scans(await self.table(selection.table), selection)
 
     async def raw(self, statement: Any, params: Any, budget: ReadBudget | None) -> Found:

@@ -11,6 +11,7 @@ from carpool.migrations._model.state import STATE_FIELDS, StateTable
 from carpool.migrations.stores._lag import Primary, Replica
 from carpool.migrations.stores._mysql import catalog, errors, lag
 from carpool.migrations.stores._mysql.connection import MysqlConnection
+from carpool.migrations.stores._mysql.exact import MysqlExactTable
 from carpool.migrations.stores._mysql.table import MysqlTable
 from carpool.migrations.stores._mysql.text import quote
 from carpool.migrations.stores._protocol import Found, ReadBudget
@@ -27,6 +28,7 @@ _TO_KNOWN_USERS = "/*M! SET STATEMENT sql_mode = 'NO_AUTO_CREATE_USER' FOR */"
 
 class MysqlStore(SqlStore):
     connection: MysqlConnection
+    _exact_table = MysqlExactTable
 
     def __init__(self, source: UrlSource, settings: StoreSettings) -> None:
         super().__init__(MysqlConnection(source, settings), settings)

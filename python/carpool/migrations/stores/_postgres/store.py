@@ -14,6 +14,7 @@ from carpool.migrations._model.state import STATE_FIELDS, StateTable
 from carpool.migrations.stores._lag import Primary, Replica
 from carpool.migrations.stores._postgres import catalog, lag, names, setup
 from carpool.migrations.stores._postgres.connection import PostgresConnection
+from carpool.migrations.stores._postgres.exact import PostgresExactTable
 from carpool.migrations.stores._postgres.table import PostgresTable
 from carpool.migrations.stores._protocol import Found, ReadBudget, Selection
 from carpool.migrations.stores._settings import StoreSettings
@@ -29,6 +30,7 @@ _CREATE_STATE_LOCK = int.from_bytes(b"carpool")
 
 class PostgresStore(SqlStore):
     connection: PostgresConnection
+    _exact_table = PostgresExactTable
 
     def __init__(self, source: UrlSource, settings: StoreSettings) -> None:
         super().__init__(PostgresConnection(source, settings), settings)

@@ -43,6 +43,7 @@ class PostgresTable(SqlTable):
         self.connection, self._described, self._traits = connection, described, described.traits
         self.name, self.sql = described.relation.name, described.relation.sql
         self.names = described.names
+        self.bare_sql = DIALECT.quote(described.relation.bare_name)  # as FOR UPDATE OF needs it
         self.visible, self.computed = described.columns, described.computed
         self.columns = {column.name: column for column in self.visible}
         self.key_order, self.by_key = described.key_order, self.sql
@@ -283,7 +284,7 @@ class PostgresTable(SqlTable):
         if self._locks():
             # Shared, so that shards which look up the same rows do not wait for each other.
             strength = "SHARE" if intent is Intent.READ else "NO KEY UPDATE"
-            sql += f" FOR {strength} OF {DIALECT.quote(self._described.relation.bare_name)}"
+            sql += f" FOR {strength} OF {self.bare_sql}"
         run = functools.partial(self.connection.run, params=params)
         return self.connection.pages(sql, limit, self.pager, run)
 

@@ -29,6 +29,7 @@ class KeyedTable:
         # A row that is copied from another table has that one's values in these.
         self._derived = {name for name in table.computed if table.columns[name].generated}
         self._current_in: int | None = None
+        self.inserted = 0  # rows, over all transactions
 
     async def call(self, work: Callable[[], _R]) -> _R:
         """Run `work` on the connection's thread, once the description is known to hold."""
@@ -137,6 +138,7 @@ class KeyedTable:
         return self._insert(rows, ())
 
     def _insert(self, rows: Sequence[Row], unique: Sequence[str]) -> list[Key]:
+        self.inserted += len(rows)
         keys: dict[int, Key] = {}
         for given, places in places_by(map(tuple, rows)).items():
             names = [name for name in given if name not in self._derived]

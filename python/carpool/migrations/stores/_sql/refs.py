@@ -48,6 +48,10 @@ class Refs:
         self._selected += [each for each in dict.fromkeys(wanted) if each not in self._selected]
         return [self._selected.index(each) for each in wanted]
 
+    def place(self, expression: str) -> int | None:
+        """Where a ref holds what this SQL selects, if it does."""
+        return self._selected.index(expression) if expression in self._selected else None
+
     def rows(self, refs: list[Ref]) -> Sequence[Row]:
         return self._table.decode_lazily(self._shown, refs)
 

@@ -337,6 +337,9 @@ class SqlScan:
     def position(self, ref: Ref) -> Position:
         return self._walk.position([ref[at] for at in self._refs.order_at])
 
+    def place(self, expression: str) -> int | None:
+        return self._refs.place(expression)
+
     def key(self, ref: Ref) -> Key:
         return self._refs.key(ref)
 

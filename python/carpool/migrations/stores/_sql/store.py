@@ -7,6 +7,7 @@ from carpool.migrations._model.errors import SetupError
 from carpool.migrations.stores._protocol import Found, ReadBudget, Selection
 from carpool.migrations.stores._settings import StoreSettings
 from carpool.migrations.stores._sql.connection import SqlConnection, threaded
+from carpool.migrations.stores._sql.exact import SqlExactTable
 from carpool.migrations.stores._sql.keyed import KeyedTable
 from carpool.migrations.stores._sql.scan import SqlScan, open_scans
 from carpool.migrations.stores._sql.state import SqlStateStore
@@ -14,6 +15,8 @@ from carpool.migrations.stores._sql.table import SqlTable
 
 
 class SqlStore(SqlStateStore):
+    _exact_table: type[SqlExactTable]
+
     def __init__(self, connection: SqlConnection, settings: StoreSettings) -> None:
         super().__init__(connection, settings.home)
         self.settings = settings
@@ -68,13 +71,19 @@ class SqlStore(SqlStateStore):
             self._by_name[name] = self._by_sql.setdefault(table.sql, KeyedTable(table))
         return self._by_name[name]
 
+    def forget_tables(self) -> None:
+        self._by_name.clear()
+        self._by_sql.clear()
+
+    def exact(self, table: Any) -> SqlExactTable:
+        return self._exact_table(table)
+
     @threaded
     def has_table(self, name: str) -> bool:
         return self._has_table(name)
 
     async def scans(self, selection: Selection) -> list[SqlScan]:
-        self._by_name.clear()
-        self._by_sql.clear()
+        self.forget_tables()
         table = await self.table(selection.table)
         self._check_tenant(table.sql)
         return await table.call(lambda: open_scans(table, selection))

@@ -16,12 +16,14 @@ from carpool.migrations.stores._sql.store import SqlStore
 from carpool.migrations.stores._sql.text import command_of, only_reads
 from carpool.migrations.stores._sqlite import catalog, vacuum
 from carpool.migrations.stores._sqlite.connection import SqliteConnection, paged
+from carpool.migrations.stores._sqlite.exact import SqliteExactTable
 from carpool.migrations.stores._sqlite.table import SqliteTable
 from carpool.migrations.stores._urls import UrlSource
 
 
 class SqliteStore(SqlStore):
     connection: SqliteConnection
+    _exact_table = SqliteExactTable
     single_writer = True
 
     def __init__(self, source: UrlSource, settings: StoreSettings) -> None:

@@ -1,0 +1,1 @@
+"""Taking a reversible migration back."""

@@ -1,0 +1,188 @@
+"""PostgreSQL's exact values: integers, and for every other type the server's own text."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from carpool._native import patch_columns
+from carpool.migrations._model.deltas import Columns, Delta
+from carpool.migrations._model.errors import RefusedError
+from carpool.migrations._model.values import Row
+from carpool.migrations.stores._exact import CHANGED
+from carpool.migrations.stores._postgres import settings
+from carpool.migrations.stores._postgres.dialect import DIALECT, quoted
+from carpool.migrations.stores._postgres.table import PostgresTable
+from carpool.migrations.stores._sql.exact import Reference, SqlExactTable
+from carpool.migrations.stores._sql.pages import Pages, by_column
+from carpool.migrations.stores._sql.schema import Column
+from carpool.migrations.stores._sql.text import where
+
+_NAMES = """ARRAY(SELECT attname::text FROM unnest({0}key) WITH ORDINALITY AS u (number, place)
+  JOIN pg_catalog.pg_attribute ON attrelid = {0}relid AND attnum = number ORDER BY place)"""
+_REFERENCES = f"""
+SELECT n.nspname, c.relname, {_NAMES.format("con")}, {_NAMES.format("conf")},
+  confdeltype, confupdtype,
+  row_security_active(c.oid) OR NOT has_any_column_privilege(c.oid, 'SELECT')
+FROM pg_catalog.pg_constraint JOIN pg_catalog.pg_class c ON c.oid = conrelid
+JOIN pg_catalog.pg_namespace n ON n.oid = c.relnamespace
+WHERE contype = 'f' AND (conparentid = 0 OR NOT c.relispartition) AND (confrelid = $1::regclass
+  OR conparentid = 0 AND confrelid IN (SELECT relid FROM pg_partition_tree($1::regclass)))"""
+_RULES = {"c": "CASCADE", "n": "SET NULL", "d": "SET DEFAULT"}
+_HAS_HEIRS = """
+SELECT FROM pg_catalog.pg_inherits JOIN pg_catalog.pg_class c ON c.oid = inhrelid
+WHERE inhparent = {}::regclass AND NOT c.relispartition LIMIT 1"""
+
+_PLACE = Column("place", "", kind="int")
+_PLAIN_TYPES = {"int": {int, type(None)}, "text": {str, type(None)}}
+
+
+class PostgresExactTable(SqlExactTable):
+    _table: PostgresTable
+
+    def _is_derived(self, column: Column) -> bool:
+        return column.name in self._table.computed  # An identity column's value is its own.
+
+    def as_stored(self, columns: Sequence[str], patches: list[Row]) -> Columns | None:
+        if self._table.has_triggers or (by_name := patch_columns(patches)) is None:
+            return None
+        lists = [by_name[name] for name in columns]
+        for column, values in zip(self._described(columns), lists, strict=True):
+            if not set(map(type, values)) <= _PLAIN_TYPES.get(column.kind, set()):
+                return None
+            # A varchar drops the spaces that do not fit, without a word.
+            if column.type == "character varying" and " \0" in "\0".join(
+                [*filter(None, values), ""]
+            ):
+                return None
+        return lists
+
+    def _unnest(
+        self, columns: Sequence[Column], lists: Columns
+    ) -> tuple[str, list[str], list[str]]:
+        # The column may have had another type when its values were read.
+        lists = [
+            values if column.kind == "int" else [str(v) if type(v) is int else v for v in values]
+            for column, values in zip(columns, lists, strict=True)
+        ]
+        return self._table.connection.encoder.unnest(columns, lists, exact=len(columns))
+
+    def _join(
+        self, ids: Columns, columns: Sequence[Column] = (), lists: Columns = ()
+    ) -> tuple[str, list[str], list[str], list[str]]:
+        """What to join to, SQL for each of a row's values, the conditions, and the parameters."""
+        table = self._table
+        source, items, params = self._unnest([*self._key, *columns], [*ids, *lists])
+        collated = {each.column: DIALECT.collated(each) for each in table.key_order}
+        conditions = [
+            f"{collated[column]} {table.operator(column, '=')} {item}"
+            for column, item in zip(self._key, items, strict=False)
+        ]
+        return source, items[len(ids) :], conditions, params
+
+    def _select(self, select: str, ids: Columns, conditions: list[str]) -> Pages:
+        table, connection, count = self._table, self._table.connection, len(ids[0])
+        source, (place,), matching, params = self._join(ids, [_PLACE], [range(count)])
+        sql = f"SELECT {select}, {place} FROM {source}, {table.sql}{where(matching + conditions)}"
+        sql += f" FOR NO KEY UPDATE OF {table.bare_sql}" * connection.locking
+        return connection.pages(sql, count, table.pager, lambda text: connection.run(text, params))
+
+    def _referred(self, ids: Columns, references: Sequence[Reference]) -> dict[int, Reference]:
+        table = self._table
+        if references and table.connection.locking:
+            # Only this lock keeps others from adding a reference until the transaction ends.
+            source, _, matching, params = self._join(ids)
+            rows = f"SELECT FROM {source}, {table.sql}{where(matching)}"
+            table.connection.run(f"{rows} FOR UPDATE OF {table.bare_sql}", params)
+        return super()._referred(ids, references)
+
+    def _rendered(self, columns: Sequence[Column], lists: Columns, *, exact: bool) -> Any:
+        source, items, params = self._unnest(columns, lists)
+        render = self._table.exact if exact else self._table.shown
+        select = ", ".join(
+            render(replace(column, sql=f"{item}::{column.type}"))
+            for column, item in zip(columns, items, strict=True)
+        )
+        return self._table.connection.run(f"SELECT {select} FROM {source}", params).fetchall()
+
+    def _as_now_read(self, columns: Sequence[Column], values: Columns) -> Columns:
+        """A moment's text depends on the session's time zone."""
+        return list(by_column(self._rendered(columns, values, exact=True)))
+
+    def _decode(self, column: Column, values: Sequence[Any]) -> Sequence[Any]:
+        if column.kind in _PLAIN_TYPES:
+            return values
+        rows = self._table.decode([column], self._rendered([column], [values], exact=False))
+        return [row[column.name] for row in rows]
+
+    def _assignments(self, columns: Sequence[Column], items: Sequence[str]) -> str:
+        pairs = zip(columns, items, strict=False)
+        return ", ".join(f"{self._quote(column.name)} = {item}" for column, item in pairs)
+
+    def _update(self, ids: Columns, columns: Sequence[Column], values: Columns) -> int:
+        source, items, matching, params = self._join(ids, columns, values)
+        sql = f"UPDATE {self._table.sql} SET {self._assignments(columns, items)} FROM {source}"
+        return self._table.connection.write(sql + where(matching), params)
+
+    def _revert(self, delta: Delta, volatile: set[str]) -> dict[int, str]:
+        """In one statement, where nothing of the user's runs with it."""
+        table, columns = self._table, self._described(delta.columns)
+        if table.has_triggers or table.hides_rows or self._lossy_references(delta.columns):
+            return super()._revert(delta, volatile)
+        source, (*items, place), matching, params = self._join(
+            delta.ids, [*columns, *columns, _PLACE], [*delta.old, *delta.new, range(len(delta))]
+        )
+        matching += [
+            f"{column.sql} IS NOT DISTINCT FROM {item}"
+            if column.kind == "int"
+            else f'{column.sql}::text COLLATE "C" IS NOT DISTINCT FROM {item}::text'
+            for column, item in zip(columns, items[len(columns) :], strict=True)
+        ]
+        table.connection.run("; ".join(settings.FOLLOW_INDEX))
+        restored = table.connection.run(
+            f"UPDATE {table.sql} SET {self._assignments(columns, items)} FROM {source}"
+            f"{where([settings.RUN_FREELY, *matching])} RETURNING {place}",
+            params,
+        )
+        if restored.rowcount == len(delta):
+            return {}
+        left = sorted(set(range(len(delta))).difference(at for (at,) in restored))
+        reasons = self._changed_since(delta.only(left))
+        return {place: reasons.get(at, CHANGED) for at, place in enumerate(left)}
+
+    def _insert(self, columns: Sequence[Column], values: Columns) -> int:
+        source, items, params = self._unnest(columns, values)
+        names = DIALECT.names(column.name for column in columns)
+        return self._table.connection.write(
+            f"INSERT INTO {self._table.sql} ({names}) OVERRIDING SYSTEM VALUE "
+            f"SELECT {', '.join(items)} FROM {source}",
+            params,
+        )
+
+    def _delete(self, ids: Columns) -> int:
+        source, _, matching, params = self._join(ids)
+        sql = f"DELETE FROM {self._table.sql} USING {source}{where(matching)}"
+        return self._table.connection.write(sql, params)
+
+    def _lossy_references(self, columns: Sequence[str] | None) -> list[Reference]:
+        table = self._table
+        if columns is None and table.connection.run(_HAS_HEIRS.format(quoted(table.sql))).rowcount:
+            raise RefusedError(
+                f"other tables inherit from {table.name!r}, so an undo could not tell which to put "
+                "a deleted row back in. Migrate each by itself, or do without reversible=True."
+            )
+        return super()._lossy_references(columns)
+
+    def _read_references(self) -> list[Reference]:
+        rows = self._table.connection.run(_REFERENCES, [self._table.sql])
+        return [
+            Reference(
+                name,
+                f"{self._quote(schema)}.{self._quote(name)}",
+                columns,
+                targets,
+                _RULES.get(on_delete, ""),
+                _RULES.get(on_update, ""),
+                is_hidden,
+            )
+            for schema, name, columns, targets, on_delete, on_update, is_hidden in rows
+        ]
