@@ -8,7 +8,7 @@ from bson.raw_bson import RawBSONDocument
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from carpool.migrations import DELETE, UNSET, Migrations
+from carpool.migrations import DELETE, UNSET
 from carpool.migrations.stores._mongodb import fields
 from tests.migrations.helpers import unhurried
 
@@ -98,8 +98,9 @@ def test_sql_values_come_back_exactly(request, store):
     select = f"SELECT id, {', '.join(map(exactly.format, names))} FROM items ORDER BY id"
     before = db.sql(select)
     # The undo's session renders moments in another way than the run's.
-    zone = {"postgres": "Asia/Kolkata", "sqlite": None}.get(store, "+05:30")
-    elsewhere = Migrations(db.url, time_zone=zone)
+    zone = {"postgres": "options=-ctimezone%3DAsia/Kolkata"}.get(store, "time_zone=%2B05:30")
+    joined = f"{db.url}{'&' if '?' in db.url else '?'}{zone}"
+    elsewhere = unhurried(db.url if types is SQLITE else joined)
 
     def there_and_back(writes):
         name, migrations = f"m{next(numbers)}", unhurried(db.url)
