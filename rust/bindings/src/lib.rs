@@ -28,7 +28,7 @@ mod _native {
         future::error_of, sharing::gather, state::Load, stream::Inbox, waits::Waits,
     };
     #[pymodule_export]
-    use crate::pages::{as_dicts, keep_patch, patch_columns, postgres_array, same_values};
+    use crate::pages::{as_dict, keep_patch, patch_columns, postgres_array, same_values};
     #[pymodule_export]
     use crate::{cpython::asyncio::running_loop, sizer::Sizer, sizes::total_size, timers::Timers};
 

@@ -12,38 +12,30 @@ use crate::sizes::common_size;
 /// Users control how deep a value is, so what lies below this is compared in Python.
 const DEEPEST: usize = 32;
 
-/// A dict for each of a driver's tuples. Values beyond `names` are left out.
+/// A driver's tuple as a dict with the keys of `template`, which gives the place of each.
 ///
-/// A value that can be edited in place goes through `copy`, so the tuples stay as they were read.
+/// A value that can be edited in place goes through `copy`, so the tuple stays as it was read.
 #[pyfunction]
-#[pyo3(signature = (names, rows, copy, /))]
-pub fn as_dicts<'py>(
-    names: &Bound<'py, PyTuple>,
-    rows: &Bound<'py, PyAny>,
+#[pyo3(signature = (template, copy, row, /))]
+pub fn as_dict<'py>(
+    template: &Bound<'py, PyDict>,
     copy: &Bound<'py, PyAny>,
-) -> PyResult<Bound<'py, PyList>> {
-    let py = names.py();
+    row: &Bound<'py, PyTuple>,
+) -> PyResult<Bound<'py, PyDict>> {
     // Copying a dict that has the keys is quicker than growing a new one.
-    let template = PyDict::new(py);
-    for name in names.as_slice() {
-        template.set_item(name, py.None())?;
-    }
-    let dicts = PyList::empty(py);
-    for row in rows.try_iter()? {
-        let (row, dict) = (row?.cast_into::<PyTuple>()?, template.copy()?);
-        for (name, value) in names.as_slice().iter().zip(row.as_slice()) {
-            let is_editable = value.is_instance_of::<PyList>()
-                || value.is_instance_of::<PyDict>()
-                || value.is_exact_instance_of::<PyByteArray>();
-            if is_editable {
-                dict.set_item(name, copy.call1((value,))?)?;
-            } else {
-                dict.set_item(name, value)?;
-            }
+    let dict = template.copy()?;
+    for (name, place) in template.iter() {
+        let value = row.get_borrowed_item(place.extract()?)?;
+        let is_editable = value.is_instance_of::<PyList>()
+            || value.is_instance_of::<PyDict>()
+            || value.is_exact_instance_of::<PyByteArray>();
+        if is_editable {
+            dict.set_item(name, copy.call1((value,))?)?;
+        } else {
+            dict.set_item(name, value)?;
         }
-        dicts.append(dict)?;
     }
-    Ok(dicts)
+    Ok(dict)
 }
 
 /// Whether two values have the same type and content. `otherwise` decides for the rarer types.

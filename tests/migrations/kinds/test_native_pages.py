@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from carpool._native import as_dicts, keep_patch, patch_columns, postgres_array
+from carpool._native import as_dict, keep_patch, patch_columns, postgres_array
 from carpool.migrations._model.values import own_copy, same, size_of_all
 
 TEXT = st.text(st.sampled_from('ab"\\,{} é\N{GRINNING FACE}'), max_size=4)
@@ -49,7 +49,7 @@ def test_a_deep_value():
 @given(st.lists(st.tuples(VALUES, VALUES, VALUES), max_size=3))
 def test_editing_a_row_leaves_what_was_read(rows):
     before = repr(rows)
-    dicts = as_dicts(("a", "b"), rows, own_copy)
+    dicts = [as_dict({"a": 0, "b": 1}, own_copy, row) for row in rows]
     assert repr(dicts) == repr([{"a": a, "b": b} for a, b, _ in rows])
     for value in (value for row in dicts for value in row.values()):
         if isinstance(value, list | dict):

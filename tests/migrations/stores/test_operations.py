@@ -74,14 +74,16 @@ async def test_rows_are_got_in_the_order_of_their_keys(db):
     db.items(1500)
     keys = [7, 0, *range(1500, 0, -1), 7]
     async with writing(db) as table:
-        rows, nbytes = await table.get_many(keys, ReadBudget(math.inf, math.inf))
+        found, as_row, nbytes = await table.get_many(keys, ReadBudget(math.inf, math.inf))
+        rows = [each and as_row(each) for each in found]
         assert (rows, nbytes >= 16 * 1500) == (
             [{db.key: k, "n": 0} if k else None for k in keys],
             True,
         )
         # Reading stops early, and leaves the connection ready for more.
-        assert (await table.get_many(keys, ReadBudget(10, math.inf)))[1] > 16 * 10
-        assert (await table.get_many([2.0], ReadBudget(10, math.inf)))[0] == [{db.key: 2, "n": 0}]
+        assert (await table.get_many(keys, ReadBudget(10, math.inf))).nbytes > 16 * 10
+        found, as_row, _ = await table.get_many([2.0], ReadBudget(10, math.inf))
+        assert list(map(as_row, found)) == [{db.key: 2, "n": 0}]
 
 
 async def test_inserts_give_their_keys_in_order(db):

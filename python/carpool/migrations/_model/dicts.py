@@ -1,29 +1,30 @@
 """A driver's tuples as dicts."""
 
-import itertools
-from collections.abc import Iterable, Iterator, Sequence
+import functools
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from operator import itemgetter
 from typing import Any, overload
 
-from carpool._native import as_dicts
+from carpool._native import as_dict
 from carpool.migrations._model.values import Row, own_copy
 
-_AT_ONCE = 64
+
+def dict_maker(names: Sequence[str]) -> Callable[[tuple[Any, ...]], Row]:
+    """Each dict that it makes is new throughout. Values beyond `names` are left out."""
+    return functools.partial(as_dict, {name: at for at, name in enumerate(names)}, own_copy)
 
 
 class Dicts(Sequence[Row]):
-    """Makes new dicts each time that rows are asked for. Values beyond `names` are left out."""
+    """Makes a row's dict when it is asked for, so that it is used while it is in the cache."""
 
     def __init__(self, names: Sequence[str], rows: Sequence[tuple[Any, ...]]) -> None:
-        self._names, self._rows = tuple(names), rows
+        self._names, self._rows, self._make = tuple(names), rows, dict_maker(names)
 
     def __len__(self) -> int:
         return len(self._rows)
 
     def __iter__(self) -> Iterator[Row]:
-        # A few at a time are made, used and freed while they are in the processor's cache.
-        some = (self._rows[at : at + _AT_ONCE] for at in range(0, len(self), _AT_ONCE))
-        return itertools.chain.from_iterable(as_dicts(self._names, each, own_copy) for each in some)
+        return map(self._make, self._rows)
 
     @overload
     def __getitem__(self, at: int) -> Row: ...
@@ -32,7 +33,7 @@ class Dicts(Sequence[Row]):
     def __getitem__(self, at: int | slice) -> "Row | Dicts":
         if isinstance(at, slice):
             return Dicts(self._names, self._rows[at])
-        return as_dicts(self._names, [self._rows[at]], own_copy)[0]
+        return self._make(self._rows[at])
 
     def column(self, name: str) -> Iterable[Any]:
         if name not in self._names:

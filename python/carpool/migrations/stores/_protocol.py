@@ -109,6 +109,14 @@ class Found(NamedTuple):
     written: int | None = None  # by a raw statement; None if it is known to have only read
 
 
+class Got(NamedTuple):
+    """Rows that were read by their keys."""
+
+    found: list[Any]  # for each key, None or what `as_row` makes a new dict of
+    as_row: Callable[[Any], Row]
+    nbytes: int
+
+
 class Window(NamedTuple):
     """The next `scanned` rows of a range, whether or not `where` selects them."""
 
@@ -170,12 +178,10 @@ class Table(Protocol):
     ) -> Found:
         """In one query, a group of whole rows for each of `wanted`. None matches NULL."""
 
-    async def get_many(
-        self, keys: Sequence[Any], budget: ReadBudget
-    ) -> tuple[list[Row | None], int]:
-        """`find` by a key of one column, none of them None: each one's row, and the bytes read.
+    async def get_many(self, keys: Sequence[Any], budget: ReadBudget) -> Got:
+        """`find` by a key of one column, none of them None.
 
-        It makes no tuple or list for each key, which would keep the garbage collector busy.
+        It makes as few objects as it can for each key, which would keep the garbage collector busy.
         """
 
     # Each of these takes a few queries however many rows it is given, and answers for each in

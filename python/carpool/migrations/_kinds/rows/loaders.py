@@ -99,7 +99,7 @@ class GroupLoader(Loader[Sought, list[Row]]):
         return found.groups
 
 
-class KeyLoader(Loader[Any, Row | None]):
+class KeyLoader(Loader[Any, Any]):
     """Rows by a key of one column. `fetched` hears of each query's keys and their rows' size."""
 
     def __init__(
@@ -108,9 +108,9 @@ class KeyLoader(Loader[Any, Row | None]):
         super().__init__(access, table, self._fetch)
         self._fetched = fetched
         self.key_types: set[type] = set()  # those that have passed the checks of `Lookups.get`
-        self.copy: Callable[[Row], Row] = dict.copy
+        self.as_row: Callable[[Any], Row] = own_copy  # makes each caller's own of what is kept
 
-    async def _fetch(self, keys: Sequence[Any]) -> list[Row | None]:
+    async def _fetch(self, keys: Sequence[Any]) -> list[Any]:
         access = self._access
         rows, nbytes = await access.call_for_many(
             lambda: self._get(keys, access.meter.budget()),
@@ -137,13 +137,7 @@ class KeyLoader(Loader[Any, Row | None]):
             wanted, rows = list(itertools.compress(wanted, rows)), list(filter(None, rows))
         self._keep(wanted, rows, nbytes)
 
-    async def _get(self, keys: Sequence[Any], budget: ReadBudget) -> tuple[list[Row | None], int]:
-        rows, nbytes = await self.table.get_many(keys, budget)
-        found = list(filter(None, rows))
-        self._access.meter.add(queries=1, rows_read=len(found), bytes_read=nbytes)
-        # A shallow copy is far quicker, and will do until some value can be changed in place.
-        values = list(itertools.chain.from_iterable(map(dict.values, found)))
-        samples = (next(v for v in values if type(v) is each) for each in set(map(type, values)))
-        if any(own_copy(sample) is not sample for sample in samples):
-            self.copy = own_copy
-        return rows, nbytes
+    async def _get(self, keys: Sequence[Any], budget: ReadBudget) -> tuple[list[Any], int]:
+        found, self.as_row, nbytes = await self.table.get_many(keys, budget)
+        self._access.meter.add(queries=1, rows_read=sum(map(bool, found)), bytes_read=nbytes)
+        return found, nbytes

@@ -81,7 +81,7 @@ class Lookups:
         """What `get` would give, if that is a row which the batch has already read."""
         loader = self._by_key.get(name)
         if loader is not None and type(key) in loader.key_types and (row := loader.kept.get(key)):
-            return loader.copy(row)
+            return loader.as_row(row)
         return None
 
     async def get(self, name: object, key: Any) -> Row | None:
@@ -97,7 +97,7 @@ class Lookups:
             loader = self._key_loader(name, table)
             loader.key_types.add(type(key))
         row = loader.kept[key] if key in loader.kept else await loader.load(key)
-        return None if row is None else loader.copy(row)
+        return None if row is None else loader.as_row(row)
 
     def _key_loader(self, name: object, table: Table) -> KeyLoader:
         if name not in self._by_key:

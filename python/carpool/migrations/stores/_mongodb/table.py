@@ -8,12 +8,12 @@ from typing import Any
 from bson import ObjectId
 
 from carpool.migrations._model.errors import RefusedError, shown
-from carpool.migrations._model.values import DELETE, UNSET, Row
+from carpool.migrations._model.values import DELETE, UNSET, Row, own_copy
 from carpool.migrations.stores._mongodb import partial, writes
 from carpool.migrations.stores._mongodb.collection import SIMPLE_COLLATION, Collection
 from carpool.migrations.stores._mongodb.lookup import Lookup, equal
 from carpool.migrations.stores._mongodb.values import at_path, is_plain, is_within
-from carpool.migrations.stores._protocol import Found, Key, ReadBudget, Write
+from carpool.migrations.stores._protocol import Found, Got, Key, ReadBudget, Write
 
 
 class MongoTable:
@@ -66,11 +66,9 @@ class MongoTable:
         groups, nbytes = await Lookup(self.collection, columns, whole=True).find(wanted, budget)
         return Found([[each.row for each in group] for group in groups], nbytes)
 
-    async def get_many(
-        self, keys: Sequence[Any], budget: ReadBudget
-    ) -> tuple[list[Row | None], int]:
+    async def get_many(self, keys: Sequence[Any], budget: ReadBudget) -> Got:
         found = await self.find(self.key, list(zip(keys)), budget)
-        return [rows[0] if rows else None for rows in found.groups], found.nbytes
+        return Got([rows[0] if rows else None for rows in found.groups], own_copy, found.nbytes)
 
     async def insert_many(self, rows: Sequence[Row]) -> list[Key]:
         documents = [{k: v for k, v in row.items() if v is not UNSET} for row in rows]

@@ -1,7 +1,7 @@
 """The half of a table that writes nothing: what the catalog says of it, and its values in SQL."""
 
 from abc import ABC
-from collections.abc import Callable, Iterable, Set
+from collections.abc import Callable, Iterable, Sequence, Set
 from typing import Any
 
 import pymysql
@@ -27,6 +27,7 @@ from carpool.migrations.stores._sql.table import SqlTable
 # As many rows as cannot come to more than this are read at once.
 _PAGE_BYTES = 16 << 20
 _LONGEST_PAGE = 8192
+_LONGEST_SPELLED = 4096
 _SHOWN = {"float": "({} + 0e0)", "vector": "CAST({} AS BINARY)"}
 
 
@@ -189,6 +190,21 @@ class DescribedTable(SqlTable, ABC):
         # The others have zero dates, the hour that comes twice, and JSON's spacing, among more.
         is_plain = column.kind in ("int", "decimal", "double", "binary", "text")
         return is_plain and not (column.generated or self._own(column).recoded)
+
+    def version(self, columns: Sequence[Column], fingerprints: Sequence[str]) -> str:
+        """The server keeps none, so it is 60 bits of a digest."""
+
+        def part(column: Column) -> str:
+            if column.kind == "int":
+                return column.sql
+            value = f"CAST({self.shown(column)} AS BINARY)"
+            is_long = self._own(column).widest > _LONGEST_SPELLED
+            return f"SHA2({value}, 256)" if is_long else f"HEX({value})"
+
+        parts = [*map(part, columns), *(f"HEX({each})" for each in fingerprints)]
+        listed = ", ".join(f"IFNULL({each}, 'x')" for each in parts)
+        digest = f"SHA2(CONCAT_WS(',', {listed}), 256)"
+        return f"CAST(CONV(LEFT({digest}, 15), 16, 10) AS SIGNED)"
 
     def fingerprint(self, column: Column) -> str:
         size, value = f"LENGTH({column.sql})", f"CAST({column.sql} AS BINARY)"

@@ -16,7 +16,7 @@ from carpool.migrations.stores._mysql.connection import MysqlConnection
 from carpool.migrations.stores._mysql.described import DescribedTable
 from carpool.migrations.stores._mysql.inserts import insert_rows
 from carpool.migrations.stores._mysql.lookups import lookup_statements
-from carpool.migrations.stores._mysql.patches import patch_statements
+from carpool.migrations.stores._mysql.patches import patch_statements, still_as_read
 from carpool.migrations.stores._protocol import Key
 from carpool.migrations.stores._sql.connection import KeyTaken
 from carpool.migrations.stores._sql.pages import Pages, Tuples, by_column
@@ -181,7 +181,9 @@ class MysqlTable(DescribedTable):
         self._begin_writing()
         self._cascaded += self._cascades.updates_return
         new = {self._own(column): some for column, some in values.items()}
-        statements = patch_statements(self, targets.identities, new, kept)
+        statements = patch_statements(self, targets, new, kept)
+        if targets.versions is not None:
+            return sum(self._update(sql) for sql, _ in statements)
         return sum(self._check_found(self._update(sql), expected) for sql, expected in statements)
 
     def _check_found(self, found: int, expected: int) -> int:
@@ -197,14 +199,18 @@ class MysqlTable(DescribedTable):
         return self.connection.write(sql)
 
     def delete_rows(self, targets: Targets) -> int:
-        identities, may_be_gone = (
-            targets.identities,
-            self._deleted_in == self.connection.transactions,
-        )
+        identities, count = targets.identities, 0
+        may_be_gone = self._deleted_in == self.connection.transactions
         self._cascaded += self._cascades.deletes_return
-        listed = self._in_lists(Rows(self.sql, [], {}), list(zip(*identities, strict=True)))
-        self._deleted += (count := sum(map(self.delete_where, listed)))
-        return count if may_be_gone else self._check_found(count, len(identities[0]))
+        for start in range(0, len(identities[0]), _KEYS_AT_ONCE):
+            some = slice(start, start + _KEYS_AT_ONCE)
+            as_read = still_as_read(targets, targets.versions and targets.versions[some])
+            rows = self._among(Rows(self.sql, as_read, {}), [each[some] for each in identities])
+            count += self.delete_where(rows)
+        self._deleted += count
+        if targets.versions is not None or may_be_gone:
+            return count
+        return self._check_found(count, len(identities[0]))
 
     def _in_lists(self, rows: Rows, identities: Tuples) -> Iterator[Rows]:
         for start in range(0, len(identities), _KEYS_AT_ONCE):

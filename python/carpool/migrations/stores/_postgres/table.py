@@ -4,13 +4,11 @@ import functools
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from datetime import datetime
-from operator import itemgetter
 from typing import Any
 
 from carpool.migrations._model.errors import RefusedError, SetupError, resolve, shown
 from carpool.migrations._model.plan import Sorting
 from carpool.migrations._model.types import ValueType
-from carpool.migrations._model.values import Row
 from carpool.migrations.stores._postgres import compound
 from carpool.migrations.stores._postgres.catalog import BTree, Description, bodies
 from carpool.migrations.stores._postgres.connection import PostgresConnection
@@ -18,7 +16,7 @@ from carpool.migrations.stores._postgres.dialect import DIALECT, quoted
 from carpool.migrations.stores._postgres.types import value_types
 from carpool.migrations.stores._postgres.values import JSON_KINDS, MOMENTS, is_aware
 from carpool.migrations.stores._postgres.writes import Writes
-from carpool.migrations.stores._protocol import Key, ReadBudget, Selection, WriteIgnoredError
+from carpool.migrations.stores._protocol import Got, Key, ReadBudget, Selection, WriteIgnoredError
 from carpool.migrations.stores._sql.dialect import Params
 from carpool.migrations.stores._sql.pages import Pager, Pages, Tuples, by_column
 from carpool.migrations.stores._sql.schema import Column, Index, Ordered
@@ -56,11 +54,7 @@ class PostgresTable(SqlTable):
             if isinstance(index, BTree) and index.is_unique
         }
         self.has_side_effects = self._traits.shares_rows or self._traits.has_side_effects
-        traits, self.has_triggers = self._traits, self._traits.has_triggers
-        if traits.has_xmin and not (
-            traits.has_triggers or traits.has_policies or traits.is_inherited
-        ):
-            self.version = f"{self.sql}.xmin"
+        self.has_triggers = self._traits.has_triggers
         self.hides_rows = self._traits.has_policies
         # Even a narrow table's pages start small: a value may be compressed a hundredfold in place.
         self.pager = Pager(most=_NARROW_PAGE_ROWS) if self._traits.is_narrow else Pager()
@@ -166,6 +160,12 @@ class PostgresTable(SqlTable):
         is_plain = column.kind in ("int", "text", "jsonb") or column.type in _PLAIN_TYPES
         return is_plain and not column.generated
 
+    def version(self, columns: Sequence[Column], fingerprints: Sequence[str]) -> str | None:
+        # With any of these, a row that is not written need not have changed.
+        traits = self._traits
+        is_plain = not (traits.has_triggers or traits.has_policies or traits.is_inherited)
+        return f"{self.sql}.xmin" if traits.has_xmin and is_plain else None
+
     def fingerprint(self, column: Column) -> str:
         size = f"pg_column_size({column.sql})"
         return (
@@ -266,7 +266,7 @@ class PostgresTable(SqlTable):
             sql += f" ORDER BY carpool_0, {', '.join(map(DIALECT.sorted, self.key_order))}"
         return self._looked_up(sql, params, len(wanted) if is_unique else math.inf, intent)
 
-    def get_many(self, keys: Sequence[Any], budget: ReadBudget) -> tuple[list[Row | None], int]:
+    def get_many(self, keys: Sequence[Any], budget: ReadBudget) -> Got:
         (key,) = self.identity
         if key.kind != "int" or set(map(type, keys)) != {int}:
             return super().get_many(keys, budget)
@@ -276,9 +276,7 @@ class PostgresTable(SqlTable):
         sql = f"SELECT {self.whole_row} FROM {self.sql} WHERE {wanted}"
         pages = self._looked_up(sql, [array], len(keys), Intent.READ)
         found, nbytes = self.pager.gather(pages, budget)
-        rows = self.decode(self.visible, found)
-        by_key = dict(zip(map(itemgetter(key.name), rows), rows, strict=True))
-        return list(map(by_key.get, keys)), nbytes
+        return self._got(found, self.visible.index(key), keys, nbytes)
 
     def _looked_up(self, sql: str, params: list[str], limit: float, intent: Intent) -> Pages:
         if self._locks():

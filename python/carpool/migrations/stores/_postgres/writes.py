@@ -129,7 +129,7 @@ class Writes:
             f"{DIALECT.collated(each)} {self._described.operator(each.column, '=')} {key}"
             for each, key in zip(self._described.key_order, sql, strict=False)
         ]
-        conditions += [f"{self._table}.xmin = {item}" for item in sql[len(self._key) : len(exact)]]
+        conditions += [f"{targets.version} = {item}" for item in sql[len(self._key) : len(exact)]]
         return source, sql[len(exact) :], conditions, params
 
     def _is_stretch(self, identities: Sequence[Any]) -> bool:
@@ -159,7 +159,7 @@ class Writes:
             conditions.append(f"($1::bigint[])[{place}] = {key.sql}")
         if targets.versions is not None:
             params.append(array(targets.versions))
-            conditions.append(f"{self._table}.xmin = (${len(params)}::xid[])[{place}]")
+            conditions.append(f"{targets.version} = (${len(params)}::xid[])[{place}]")
         items = []
         for column, some in values.items():
             param, item = encoder.indexed(column, some, f"${len(params) + 1}", place)

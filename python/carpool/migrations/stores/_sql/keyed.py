@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from carpool.migrations._model.errors import RefusedError, SchemaChanged
 from carpool.migrations._model.types import ValueType
 from carpool.migrations._model.values import Row
-from carpool.migrations.stores._protocol import Found, Key, ReadBudget
+from carpool.migrations.stores._protocol import Found, Got, Key, ReadBudget
 from carpool.migrations.stores._sql.connection import threaded
 from carpool.migrations.stores._sql.dialect import Params
 from carpool.migrations.stores._sql.keyset import Term
@@ -108,7 +108,7 @@ class KeyedTable:
         return Found(groups, nbytes)
 
     @threaded
-    def get_many(self, keys: Sequence[Any], budget: ReadBudget) -> tuple[list[Row | None], int]:
+    def get_many(self, keys: Sequence[Any], budget: ReadBudget) -> Got:
         return self.sql.get_many(keys, budget)
 
     def _locate(

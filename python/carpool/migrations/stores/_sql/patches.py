@@ -41,8 +41,8 @@ class BulkWrites:
     table: SqlTable
     identity_at: Sequence[int]
     shown_at: Mapping[Column, int]
-    # With this, a row is written only if it still has that version, and passes the filters.
-    version_at: int | None = None
+    # SQL and its place. With this, a row is written only if that holds, and it passes the filters.
+    version: tuple[str, int] | None = None
     filters: Sequence[str] = ()
 
     def delete(self, rows: Tuples) -> int:
@@ -109,6 +109,7 @@ class BulkWrites:
 
     def _targets(self, rows: Tuples) -> Targets:
         identities = [list(map(itemgetter(at), rows)) for at in self.identity_at]
-        if self.version_at is None:
+        if self.version is None:
             return Targets(identities)
-        return Targets(identities, list(map(itemgetter(self.version_at), rows)), self.filters)
+        sql, at = self.version
+        return Targets(identities, sql, list(map(itemgetter(at), rows)), self.filters)

@@ -40,7 +40,10 @@ class Refs:
         hidden = hidden if selection.watches_hidden else []
         fingerprints = self._select(map(table.fingerprint, hidden))
         self._hidden_at = dict(zip((c.name for c in hidden), fingerprints, strict=True))
-        self._version_at = self._select([table.version])[0] if table.version else None
+        version = table.version(
+            [*dict.fromkeys([*self._shown, *self._watched])], list(map(table.fingerprint, hidden))
+        )
+        self.version = None if version is None else (version, self._select([version])[0])
         self.select = ", ".join(self._selected)
 
     def _select(self, expressions: Iterable[str]) -> list[int]:
@@ -95,8 +98,8 @@ class Refs:
     ) -> Written:
         """`unchanged_and` is None, or the filters that a row must pass besides its version."""
         table, shown_at = self._table, dict(zip(self._shown, itertools.count()))
-        version_at = None if unchanged_and is None else self._version_at
-        bulk = BulkWrites(table, self._identity_at, shown_at, version_at, unchanged_and or ())
+        version = None if unchanged_and is None else self.version
+        bulk = BulkWrites(table, self._identity_at, shown_at, version, unchanged_and or ())
         if not table.has_side_effects:
             return Written(_write(bulk, refs, writes), False)
         before, count, start = table.other_rows_changed(), 0, 0

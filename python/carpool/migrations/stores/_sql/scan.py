@@ -122,7 +122,7 @@ class SqlScan:
         self.assigned: Collection[str] = [n for n in table.sql.columns if n.casefold() in assigned]
         self.selects_by_row = not has_subquery(" ".join(self._filters), tokens)
         # The planner's settings for a bulk write would not suit a subquery.
-        self.has_versions = table.sql.version is not None and self.selects_by_row
+        self.has_versions = self._refs.version is not None and self.selects_by_row
 
     async def call(self, work: Callable[[], _R]) -> _R:
         return await self.table.call(work)

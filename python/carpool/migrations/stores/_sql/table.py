@@ -6,12 +6,12 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence, S
 from operator import itemgetter
 from typing import Any, NamedTuple
 
-from carpool.migrations._model.dicts import Dicts
+from carpool.migrations._model.dicts import Dicts, dict_maker
 from carpool.migrations._model.errors import SetupError, unknown
 from carpool.migrations._model.plan import Sorting
 from carpool.migrations._model.types import ValueType
-from carpool.migrations._model.values import Row, same
-from carpool.migrations.stores._protocol import Key, ReadBudget, Selection
+from carpool.migrations._model.values import Row, own_copy, same
+from carpool.migrations.stores._protocol import Got, Key, ReadBudget, Selection
 from carpool.migrations.stores._sql.connection import SqlConnection
 from carpool.migrations.stores._sql.dialect import Params
 from carpool.migrations.stores._sql.keyset import Term
@@ -42,7 +42,8 @@ class Targets(NamedTuple):
     """The rows that one statement writes."""
 
     identities: Sequence[Sequence[Any]]  # exact, as a list for each column
-    versions: Sequence[Any] | None = None  # a row whose `version` is another is left out
+    version: str = ""  # what `SqlTable.version` gave
+    versions: Sequence[Any] | None = None  # a row for which that is now another is left out
     filters: Sequence[str] = ()  # and so is one that fails these
 
 
@@ -74,7 +75,6 @@ class SqlTable(ABC):
     has_side_effects: bool
     has_triggers: bool
     computed: Collection[str]
-    version: str | None = None  # SQL for a value that every write to a row changes
     hides_rows = False  # row-level security applies to this role
     pager: Pager
 
@@ -181,6 +181,10 @@ class SqlTable(ABC):
         """Whether two of the user's values would be stored alike. In doubt, they would not."""
         return same(one, other) or bool(self.encode(column, one) == self.encode(column, other))
 
+    def version(self, columns: Sequence[Column], fingerprints: Sequence[str]) -> str | None:
+        """SQL for a short value that changes whenever any of these does, if a write can test it."""
+        return None
+
     def fingerprint(self, column: Column) -> str:
         """SQL for something short that shows a change to its value. Of a long one, to its size."""
         return (
@@ -238,12 +242,20 @@ class SqlTable(ABC):
     def lock(self, rows: Iterable[Rows], count: int) -> None:  # noqa: B027
         """See `Scan.lock`. Most databases have locked the rows in reading them."""
 
-    def get_many(self, keys: Sequence[Any], budget: ReadBudget) -> tuple[list[Row | None], int]:
+    def get_many(self, keys: Sequence[Any], budget: ReadBudget) -> Got:
         key = [self.columns[name] for name in self.key]
         pages = self.join(self.whole_row, key, list(zip(keys)), [], Intent.READ)
         found, nbytes = self.pager.gather(pages, budget)
-        rows = dict(zip(map(itemgetter(-1), found), self.decode(self.visible, found), strict=True))
-        return list(map(rows.get, range(len(keys)))), nbytes
+        return self._got(found, -1, range(len(keys)), nbytes)
+
+    def _got(self, found: Tuples, at: int, wanted: Iterable[Any], nbytes: int) -> Got:
+        """For each of `wanted`, the whole row that holds it `at` this place."""
+        rows: Sequence[Any] = found
+        as_row: Callable[[Any], Row] = dict_maker([column.name for column in self.visible])
+        if any(map(self.decoder, self.visible)):
+            rows, as_row = self.decode(self.visible, found), own_copy
+        by_value = dict(zip(map(itemgetter(at), found), rows, strict=True))
+        return Got(list(map(by_value.get, wanted)), as_row, nbytes)
 
     @abstractmethod
     def estimate(self, rows: Rows) -> int: ...
