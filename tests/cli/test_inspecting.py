@@ -85,5 +85,5 @@ def test_the_demo_saves_queries_and_transactions_and_recovers(carpool):
     assert counts["a query each"][0] == 10_000 > 100 * counts["Batcher"][0]
     assert counts["adaptive"][0] < counts["fixed 100"][0] / 5
     assert counts["fixed 10,000"][1] > 0
-    assert out.count("Checked") == 2
+    assert out.count("Checked") == 3 and " are wrong:" in out
     assert list(carpool.folder.iterdir()) == []

@@ -49,7 +49,8 @@ def main():
                 )
             tally = sum((each.result() for each in jobs), Tally())
         print(
-            f"{name}: {tally.faults.total():,} faults in {tally.rounds:,} rounds and "
+            f"{name}: {tally.faults.total():,} faults in {tally.rounds:,} rounds "
+            f"({tally.undos:,} undone) and "
             f"{time.monotonic() - started:,.0f} s, {tally.live_writes:,} live writes, "
             f"{len(tally.findings)} findings\n"
             f"  faults: {dict(tally.faults.most_common())}\n"

@@ -21,6 +21,7 @@ from tests.soak.writer import Writer
 @dataclass
 class Tally:
     rounds: int = 0
+    undos: int = 0
     live_writes: int = 0
     faults: collections.Counter = field(default_factory=collections.Counter)
     endings: collections.Counter = field(default_factory=collections.Counter)
@@ -50,6 +51,8 @@ class Round:
                 if self._scenario.flaw and not self._tally.findings:
                     self._mend()
                     self._migrate_and_check(first_faults)
+                if self._scenario.reversible and not (self._tally.findings or self.crew.complaints):
+                    self._undo_and_check(first_faults)
             except Stalled as error:
                 self._tally.findings.append(str(error))
         self._tally.findings += self.crew.complaints
@@ -57,7 +60,8 @@ class Round:
         self._tally.live_writes = self._writer.acknowledged.total()
         return self._tally
 
-    def _migrate_and_check(self, first_faults):
+    def _run_under_faults(self, first_faults):
+        """False if a runner has complained."""
         crew = self.crew
         with self._writer.writing():
             while not crew.ending and not crew.complaints:
@@ -68,8 +72,24 @@ class Round:
                 time.sleep(self.random.uniform(0, 0.02))
                 self._strike(first_faults)
             if crew.complaints:
-                return
+                return False
             crew.wait_until_gone()
+        return True
+
+    def _undo_and_check(self, first_faults):
+        self._define.undoing, self.crew.ending, self._tally.undos = True, None, 1
+        if not self._run_under_faults(first_faults):
+            return
+        # A rival may have begun to try the rows that are left again, and so emptied their list.
+        self.operator.undo_sync(NAME, check=False)
+        left = [(row.error.split("'")[1], row.key) for row in self.operator.skipped_sync(NAME)]
+        status = self.operator.undo_sync(NAME, accept_skipped=True)
+        found = checker.findings_after_undo(self._scenario, self._db, self._writer, status, left)
+        self._tally.findings += found
+
+    def _migrate_and_check(self, first_faults):
+        if not self._run_under_faults(first_faults):
+            return
         (status,) = self.operator.status_sync(NAME)
         if status.state == "running":
             # The last runner was killed, or cut off, before it could give its lease back.

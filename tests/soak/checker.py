@@ -16,16 +16,16 @@ def findings(scenario, db, writer, status, skipped_keys, *, mended, step_log):
         changed = set()
         yield from _gaps(step_log, scenario.rows)
 
-    items = {row[db.key]: row for row in db.rows("items")}
+    items = _by_key(db, "items")
     kept = set(keys) - changed if scenario.kind == "delete" else set(keys)
     yield from _differ("the keys of items", set(items), kept)
-    yield from _rows("items", items, changed, writer)
-    if scenario.kind in ("rows", "external"):
+    yield from _rows(scenario, "items", items, changed, writer)
+    if scenario.kind in ("rows", "external", "bulk"):
         years = {(key, row["year"]) for key, row in items.items()}
         wanted = {(key, 1950 + row["album"] if key in changed else 0) for key, row in items.items()}
         yield from _differ("the looked-up years", years, wanted)
     if scenario.kind == "rows":
-        yield from _rows("twins", {row[db.key]: row for row in db.rows("twins")}, changed, writer)
+        yield from _rows(scenario, "twins", _by_key(db, "twins"), changed, writer)
         audited = collections.Counter(row["item"] for row in db.rows("audit") if row["item"])
         yield from _differ("the inserts", set(audited.items()), {(key, 1) for key in changed})
 
@@ -34,16 +34,40 @@ def findings(scenario, db, writer, status, skipped_keys, *, mended, step_log):
     wanted = "partial" if skipped else "done", len(scanned), len(changed), len(skipped)
     if counts != wanted:
         yield f"the status has (state, processed, changed, skipped) = {counts}, not {wanted}"
+    kept = len(changed) * (3 if scenario.kind == "rows" else 1) * scenario.reversible
+    if status.undoable != kept:
+        yield f"{status.undoable} changes are kept, not {kept}"
 
 
-def _rows(table, rows, changed, writer):
+def findings_after_undo(scenario, db, writer, status, left):
+    """All is as it began, but for the live writes and the rows that those kept from their undo."""
+    for table in "items", "twins":
+        rows, stay = _by_key(db, table), {key for name, key in left if name == table}
+        yield from _differ(f"the keys of {table}", set(rows), set(range(1, scenario.rows + 1)))
+        yield from _rows(scenario, table, rows, stay, writer)
+        contested = {key for key, row in rows.items() if row["n"] >= LIVE_STEP}
+        yield from _differ(
+            f"the rows of {table} that are left for no reason", stay - contested, set()
+        )
+        dated = {key for key, row in rows.items() if row.get("year") or row.get("mark")}
+        yield from _differ(f"the rows of {table} that are half restored", dated - stay, set())
+    yield from _differ("the inserts", {row["item"] for row in db.rows("audit")}, {0})
+    if status.state != "not_started" or db.rows("carpool_undo"):
+        yield f"the undo ended as {status.state}, or left records behind"
+
+
+def _by_key(db, table):
+    return {row[db.key]: row for row in db.rows(table)}
+
+
+def _rows(scenario, table, rows, changed, writer):
     for key, row in rows.items():
         kept, times = divmod(row["n"], LIVE_STEP)
         if times != (key in changed):
             yield f"{table} {key} was changed {times} times, not {int(key in changed)}"
         # A write whose answer was lost may or may not have landed.
         least, most = writer.acknowledged[table, key], writer.sent[table, key]
-        if kept != row["live"] or not least <= kept <= most:
+        if kept != row["live"] * scenario.is_contested(key) or not least <= row["live"] <= most:
             yield f"{table} {key} kept {kept} of {row['live']} live writes ({least} acknowledged)"
 
 

@@ -41,13 +41,13 @@ def freeze(round_, runner):
 
 
 def cancel(round_, runner):
-    return round_.operator.cancel_sync(NAME).state == "running"
+    return round_.operator.cancel_sync(NAME).runner is not None
 
 
 def pause(round_, runner):
     """Long enough, at times, for a runner to die and the next to find it paused."""
     try:
-        state = round_.operator.pause_sync(NAME).state
+        status = round_.operator.pause_sync(NAME)
         if round_.random.random() < 0.3:
             round_.crew.send(runner, signal.SIGKILL)
             round_.crew.start()
@@ -56,7 +56,7 @@ def pause(round_, runner):
         return False
     finally:
         wait_until(lambda: _resumed(round_), "the resume")
-    return state == "paused"
+    return status.state in ("paused", "undoing")
 
 
 def _resumed(round_):

@@ -28,6 +28,12 @@ async def _change(ctx, item, *, key, writes, flaw):
     return {"n": item["n"] + 1, "year": album["year"], "mark": mark}
 
 
+async def _change_all(ctx, items, **options):
+    return await asyncio.gather(
+        *(_change(ctx, i, **options) for i in items), return_exceptions=True
+    )
+
+
 async def _step(cursor, size, *, rows, log):
     start = cursor or 0
     end = min(start + size, rows)
@@ -42,6 +48,7 @@ class Definer:
 
     def __init__(self, scenario, db, step_log):
         self.scenario, self.step_log, self.mended = scenario, step_log, False
+        self.undoing = False
         self._key, self._increment = db.key, db.set_increment("n")
         self._picked, self._marked = db.where_at_least("picked", 1), db.where_at_least("mark", 1)
 
@@ -50,6 +57,7 @@ class Definer:
         reconnect = Retry(max_retries=10_000, delay="10ms", max_delay="200ms", max_elapsed="5m")
         migrations = Migrations(url, initial_batch_size=4, limits=_LIMITS, reconnect=reconnect)
         selection = {"where": self._picked if scenario.where else None}
+        selection["reversible"] = scenario.reversible
         if scenario.ranges:
             # They overlap, and leave a group out.
             selection["ranges"] = [Range("by_grp", eq={"grp": 2}), Range("by_grp", gte=1)]
@@ -76,9 +84,10 @@ class Definer:
         elif scenario.flaw == "misses":
             options |= {"verify": self._marked, "max_skipped": scenario.rows}
         function = functools.partial(
-            _change,
+            _change_all if scenario.kind == "bulk" else _change,
             key=self._key,
             writes=scenario.kind == "rows",
             flaw=None if self.mended else scenario.flaw,
         )
-        migrations.define(NAME, "items", parallelize=scenario.parallelize, **options)(function)
+        define = migrations.define_bulk if scenario.kind == "bulk" else migrations.define
+        define(NAME, "items", parallelize=scenario.parallelize, **options)(function)

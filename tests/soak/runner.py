@@ -16,8 +16,15 @@ import traceback
 
 import carpool.migrations
 from carpool import Signal
-from carpool.migrations import Migrations, Timings, UnreachableError
+from carpool.migrations import (
+    MigrationFailedError,
+    MigrationIncompleteError,
+    Migrations,
+    Timings,
+    UnreachableError,
+)
 from tests.soak import aim
+from tests.soak.migration import NAME
 
 LEASE_SECONDS = 0.3
 _SHARDS = 3
@@ -56,14 +63,28 @@ async def _run(define, url, pipe, options):
     set_based = define.scenario.kind in ("update", "delete")
 
     def on_batch(status):
-        if set_based:
+        if define.undoing:
+            aim.row.value = define.scenario.rows * status.undoable // max(status.total, 1)
+        elif set_based:
             aim.row.value = status.processed
         pipe.send(("batch", None))
 
-    (status,) = await define(url).run(
-        signal=stop, on_batch=on_batch, check=False, pause=_PAUSE, **options
-    )
-    return status
+    common = {"signal": stop, "on_batch": on_batch, "pause": _PAUSE}
+    if define.undoing:
+        return await _undo(define(url), max_rows=define.scenario.max_rows, **common)
+    (status,) = await define(url).run(check=False, **common, **options)
+    return status.state, status.error
+
+
+async def _undo(migrations, **options):
+    """It is "done" once it has tried every change."""
+    try:
+        await migrations.undo(NAME, **options)
+    except MigrationFailedError as error:
+        return "failed", str(error)
+    except MigrationIncompleteError as error:
+        return "done" if "could not restore" in str(error) else "cancelled", None
+    return "done", None
 
 
 def main(scenario, url, pipe, aimed_at, sabotage):
@@ -78,8 +99,7 @@ def main(scenario, url, pipe, aimed_at, sabotage):
     while True:
         define = pipe.recv()
         try:
-            status = asyncio.run(_run(define, url, pipe, options))
-            pipe.send((status.state, status.error))
+            pipe.send(asyncio.run(_run(define, url, pipe, options)))
         except UnreachableError:  # the first connection is not tried again
             pipe.send(("unreachable", None))
         except Exception:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-KINDS = ["rows", "external", "update", "rows", "delete", "external", "rows", "step"]
+KINDS = ["rows", "external", "update", "rows", "delete", "bulk", "rows", "step"]
 ALBUMS = 7
 
 
@@ -17,12 +17,13 @@ class Scenario:
     # Until it is mended, the function "raises" for a bad row, or "misses" what `verify` wants.
     flaw: str | None = None
     max_rows: int | None = None  # for each run, unless it has shards
+    reversible: bool = False  # and then it is undone, under the same faults
 
     @classmethod
     def pick(cls, random, kind, rows, *, can_shard):
         if kind == "step":
             return cls(kind=kind, rows=rows)
-        has_function = kind in ("rows", "external")
+        has_function = kind in ("rows", "external", "bulk")
         return cls(
             kind=kind,
             rows=rows,
@@ -32,7 +33,12 @@ class Scenario:
             shards=random.choice([None, None, None, "threads", "processes"]) if can_shard else None,
             flaw=random.choice([None, None, "raises", "misses"]) if has_function else None,
             max_rows=random.choice([None, None, 41]),
+            reversible=random.random() < 0.5,
         )
+
+    def is_contested(self, key):
+        """Whether live writes to this row go to the migration's column, and so stop its undo."""
+        return not self.reversible or key % 3 == 0
 
     def create_tables(self, db):
         db.items(

@@ -35,8 +35,12 @@ class SqlStore:
     @contextlib.contextmanager
     def live_writes(self, db):
         with db.connect() as connection:
-            yield lambda table, key: connection.execute(
-                f"UPDATE {table} SET n = n + {LIVE_STEP}, live = live + 1 WHERE id = {key}"
+            yield (
+                lambda table, key, step: (
+                    connection.execute(
+                        f"UPDATE {table} SET n = n + {step}, live = live + 1 WHERE id = {key}"
+                    ).rowcount
+                )
             )
 
     def harmless_ddl(self, db):
@@ -58,8 +62,11 @@ class MongoStore(SqlStore):
 
     @contextlib.contextmanager
     def live_writes(self, db):
-        update = {"$inc": {"n": LIVE_STEP, "live": 1}}
-        yield lambda table, key: db.database[table].update_one({"_id": key}, update)
+        def write(table, key, step):
+            update = {"$inc": {"n": step, "live": 1}}
+            return db.database[table].update_one({"_id": key}, update).matched_count
+
+        yield write
 
     def harmless_ddl(self, db):
         return [

@@ -18,7 +18,7 @@ def test_each_row_is_changed_once_and_each_live_write_is_kept(name):
     with STORES[name]() as store:
         tally = sum(itertools.islice(rounds(store, name, 44, kinds=kinds), len(kinds)), Tally())
     assert tally.findings == []
-    assert tally.faults and tally.live_writes
+    assert tally.faults and tally.live_writes and tally.undos
 
 
 @pytest.mark.parametrize("name", ["sqlite", "postgres"])

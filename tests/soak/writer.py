@@ -11,6 +11,8 @@ import psycopg
 import pymongo.errors
 import pymysql
 
+from tests.soak.stores import LIVE_STEP
+
 DRIVER_ERRORS = sqlite3.Error, psycopg.Error, pymongo.errors.PyMongoError, pymysql.Error
 
 
@@ -20,7 +22,7 @@ class Writer:
     def __init__(self, store, db, scenario, crew, seed):
         self._store, self._db, self._rows, self._crew = store, db, scenario.rows, crew
         self._tables = ["items", "twins"] if scenario.kind == "rows" else ["items"]
-        self._random = random.Random(seed)
+        self._is_contested, self._random = scenario.is_contested, random.Random(seed)
         self.sent, self.acknowledged = collections.Counter(), collections.Counter()
 
     @contextlib.contextmanager
@@ -41,8 +43,7 @@ class Writer:
                     key = (self._crew.at_work.value + self._random.randint(-4, 4)) % self._rows + 1
                     row = self._random.choice(self._tables), key
                     self.sent[row] += 1
-                    write(*row)
-                    self.acknowledged[row] += 1
+                    self.acknowledged[row] += write(*row, LIVE_STEP * self._is_contested(key))
 
     def _rest(self):
         """Longer while no batch moves, as during the wait for a lease."""

@@ -17,6 +17,7 @@ from carpool.cli._series import run_command
 from carpool.cli._setup import setup_command
 from carpool.cli._status import status_command
 from carpool.cli._terminal import Exit, Terminal, printable, stdout_to_stderr
+from carpool.cli._undo import diff_command, undo_command
 from carpool.migrations import Migrations, SetupError, Status
 
 
@@ -47,8 +48,7 @@ def run(
     as_json: flags.Json = False,
 ) -> Exit:
     """Run migrations in order. Finished ones are skipped, and unfinished ones resume."""
-    if replicas and max_lag is None:
-        raise SetupError("--replica needs --max-lag, which says how far behind it may be")
+    _check_replicas(replicas, max_lag)
     if max_rows is not None and ((shards or 1) > 1 or scheduler is not None):
         raise SetupError("--max-rows counts rows in one process, so run it without shards")
     found = _find(context, file, db, state_schema, as_json, schemas)
@@ -166,6 +166,63 @@ forget = _request(
     lambda _: "is forgotten. The rows that it changed stay as they are.",
 )
 
+finalize = _request(
+    "finalize",
+    "Drop the old values that a reversible migration keeps.",
+    lambda migrations, name: migrations.finalize_sync(name),
+    lambda _: "keeps no old values now, and cannot be undone",
+)
+
+
+def diff(
+    context: typer.Context,
+    name: flags.Name,
+    file: flags.File = None,
+    db: flags.Database = None,
+    state_schema: flags.StateSchema = None,
+    limit: Annotated[int, typer.Option(metavar="N", min=1, help="List this many changes.")] = 100,
+    as_json: flags.Json = False,
+) -> None:
+    """Show what a reversible migration has changed, old beside new."""
+    found = _find(context, file, db, state_schema, as_json)
+    diff_command(knowing(found, name), name, limit, as_json=as_json)
+
+
+def undo(
+    context: typer.Context,
+    name: flags.Name,
+    file: flags.File = None,
+    db: flags.Database = None,
+    state_schema: flags.StateSchema = None,
+    accept_skipped: flags.AcceptSkipped = False,
+    fixed_batch_size: flags.FixedBatchSize = None,
+    pause: flags.Pause = None,
+    max_time: flags.MaxTime = None,
+    max_rows: flags.MaxRows = None,
+    max_lag: flags.MaxLag = None,
+    replicas: flags.Replicas = None,
+    as_json: flags.Json = False,
+) -> Exit:
+    """Take a reversible migration back. Rows that have been changed since are left."""
+    _check_replicas(replicas, max_lag)
+    return undo_command(
+        knowing(_find(context, file, db, state_schema, as_json), name),
+        name,
+        as_json=as_json,
+        accept_skipped=accept_skipped,
+        fixed_batch_size=fixed_batch_size,
+        pause=pause,
+        max_time=max_time,
+        max_rows=max_rows,
+        max_lag=max_lag,
+        replicas=replicas or None,
+    )
+
+
+def _check_replicas(replicas: list[str] | None, max_lag: float | None) -> None:
+    if replicas and max_lag is None:
+        raise SetupError("--replica needs --max-lag, which says how far behind it may be")
+
 
 def skipped(
     context: typer.Context,
@@ -218,7 +275,7 @@ def setup(
 
 
 def demo() -> None:
-    """Show a Batcher and a migration at work on real data."""
+    """Show a Batcher, a migration and an undo at work on real data."""
     _demo.run(Terminal())
 
 
@@ -258,6 +315,7 @@ def _find(
         raise SetupError(str(error).replace("state_schema", "--state-schema")) from None
 
 
-_ON_ONE_TENANT: list[Callable[..., object]] = [cancel, pause, resume, forget, skipped, plot, setup]
+_ON_ONE_TENANT: list[Callable[..., object]] = [cancel, pause, resume, forget, skipped]
+_ON_ONE_TENANT += [diff, undo, finalize, plot, setup]
 ON_MIGRATIONS: list[Callable[..., object]] = [run, status]
 ON_MIGRATIONS += [_fleet.for_each_schema(command, _find) for command in _ON_ONE_TENANT]

@@ -15,13 +15,14 @@ from rich.table import Table
 from rich.text import Text
 
 from carpool.cli._terminal import count, printable
-from carpool.migrations import Change, SkippedRow, Status
+from carpool.migrations import Change, ChangeCount, SkippedRow, Status
 
 _STYLES = {"not_started": "", "done": "green", "running": "cyan", "failed": "red"}
 _LISTED = 20
 
 _short = reprlib.Repr()
 _short.maxstring = _short.maxother = _short.maxlong = 200
+short = _short.repr
 
 
 def style(status: Status) -> str:
@@ -84,10 +85,10 @@ def _some(lines: Sequence[str], lister: str) -> list[str]:
 def _change(change: Change) -> str:
     def assignment(name: str, value: object) -> str:
         before = change.before or {}
-        was = f" (was {_short.repr(before[name])})" if name in before else ""
-        return f"{name} = {_short.repr(value)}{was}"
+        was = f" (was {short(before[name])})" if name in before else ""
+        return f"{name} = {short(value)}{was}"
 
-    row = [] if change.table is None else [change.table, _short.repr(change.key)]
+    row = [] if change.table is None else [change.table, short(change.key)]
     values = ", ".join(assignment(*each) for each in (change.values or {}).items())
     return printable(" ".join([change.action, *row]) + (f": {values}" if values else ""))
 
@@ -125,6 +126,8 @@ def _notes(status: Status) -> list[str]:
         parts += [rows(status), *speed(status)]
     if status.skipped:
         parts.append(f"{count(status.skipped, 'row')} skipped")
+    if status.undoable:
+        parts.append(f"{count(status.undoable, 'change')} kept for undo")
     if status.runner:
         parts.append(f"run by {status.runner}")
     if status.stopped_by:
@@ -136,21 +139,21 @@ def _notes(status: Status) -> list[str]:
 
 
 def as_json(items: Sequence[Status | SkippedRow]) -> str:
-    return json.dumps(_plain(items))
+    return json.dumps(plain(items))
 
 
-def _plain(value: Any) -> Any:
+def plain(value: Any) -> Any:
     """What strict JSON can hold. A preview may have any of a driver's types."""
     if isinstance(value, Status) and value.eta is not None:
-        return _plain(dataclasses.replace(value, eta=None)) | {"eta": value.eta.total_seconds()}
-    if isinstance(value, Status | Change | SkippedRow):
+        return plain(dataclasses.replace(value, eta=None)) | {"eta": value.eta.total_seconds()}
+    if isinstance(value, Status | Change | ChangeCount | SkippedRow):
         value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     if isinstance(value, np.ndarray | np.generic | array.array):
         value = value.tolist()
     if isinstance(value, Mapping):
-        return {str(key): _plain(item) for key, item in value.items()}
+        return {str(key): plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
+        return [plain(item) for item in value]
     if isinstance(value, date | time):
         return value.isoformat()
     if isinstance(value, bytes | bytearray | memoryview):

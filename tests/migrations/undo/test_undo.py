@@ -49,7 +49,7 @@ def test_a_canary_is_seen_taken_back_and_run_again(db):
     ]
     status = Migrations(db.url).undo_sync("m")
     assert (status.state, status.undoable, db.rows("items")) == ("not_started", 0, before)
-    assert migrations.undo_sync("m").state == "not_started"
+    assert Migrations(db.url).undo_sync("m").state == "not_started"
     migrations.run_sync()
     assert db.column() == [1] * 30
 
@@ -167,7 +167,7 @@ def test_an_undo_stops_resumes_and_pauses(db):
     assert migrations.pause_sync("m").waiting_for == "resume"
     assert migrations.undo_sync("m", max_time=0.3, check=False).undoable == 13
     migrations.resume_sync("m")
-    migrations.undo_sync("m")
+    migrations.undo_sync("m", max_rows=13)
     assert db.column() == [0] * 20
 
 

@@ -1,10 +1,10 @@
-"""`carpool demo`: a Batcher and a migration, on the standard library's own source code."""
+"""`carpool demo`: a Batcher, a migration and an undo, on the standard library's own source code."""
 
 import asyncio
 import tempfile
 from pathlib import Path
 
-from carpool.cli._demo import _library, _lookups, _migration
+from carpool.cli._demo import _library, _lookups, _migration, _mistake
 from carpool.cli._terminal import Terminal
 
 
@@ -14,3 +14,4 @@ def run(terminal: Terminal) -> None:
         terminal.say(_library.build(path))
         asyncio.run(_lookups.compare(path, terminal))
         asyncio.run(_migration.compare(path, terminal))
+        asyncio.run(_mistake.undo(path, terminal))

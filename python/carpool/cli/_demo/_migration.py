@@ -1,4 +1,4 @@
-"""The demo's second half: a migration that sizes its own batches, beside fixed sizes."""
+"""The demo's second part: a migration that sizes its own batches, beside fixed sizes."""
 
 import shutil
 import time

@@ -434,7 +434,7 @@ class Migrations(Setup):
                 started = await database.retrying(lambda: load_names(store))
                 names = {*started, *self._definitions}
                 for name in named:
-                    if name not in names:
+                    if name not in names and not (await database.load(name)).controls:
                         raise unknown("migration", self.mask(name), [*started, *self._definitions])
                 yield database, started
 

@@ -66,10 +66,9 @@ class UndoRunner(Runner):
         stored, accepts = run.stored, run.options.accept_skipped
         if stored.undoing and (accepts or not stored.scanned or stored.skipped == stored.accepted):
             return Start(keeps_scan=True, keeps_skipped=True, accepts_skipped=accepts)
-        end = await run.database.retrying(UndoLog(run.store, run.name).end)
-        position = list(Place(end, 0, 0, {}))
+        position = list(Place(None, 0, 0, {}))
         if stored.undoing:
-            position = list(Place.of(stored.checkpoints[0].position).again(end))
+            position = list(Place.of(stored.checkpoints[0].position).again())
         return Start(added=[Checkpoint(part=0, range_index=0, upper=None, position=position)])
 
     async def _total(self) -> int | None:
@@ -102,14 +101,14 @@ class UndoRunner(Runner):
             # What one change was in the way of may go back now, as a child after its parent.
             if not Place.of(at.position).restored or run.stored.accepted:
                 return
-            await self._start_again(at, await run.database.retrying(log.end))
+            await self._start_again(at)
         await _drop(run.database, log, self._still_leased)
 
-    async def _start_again(self, at: Checkpoint, end: int) -> None:
+    async def _start_again(self, at: Checkpoint) -> None:
         run = self._run
 
         async def start() -> None:
-            position = list(Place.of(at.position).again(end))
+            position = list(Place.of(at.position).again())
             await run.checkpoints.save(replace(at, position=position, done=False))
             await run.store.remove("skipped", name=run.name)
 
@@ -127,15 +126,14 @@ class UndoRunner(Runner):
         return True
 
     async def _note_end(self, stored: Stored, state: str, error: str | None) -> bool:
-        """With nothing left to take back, all that remains of the migration is a pause."""
+        """With nothing left to take back, all that remains of it is its name, and a pause."""
         run, store = self._run, self._run.store
         still_held = await super()._note_end(stored, state, error)
         if not (still_held and state == "partial" and stored.skipped == stored.accepted):
             return still_held
         for table in STATE_FIELDS:
             await store.remove(table, name=run.name)
-        if stored.paused:
-            await set_controls(store, run.name, paused=1)
+        await set_controls(store, run.name, paused=int(stored.paused))
         return False
 
     def _ending(self, status: Status) -> Ending | None:

@@ -28,7 +28,9 @@ _MOST_REFUSALS = 1000
 class Place(NamedTuple):
     """How far a pass over the changes has come. As a list, it is the checkpoint's position."""
 
-    before: int  # the sequence of the first record that is dealt with
+    # The sequence of the first record that is dealt with. None leaves that to the first batch,
+    # which sees even a commit that arrived while the lease was being taken.
+    before: int | None
     left: int  # how many of the last changes of the record before that were tried, and are left
     restored: int  # in this pass
     volatile: dict[str, list[str]]  # see `ExactTable.undo`
@@ -37,9 +39,9 @@ class Place(NamedTuple):
     def of(cls, position: Position) -> "Place":
         return cls(*position)
 
-    def again(self, end: int) -> "Place":
+    def again(self) -> "Place":
         """The start of another pass."""
-        return Place(end, 0, 0, self.volatile)
+        return Place(None, 0, 0, self.volatile)
 
 
 @dataclass
@@ -139,15 +141,16 @@ class _UndoBatch(Batch):
     async def _walk(self) -> tuple[int, int, bool]:
         """Returns the `before` and `left` that it has come to, and whether that is the end."""
         before, left = self._start.before, self._start.left
+        before = await self._log.end() if before is None else before
         records = self._log.records(range(before), backwards=True)
         async with contextlib.aclosing(records):
             async for record in records:
+                if not self._room():
+                    return before, left, False
                 untried, left = await self._undo_record(record, left)
                 if untried:
                     return before, left, False
                 before, left = record["sequence"], 0
-                if not self._room():
-                    return before, left, False
         return 0, 0, True
 
     def _room(self) -> int:
