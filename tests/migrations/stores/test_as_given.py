@@ -2,9 +2,12 @@
 
 import datetime as dt
 import math
+import sqlite3
 from decimal import Decimal
 
 import numpy as np
+import psycopg
+import pymysql
 import pytest
 
 from carpool.migrations import DELETE
@@ -20,13 +23,13 @@ WAYS = {
 }
 
 
-def writing(db, type_, value, way="return"):
+def writing(db, type_, value, way="return", **options):
     db.sql("DROP TABLE IF EXISTS items")
     db.sql(f"CREATE TABLE items (id INTEGER PRIMARY KEY, v {type_})")
     db.sql("INSERT INTO items (id) VALUES (1)")
     migrations = unhurried(db.url)
 
-    @migrations.define("m", "items", idempotent=True)
+    @migrations.define("m", "items", idempotent=True, **options)
     async def write(ctx, row):
         if WAYS[way] is None:
             return {"v": value}
@@ -62,6 +65,12 @@ def test_nan_is_no_text(sql_db, way):
 @pytest.mark.parametrize("way", WAYS)
 def test_a_fraction_is_no_integer(request, store, way):
     assert refused(request.getfixturevalue(store), "INTEGER", 1.5, way)
+
+
+def test_such_a_row_can_be_skipped(sql_db):
+    errors = sqlite3.DataError, psycopg.DataError, pymysql.DataError
+    (status,) = writing(sql_db, "TEXT", math.nan, skip_on=errors).run_sync(check=False)
+    assert (status.state, status.skipped) == ("partial", 1)
 
 
 def test_what_postgres_would_alter(postgres):

@@ -20,7 +20,7 @@ from psycopg.types.range import Range
 from carpool._native import postgres_array
 from carpool.migrations._model.values import JSON_NULL, UNSET
 from carpool.migrations.stores._postgres.compound import PostgresColumn, Type, numbered
-from carpool.migrations.stores._sql.altered import NO_TEXT, altered, from_numpy, is_missing
+from carpool.migrations.stores._sql.altered import NO_TEXT, from_numpy, is_missing, would_alter
 from carpool.migrations.stores._sql.json import JsonCodec
 from carpool.migrations.stores._sql.schema import Column
 from carpool.migrations.stores._sql.verbatim import Numbered
@@ -129,7 +129,7 @@ class Encoder:
         if isinstance(value, datetime.datetime) and type_.name in MOMENTS[:2] and is_aware(value):
             value = value.astimezone(self._info.timezone)  # as the server converts a parameter
         if stored and (advice := _alteration(type_, value)):
-            raise altered(column, value, advice)
+            raise psycopg.DataError(would_alter(column, value, advice))
         if type(value) is str:
             return value
         if value is JSON_NULL or isinstance(value, Mapping | list | tuple):
@@ -150,7 +150,7 @@ class Encoder:
         if value is not JSON_NULL and type_.form == "composite":
             fields = type_.fields
             if len(value) != len(fields) or not (is_list or value.keys() == fields.keys()):
-                raise altered(column, value, f"Give it just the fields {', '.join(fields)}.")
+                raise psycopg.DataError(would_alter(column, value, f"Give it just the fields {', '.join(fields)}."))
             pairs = zip(fields.values(), value if is_list else map(value.get, fields), strict=True)
             parts = [self._text(column, field, each, stored) for field, each in pairs]
             return f"({','.join('' if text is None else _item(text) for text in parts)})"
@@ -168,7 +168,7 @@ class Encoder:
         )
         if any(isinstance(each, nested) for each in values):  # type: ignore[arg-type]
             if not all(isinstance(each, nested) for each in values):  # type: ignore[arg-type]
-                raise altered(column, values, "Give an array only lists, or no list.")
+                raise psycopg.DataError(would_alter(column, values, "Give an array only lists, or no list."))
             return "{" + comma.join(self._array(column, type_, v, stored) for v in values) + "}"
         return array([self._text(column, item, each, stored) for each in values], comma)
 

@@ -6,16 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from carpool.migrations._model.errors import RefusedError, shown
+from carpool.migrations._model.errors import shown
 from carpool.migrations.stores._sql.schema import Column
 
 NO_TEXT = "Write None for a missing value, or pass it through str()."
 
 
-def altered(column: Column, value: Any, advice: str) -> RefusedError:
-    return RefusedError(
-        f"column {column.name!r} is {column.type}, which would alter {shown(value)}. {advice}"
-    )
+def would_alter(column: Column, value: Any, advice: str) -> str:
+    """The message for the driver's `DataError`."""
+    return f"column {column.name!r} is {column.type}, which would alter {shown(value)}. {advice}"
 
 
 def is_missing(value: Any) -> bool:

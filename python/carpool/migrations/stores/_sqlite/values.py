@@ -3,13 +3,14 @@
 import datetime
 import math
 import re
+import sqlite3
 import uuid
 from collections.abc import Mapping, Sequence
 from decimal import Decimal
 from typing import Any
 
 from carpool.migrations._model.values import JSON_NULL, UNSET
-from carpool.migrations.stores._sql.altered import altered, from_numpy, is_missing
+from carpool.migrations.stores._sql.altered import from_numpy, is_missing, would_alter
 from carpool.migrations.stores._sql.json import JsonCodec
 from carpool.migrations.stores._sql.schema import Column
 
@@ -50,12 +51,12 @@ def _storable(column: Column, is_real: bool, value: Any, json: JsonCodec) -> Any
     if type(value) is float and value == value and column.kind != "text":
         return value
     if is_missing(value := from_numpy(value)):
-        raise altered(column, value, "SQLite has no such value. Write None for a missing one.")
+        raise sqlite3.DataError(would_alter(column, value, "SQLite has no such value. Write None for a missing one."))
     encoded = encode(value, json)
     if column.kind == "text" and isinstance(encoded, float):
         return float.__repr__(encoded)  # SQLite would keep 15 digits.
     if is_real and isinstance(encoded, int) and float(encoded) != encoded:
-        raise altered(column, value, "Pass it through float().")
+        raise sqlite3.DataError(would_alter(column, value, "Pass it through float()."))
     if column.kind != "number" or not (isinstance(encoded, str) and _NUMBER.fullmatch(encoded)):
         return encoded
     number = _number(encoded)
@@ -64,9 +65,9 @@ def _storable(column: Column, is_real: bool, value: Any, json: JsonCodec) -> Any
     else:
         is_kept = is_real or (math.isfinite(number) and Decimal(str(number)) == Decimal(encoded))
     if not is_kept:
-        raise altered(
+        raise sqlite3.DataError(would_alter(
             column, value, "It would be stored as a number. Use a TEXT column, or round it."
-        )
+        ))
     return number
 
 
