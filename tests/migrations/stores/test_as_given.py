@@ -10,7 +10,7 @@ import psycopg
 import pymysql
 import pytest
 
-from carpool.migrations import DELETE
+from carpool.migrations import DELETE, MigrationFailedError
 from tests.migrations import backends
 from tests.migrations.helpers import counting, failure, unhurried
 from tests.servers import postgres as servers
@@ -96,6 +96,7 @@ def test_what_postgres_would_alter(postgres):
 def test_what_postgres_stores(postgres):
     for type_, value, stored in [
         ("int", 2.0, 2),
+        ("float8[]", np.array([1e-300, -math.inf]), [1e-300, -math.inf]),
         ("numeric(3, 1)", 1.26, Decimal("1.3")),
         ("date", dt.datetime(2020, 1, 2), dt.date(2020, 1, 2)),
         ("timestamp", np.datetime64("2020-01-02", "ns"), dt.datetime(2020, 1, 2)),
@@ -315,7 +316,7 @@ class TestCancelledWrites:
 def test_an_insert_that_its_table_would_ignore(sqlite):
     sqlite.items(2)
     sqlite.sql("CREATE TABLE archive (id INTEGER PRIMARY KEY, n UNIQUE ON CONFLICT REPLACE)")
-    with pytest.raises(Exception, match="UNIQUE"):
+    with pytest.raises(MigrationFailedError, match="UNIQUE"):
         copy(sqlite)
 
 
@@ -353,3 +354,14 @@ class TestMysqlKeys:
 
         migrations.run_sync()
         assert db.column("tag") == db.column("id", "tags")
+
+
+def test_mysql_does_not_take_an_older_row_for_the_new_one(mysql):
+    mysql.items(1)
+    mysql.sql("CREATE TABLE archive (id INT PRIMARY KEY, n INT UNIQUE)")
+    mysql.sql("INSERT INTO archive VALUES (1, 0)")
+    mysql.sql(
+        "CREATE TRIGGER moved BEFORE INSERT ON archive FOR EACH ROW SET new.id = 7, new.n = 7"
+    )
+    with pytest.raises(MigrationFailedError, match="MySQL does not say what it made"):
+        copy(mysql)

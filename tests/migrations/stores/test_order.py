@@ -104,3 +104,18 @@ def test_a_subscript_is_not_assigned_to(postgres):
     migrations.update("m", "items", set="a[id] = 5")
     migrations.run_sync()
     assert postgres.column("a") == [[5, 0], [0, 5]]
+
+
+@pytest.mark.parametrize(("scanned", "written"), [("items", "low"), ("low", "items")])
+def test_an_insert_through_a_partition_or_its_parent(postgres, scanned, written):
+    postgres.sql("""
+        CREATE TABLE items (id int PRIMARY KEY, n int) PARTITION BY RANGE (id);
+        CREATE TABLE low PARTITION OF items DEFAULT; INSERT INTO items VALUES (1, 0), (9, 0)""")
+    migrations = unhurried(postgres.url)
+
+    @migrations.define("m", scanned)
+    async def twin(ctx, row):
+        await ctx.insert(written, {"id": row["id"] + 1})
+
+    failure(migrations, match="lies within what is being scanned", fixed_batch_size=1)
+    assert postgres.column("id") == [1, 9]

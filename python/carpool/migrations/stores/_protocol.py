@@ -202,6 +202,9 @@ class Table(Protocol):
     async def delete_many(self, keys: Sequence[Key]) -> list[bool]:
         """Whether there was such a row."""
 
+    def shares_rows(self, other: "Table") -> bool:
+        """Whether the other is this table, or is above or below it as with a partition."""
+
     def touched(self, names: Iterable[str], columns: Collection[str]) -> set[str]:
         """Those of `columns` that a patch with these names writes to."""
 

@@ -242,6 +242,15 @@ def test_a_moment_that_the_zone_cannot_name_is_refused(db, migrations):
     assert db.sql("SELECT unix_timestamp(c0) FROM t") == [(moments[1].timestamp(),)]
 
 
+def test_a_time_that_was_read_in_the_repeated_hour_is_not_copied(db, migrations, seasons):
+    db.sql("CREATE TABLE t (id int PRIMARY KEY, a timestamp NULL, b timestamp NULL)")
+    db.sql("INSERT INTO t (id, a) VALUES (1, '2020-10-25 05:00'), (2, from_unixtime(1603589400))")
+    migrations.define("m", "t")(lambda ctx, row: row | {"b": row["a"]})
+    assert failure(migrations, match="%2B00:00", url=f"{db.url}?time_zone={seasons}").key == 2
+    migrations.run_sync(url=f"{db.url}?time_zone=%2B00:00")
+    assert db.sql("SELECT unix_timestamp(b) - unix_timestamp(a) FROM t") == [(0,), (0,)]
+
+
 def test_numbers_in_json_are_kept_or_refused(db, migrations):
     create(db, ["json"])
     draw, seen = random.Random(0), []

@@ -50,10 +50,10 @@ class Guard:
 
     def for_other_row(self, table: Table) -> "Guard":
         """For a row yet to be scanned, an earlier range's columns decide whether it is skipped."""
-        if table is not self.table:
+        if not (self.table.shares_rows(table) and table.key == self.table.key):
             read = self.ahead[0][0].subqueries_read(table) if self.ahead else None
             return Guard(table, is_scanned=False, read=read)
-        return replace(self, ordered_by=self.ordered_by | self.earlier_bounds)
+        return replace(self, table=table, ordered_by=self.ordered_by | self.earlier_bounds)
 
     @property
     def checks_upserts(self) -> bool:

@@ -13,7 +13,7 @@ from carpool.migrations.stores._mongodb import partial, writes
 from carpool.migrations.stores._mongodb.collection import SIMPLE_COLLATION, Collection
 from carpool.migrations.stores._mongodb.lookup import Lookup, equal
 from carpool.migrations.stores._mongodb.values import at_path, is_plain, is_within
-from carpool.migrations.stores._protocol import Found, Got, Key, ReadBudget, Write
+from carpool.migrations.stores._protocol import Found, Got, Key, ReadBudget, Table, Write
 
 
 class MongoTable:
@@ -33,6 +33,9 @@ class MongoTable:
             for name, value in row.items():
                 if value is not UNSET and partial.is_partial(name, self.partly_read):
                     raise partial.refusal(name)
+
+    def shares_rows(self, other: Table) -> bool:
+        return other is self
 
     def touched(self, names: Iterable[str], columns: Names[str]) -> set[str]:
         return {

@@ -1,5 +1,6 @@
 """The half of a table that writes nothing: what the catalog says of it, and its values in SQL."""
 
+import re
 from abc import ABC
 from collections.abc import Callable, Iterable, Sequence, Set
 from typing import Any
@@ -72,8 +73,11 @@ class DescribedTable(SqlTable, ABC):
         return catalog.default_of(self.connection.session, self._definition, column.name)
 
     @property
-    def shows_triggers(self) -> bool:
-        return bool(self._triggers)
+    def triggers_set_key(self) -> bool:
+        """As far as their words tell, and this user may see them."""
+        key = rf"[`\"]?new[`\"]?\s*\.\s*[`\"]?({'|'.join(map(re.escape, self.key))})[`\"]?"
+        sets = re.compile(rf"{key}\s*:?=|(into\s+|call\b[^;]*?){key}", re.IGNORECASE)
+        return bool(self.key) and any(map(sets.search, self._triggers))
 
     def _own(self, column: Column) -> MysqlColumn:
         return self._columns[column.name]
@@ -185,6 +189,10 @@ class DescribedTable(SqlTable, ABC):
 
     def user_literal(self, params: Params, column: Column, value: Any) -> str:
         return self.literal(params, column, self.encoder.text(self._own(column), value))
+
+    def assigned(self, params: Params, column: Column, value: Any) -> str:
+        self.encoder.check_moments(self._own(column), [value])
+        return self.user_literal(params, column, value)
 
     def is_lossless(self, column: Column) -> bool:
         # The others have zero dates, the hour that comes twice, and JSON's spacing, among more.

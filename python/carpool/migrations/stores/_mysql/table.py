@@ -142,6 +142,10 @@ class MysqlTable(DescribedTable):
     ) -> list[Key]:
         self._begin_writing()
         named = [dict(zip((column.name for column in columns), row, strict=True)) for row in rows]
+        for column, values in zip(columns, zip(*rows, strict=True), strict=True):
+            self.encoder.check_moments(self._own(column), values)
+        may_rekey = self.triggers_set_key and not self.connection.session.is_mariadb
+        older = set(self._look_for(named).values()) if may_rekey else set()
         try:
             sent = list(insert_rows(self, named))
         except pymysql.IntegrityError as error:
@@ -151,29 +155,26 @@ class MysqlTable(DescribedTable):
                 if [*self.join("1", list(map(self.column, unique)), wanted, [], Intent.WRITE)]:
                     raise KeyTaken("another transaction inserted the same row first") from error
             raise
-        is_sure = not (self.shows_triggers or any(None in key for key in sent))
-        if is_sure or not self.key or self.connection.session.is_mariadb:
+        if not (may_rekey or any(None in key for key in sent)):
             return sent
-        return self._stored_keys(named, sent)
-
-    def _stored_keys(self, rows: Sequence[Row], sent: Sequence[Key]) -> list[Key]:
-        """Look for the rows that were just inserted, as a trigger or an expression made the key."""
-        select, found = ", ".join(map(self.shown, self.identity)), dict[int, Key]()
-        rows = [
-            row | dict(zip(self.key, key, strict=True)) for row, key in zip(rows, sent, strict=True)
-        ]
-        # By the key last, since one that a trigger replaced may be that of an older row.
-        for names in sorted(self.unique, key=frozenset(self.key).__eq__):
-            if len(found) < len(rows) and rows[0].keys() >= names:
-                wanted = [tuple(row[name] for name in names) for row in rows]
-                for page in self.join(select, [*map(self.column, names)], wanted, [], Intent.WRITE):
-                    found = {row[-1]: row[:-1] for row in page} | found
-        if len(found) < len(rows):
+        pairs = zip(named, sent, strict=True)
+        found = self._look_for([row | dict(zip(self.key, key, strict=True)) for row, key in pairs])
+        if len(set(found.values()) - older) < len(rows):
             raise RefusedError(
                 f"a trigger or an expression makes the key of {self.name!r}, and MySQL does not "
                 "say what it made. Give the row a value for a unique column, or use ctx.execute."
             )
         return [found[place] for place in range(len(rows))]
+
+    def _look_for(self, rows: Sequence[Row]) -> dict[int, Key]:
+        """By its place, the key of a stored row that shares each one's value in a unique index."""
+        select, found = ", ".join(map(self.shown, self.identity)), dict[int, Key]()
+        for names in self.unique:
+            if rows[0].keys() >= names:
+                wanted = [tuple(row[name] for name in names) for row in rows]
+                for page in self.join(select, [*map(self.column, names)], wanted, [], Intent.WRITE):
+                    found |= {row[-1]: row[:-1] for row in page}
+        return found
 
     def update_rows(
         self, targets: Targets, values: Mapping[Column, Sequence[Any]], kept: Sequence[Column]
@@ -181,6 +182,8 @@ class MysqlTable(DescribedTable):
         self._begin_writing()
         self._cascaded += self._cascades.updates_return
         new = {self._own(column): some for column, some in values.items()}
+        for column, some in new.items():
+            self.encoder.check_moments(column, some)
         statements = patch_statements(self, targets, new, kept)
         if targets.versions is not None:
             return sum(self._update(sql) for sql, _ in statements)

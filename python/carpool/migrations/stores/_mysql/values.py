@@ -5,6 +5,7 @@ trims CHAR, and takes digits for the position of an ENUM's member, all without a
 """
 
 import datetime
+import itertools
 import json
 import math
 import re
@@ -20,12 +21,15 @@ from carpool.migrations._model.errors import shown
 from carpool.migrations._model.values import JSON_NULL, UNSET
 from carpool.migrations.stores._mysql.columns import MysqlColumn
 from carpool.migrations.stores._mysql.connection import MysqlConnection
-from carpool.migrations.stores._mysql.zone import local_times
+from carpool.migrations.stores._mysql.zone import are_repeated, local_times
 from carpool.migrations.stores._sql.altered import NO_TEXT, from_numpy, is_missing
 
 _TRUNCATED = 1265
 _FRACTION = re.compile(r"(?::\d+|\d{6})\.(\d+)")
 _LONG_NUMBER = re.compile(r"\d[\d.]{15}|\d[eE]-?\d{3}")
+_USE_UTC = (
+    "The session's time zone has no one name for that moment. Add time_zone=%2B00:00 to the URL."
+)
 _LARGEST_EXPONENT = 400  # beyond any column, and cheap to write out
 _LARGEST_FLOAT = float(np.finfo(np.float32).max)
 
@@ -108,6 +112,15 @@ class Encoder:
         except AlteredError:
             return None
 
+    def check_moments(self, column: MysqlColumn, values: Sequence[Any]) -> None:
+        """A time that was read in the hour that comes twice does not say which of them it is."""
+        session = self._connection.session
+        if column.kind != "timestamp" or session.is_utc:
+            return
+        naive = [v for v in values if isinstance(v, datetime.datetime) and not _is_aware(v)]
+        for value in itertools.compress(naive, are_repeated(session, naive) if naive else ()):
+            raise _altered(column, value, str(value), _USE_UTC)
+
     def _localized(self, column: MysqlColumn, values: Sequence[Any]) -> Sequence[Any]:
         """With each aware datetime as the session's clock would show it."""
         if not (aware := [value for value in values if _is_aware(value)]):
@@ -118,13 +131,7 @@ class Encoder:
             if value is not None and (
                 time is None or (column.kind == "timestamp" and not is_unique)
             ):
-                raise _altered(
-                    column,
-                    value,
-                    str(time or value.replace(tzinfo=None)),
-                    "The session's time zone has no one name for that moment. "
-                    "Add time_zone=%2B00:00 to the URL.",
-                )
+                raise _altered(column, value, str(time or value.replace(tzinfo=None)), _USE_UTC)
         return [time for time, _ in shown_as]
 
     def _document(self, column: MysqlColumn, value: Any) -> str:

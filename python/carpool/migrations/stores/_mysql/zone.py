@@ -65,5 +65,14 @@ def local_times(
     ]
 
 
+def are_repeated(session: Session, readings: Sequence[datetime.datetime]) -> list[bool]:
+    """For each clock reading, whether two moments show it."""
+    local = "CAST(given AS DATETIME(6))"
+    shifts = (way * minutes * 60 for way in (1, -1) for minutes in (30, 60, 120, 180))
+    others = ", ".join(f"FROM_UNIXTIME(UNIX_TIMESTAMP({local}) + {shift})" for shift in shifts)
+    found = _each(session, f"{local} IN ({others})", list(map(str, readings)))
+    return [bool(is_repeated) for (is_repeated,) in found]
+
+
 def _seconds(moment: datetime.datetime) -> Decimal:
     return Decimal((moment - _EPOCH) // datetime.timedelta(microseconds=1)).scaleb(-6)

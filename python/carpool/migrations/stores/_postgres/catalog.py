@@ -177,7 +177,7 @@ class Description:
         self.traits = Traits(*traits[0] if traits else [False] * len(Traits._fields))
         self.names = [Name(relation.schema, relation.bare_name)]
         if self.traits.shares_rows:
-            self.names = [Name(*row) for row in self._read(_RELATIVES)]
+            self.names += [Name(*row) for row in self._read(_RELATIVES)]
         self.computed: set[str] = set()
         self.unvalidated: list[str] = []  # NOT NULL NOT VALID
         self._operator_schemas: dict[str, str] = {}  # of the columns whose type is an extension's

@@ -150,7 +150,9 @@ class Encoder:
         if value is not JSON_NULL and type_.form == "composite":
             fields = type_.fields
             if len(value) != len(fields) or not (is_list or value.keys() == fields.keys()):
-                raise psycopg.DataError(would_alter(column, value, f"Give it just the fields {', '.join(fields)}."))
+                raise psycopg.DataError(
+                    would_alter(column, value, f"Give it just the fields {', '.join(fields)}.")
+                )
             pairs = zip(fields.values(), value if is_list else map(value.get, fields), strict=True)
             parts = [self._text(column, field, each, stored) for field, each in pairs]
             return f"({','.join('' if text is None else _item(text) for text in parts)})"
@@ -162,13 +164,17 @@ class Encoder:
     def _array(self, column: Column, type_: Type, values: Sequence[Any], stored: bool) -> str:
         item, comma = type_.item, type_.delimiter
         assert item is not None
+        if item.name in _FLOATS and set(map(type, values)) == {float}:  # as an embedding is
+            return "{" + ",".join(map(repr, values)) + "}"
         # A list is a further dimension, unless the items are lists. A composite's are tuples.
         nested = {"composite": list, "json": (), "vector": (), "array": ()}.get(
             item.form, (list, tuple, np.ndarray)
         )
         if any(isinstance(each, nested) for each in values):  # type: ignore[arg-type]
             if not all(isinstance(each, nested) for each in values):  # type: ignore[arg-type]
-                raise psycopg.DataError(would_alter(column, values, "Give an array only lists, or no list."))
+                raise psycopg.DataError(
+                    would_alter(column, values, "Give an array only lists, or no list.")
+                )
             return "{" + comma.join(self._array(column, type_, v, stored) for v in values) + "}"
         return array([self._text(column, item, each, stored) for each in values], comma)
 

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from carpool.migrations._model.errors import RefusedError, SchemaChanged
 from carpool.migrations._model.types import ValueType
 from carpool.migrations._model.values import Row
-from carpool.migrations.stores._protocol import Found, Got, Key, ReadBudget
+from carpool.migrations.stores._protocol import Found, Got, Key, ReadBudget, Table
 from carpool.migrations.stores._sql.connection import threaded
 from carpool.migrations.stores._sql.dialect import Params
 from carpool.migrations.stores._sql.keyset import Term
@@ -42,6 +42,9 @@ class KeyedTable:
             return work()
 
         return await self._connection.call(checked)
+
+    def shares_rows(self, other: Table) -> bool:
+        return isinstance(other, KeyedTable) and other.sql.names[0] in self.sql.names
 
     def touched(self, names: Iterable[str], columns: Collection[str]) -> set[str]:
         return {name for name in names if name in columns}

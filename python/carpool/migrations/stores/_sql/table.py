@@ -64,7 +64,7 @@ class SqlTable(ABC):
     connection: SqlConnection
     name: str
     sql: str
-    names: Collection[Name]  # its own, and those of the tables that it shares rows with
+    names: Sequence[Name]  # its own, and then those of the tables that it shares rows with
     columns: dict[str, Column]
     visible: list[Column]  # what SELECT * gives
     key: tuple[str, ...]

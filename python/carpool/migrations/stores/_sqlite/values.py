@@ -42,16 +42,22 @@ def encode_all(values: Sequence[Any], json: JsonCodec) -> Sequence[Any]:
 def storable(column: Column, values: Sequence[Any], json: JsonCodec) -> Sequence[Any]:
     """`encode_all`, or an error for a value that the column's affinity would make another."""
     is_real = bool(_REAL.match(column.type))
-    if (_KEPT[column.kind] - {int} if is_real else _KEPT[column.kind]) >= set(map(type, values)):
+    kinds = set(map(type, values))
+    if kinds <= (_KEPT[column.kind] - {int} if is_real else _KEPT[column.kind]):
+        return values
+    are_floats = column.kind != "text" and kinds <= {float, type(None)}
+    if are_floats and not math.isnan(sum(filter(None, values))):
         return values
     return [_storable(column, is_real, value, json) for value in values]
 
 
 def _storable(column: Column, is_real: bool, value: Any, json: JsonCodec) -> Any:
-    if type(value) is float and value == value and column.kind != "text":
+    if type(value) is str and not _NUMBER.fullmatch(value):
         return value
     if is_missing(value := from_numpy(value)):
-        raise sqlite3.DataError(would_alter(column, value, "SQLite has no such value. Write None for a missing one."))
+        raise sqlite3.DataError(
+            would_alter(column, value, "SQLite has no such value. Write None for a missing one.")
+        )
     encoded = encode(value, json)
     if column.kind == "text" and isinstance(encoded, float):
         return float.__repr__(encoded)  # SQLite would keep 15 digits.
@@ -65,9 +71,11 @@ def _storable(column: Column, is_real: bool, value: Any, json: JsonCodec) -> Any
     else:
         is_kept = is_real or (math.isfinite(number) and Decimal(str(number)) == Decimal(encoded))
     if not is_kept:
-        raise sqlite3.DataError(would_alter(
-            column, value, "It would be stored as a number. Use a TEXT column, or round it."
-        ))
+        raise sqlite3.DataError(
+            would_alter(
+                column, value, "It would be stored as a number. Use a TEXT column, or round it."
+            )
+        )
     return number
 
 
