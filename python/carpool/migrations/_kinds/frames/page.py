@@ -18,7 +18,8 @@ from carpool.migrations._kinds.frames.libraries import LIBRARIES, Library, libra
 from carpool.migrations._model.dicts import values_in
 from carpool.migrations._model.errors import RefusedError, shown, unknown
 from carpool.migrations._model.types import ValueType
-from carpool.migrations._model.values import DELETE, Row, same
+from carpool.migrations._model.values import DELETE, Row
+from carpool.migrations._model.verbatim import is_as_read
 
 # Of a collection whose documents make up their own names for fields, not all can be remembered.
 _MOST_REMEMBERED = 256
@@ -216,7 +217,7 @@ class FramePage:
             except ValueError as error:
                 errors.setdefault(place, error)
                 continue
-            if new is value or not (is_read and same(old, new)):
+            if new is value or not (is_read and is_as_read(new, old)):
                 changes.append((place, new))
         return changes
 

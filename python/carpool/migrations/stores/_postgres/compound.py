@@ -12,8 +12,8 @@ import psycopg
 from psycopg.adapt import Transformer
 from psycopg.pq import Format
 
+from carpool.migrations._model.verbatim import Numbered
 from carpool.migrations.stores._sql.schema import Column
-from carpool.migrations.stores._sql.verbatim import Numbered
 
 Decoder: TypeAlias = Callable[[str], Any]
 

@@ -19,11 +19,11 @@ from psycopg.types.range import Range
 
 from carpool._native import postgres_array
 from carpool.migrations._model.values import JSON_NULL, UNSET
+from carpool.migrations._model.verbatim import Numbered
 from carpool.migrations.stores._postgres.compound import PostgresColumn, Type, numbered
 from carpool.migrations.stores._sql.altered import NO_TEXT, from_numpy, is_missing, would_alter
 from carpool.migrations.stores._sql.json import JsonCodec
 from carpool.migrations.stores._sql.schema import Column
-from carpool.migrations.stores._sql.verbatim import Numbered
 
 _TEMPORAL = "date", "time", "timetz", "timestamp", "timestamptz", "interval"
 MOMENTS = "date", "timestamp without time zone", "timestamp with time zone"

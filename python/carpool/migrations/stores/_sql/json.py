@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from carpool.migrations._model.values import JSON_NULL, UNSET, same
-from carpool.migrations.stores._sql.verbatim import JsonArray, JsonObject
+from carpool.migrations._model.verbatim import JsonArray, JsonObject
 
 _encode = json.JSONEncoder(ensure_ascii=False, allow_nan=False).encode
 

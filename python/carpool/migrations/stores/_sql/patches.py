@@ -8,13 +8,13 @@ from typing import Any, TypeVar
 
 from carpool._native import patch_columns
 from carpool.migrations._model.values import Row
+from carpool.migrations._model.verbatim import is_as_read
 from carpool.migrations.stores._protocol import WriteIgnoredError
 from carpool.migrations.stores._sql.dialect import Params
 from carpool.migrations.stores._sql.keyset import Term
 from carpool.migrations.stores._sql.pages import Tuples
 from carpool.migrations.stores._sql.schema import Column, Ordered
 from carpool.migrations.stores._sql.table import Rows, SqlTable, Targets
-from carpool.migrations.stores._sql.verbatim import is_as_read
 
 _H = TypeVar("_H", bound=Hashable)
 
