@@ -10,6 +10,7 @@ import pytest
 from benches import backfills, databases, yardsticks
 from benches.backfills import migrate
 from benches.distance import delayed
+from benches.frames import migrate_with_polars
 from benches.processes import in_new_process
 from benches.traces import trace
 from carpool.migrations import Limits, Range
@@ -71,6 +72,11 @@ def test_postgres_patches(bench, postgres):
         AT_ONCE: postgres.update_at_once,
     }
     race(bench, postgres, "a patch per row", contenders, {TUNED: 1.3, BY_HAND: 2.5}, rounds=5)
+
+
+def test_postgres_frames(bench, postgres):
+    contenders = {"carpool": lambda: migrate_with_polars(postgres.url), TUNED: postgres.patch_tuned}
+    race(bench, postgres, "a polars frame", contenders, 1.3, rounds=5)
 
 
 def test_postgres_external(bench, postgres):

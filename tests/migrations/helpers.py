@@ -15,6 +15,10 @@ from carpool.migrations import Limits, MigrationFailedError, Migrations
 # A time limit that no batch reaches, however busy the machine is.
 AMPLE = "30s"
 
+# For a test of the engine's own logic, which asks nothing of a store that other tests do not.
+logic = pytest.mark.parametrize("db", ["sqlite", "postgres"], indirect=True)
+logic_on_a_server = pytest.mark.parametrize("server_db", ["postgres"], indirect=True)
+
 
 def increment(ctx, row):
     """Not idempotent, so a row that is handled twice or never shows it."""

@@ -16,7 +16,14 @@ from carpool.migrations import (
     SetupError,
     Status,
 )
-from tests.migrations.helpers import counting, increment, losing_commits, stop_after, unhurried
+from tests.migrations.helpers import (
+    counting,
+    increment,
+    logic,
+    losing_commits,
+    stop_after,
+    unhurried,
+)
 from tests.servers import wait_until
 
 
@@ -38,6 +45,7 @@ KINDS = {
 }
 
 
+@logic
 @pytest.mark.parametrize("kind", KINDS)
 def test_max_rows_is_exact(db, migrations, kind):
     db.items(60, picked=lambda key: key % 3, rank=lambda key: key % 4)
@@ -161,6 +169,7 @@ def before_a_purge(db):
     return migrations
 
 
+@logic
 def test_a_cancel_in_the_last_batch_stops_the_series(db):
     migrations = before_a_purge(db)
     with pytest.raises(MigrationIncompleteError, match=r"purge .* not begun") as caught:

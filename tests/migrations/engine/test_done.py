@@ -10,7 +10,7 @@ import pytest
 from carpool.migrations import MigrationIncompleteError, Migrations, Progress, Range, SetupError
 from carpool.migrations.stores._postgres.store import PostgresStore
 from tests.migrations import dumps
-from tests.migrations.helpers import counting, failure, increment, stop_after, unhurried
+from tests.migrations.helpers import counting, failure, increment, logic, stop_after, unhurried
 
 
 @pytest.fixture
@@ -110,6 +110,7 @@ def test_a_restored_dump_resumes(request, store, tmp_path):
     assert (counting(db.url).run_sync()[0].processed, db.column()) == (4, [1] * 4)
 
 
+@logic
 def test_a_verify_that_is_given_to_a_finished_migration_is_checked(db, migrations):
     db.items(2)
     counting(db.url).run_sync()
@@ -165,6 +166,7 @@ EDITS = {
 }
 
 
+@logic
 @pytest.mark.parametrize("edit", EDITS)
 def test_a_definition_that_changed_half_way_is_refused(db, migrations, half_run, edit):
     before = db.rows("items")
@@ -175,6 +177,7 @@ def test_a_definition_that_changed_half_way_is_refused(db, migrations, half_run,
     assert (db.rows("items"), migrations.status_sync()) == (before, [half_run])
 
 
+@logic
 def test_a_cursor_carries_on_after_an_edit(db, migrations, half_run):
     EDITS["where"](db, migrations)
     assert migrations.run_sync(cursor=half_run.cursor)[0].state == "done"
@@ -191,6 +194,7 @@ def test_a_cursor_carries_on_from_a_function_that_skipped_a_row(sqlite, edit, le
     assert (edited.run_sync(cursor=status.cursor)[0].state, sqlite.column()) == ("done", left)
 
 
+@logic
 def test_an_edit_before_any_row_was_scanned_needs_no_reset(db, migrations):
     db.items(4, rank=abs)
     migrations.define("m", "items", where=db.where_at_least("rank", 0))(lambda ctx, row: 1 / 0)
@@ -278,6 +282,7 @@ def test_a_run_stops_when_its_index_changes(sql_db, replacement):
     assert sql_db.column() == [1, 1, 0, 0, 0, 0]
 
 
+@logic
 def test_the_gate_passes_only_what_is_done(db):
     db.items(4)
     migrations, bare = counting(db.url), Migrations(db.url)

@@ -1,7 +1,7 @@
 """Dry runs of every batch, and of a series."""
 
 from carpool.migrations import Limits, Migrations, Status
-from tests.migrations.helpers import AMPLE, counting, failure, increment, unhurried
+from tests.migrations.helpers import AMPLE, counting, failure, increment, logic, unhurried
 
 
 def test_a_dry_run_of_every_batch(db, migrations):
@@ -44,6 +44,7 @@ def test_a_preview_is_bounded_by_its_bytes(sqlite):
     assert sum(len(change.before.get("body", "")) for change in status.preview) <= 17 * 2**20
 
 
+@logic
 def test_a_dry_run_of_every_batch_lists_rows_that_cannot_fit(db):
     db.items(9, body=lambda key: "x" * (5000 if key in (4, 9) else 1))
     (status,) = counting(db.url, limits=Limits(bytes_read=2000, time=AMPLE)).run_sync(dry_run="all")
@@ -52,6 +53,7 @@ def test_a_dry_run_of_every_batch_lists_rows_that_cannot_fit(db):
     assert "bytes_read" in status.failures[0].error
 
 
+@logic
 def test_a_dry_run_of_a_partial_migration_tries_its_skipped_rows(db, migrations):
     db.items(9)
     bad = {2, 7}

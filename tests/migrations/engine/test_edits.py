@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from carpool.migrations import MigrationIncompleteError, Range, SetupError
 from carpool.migrations._model.edits import differs
 from tests.migrations import dumps
-from tests.migrations.helpers import increment, stop_after, unhurried
+from tests.migrations.helpers import increment, logic, stop_after, unhurried
 
 
 def defined(db, function=increment, table="items", name="m", **options):
@@ -25,6 +25,7 @@ def assert_refused(migrations, match):
             attempt()
 
 
+@logic
 def test_a_trial_does_not_pass_for_the_whole_table(db):
     db.items(6, rank=abs)
     trial = defined(db, where=db.where_at_least("rank", 5))
@@ -120,6 +121,7 @@ def test_what_only_looks_like_spacing(old, new):
     assert differs(old, new)
 
 
+@logic
 def test_a_verify_that_comes_after_rows_have_left_the_where(db):
     db.items(4, rank=lambda key: 1)
     options = {"function": lambda ctx, row: {"rank": 0}, "where": db.where_at_least("rank", 1)}
@@ -173,6 +175,7 @@ def test_a_skipped_row_that_changes_its_key_is_still_verified(sqlite, half_way):
     assert [row.key for row in migrations.skipped_sync("m")] == [0]
 
 
+@logic
 def test_accepted_rows_are_left_alone_when_verify_is_added(db):
     db.items(4)
     skipping = defined(db, picky(2), skip_on=ZeroDivisionError)

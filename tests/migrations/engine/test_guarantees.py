@@ -17,6 +17,7 @@ from tests.migrations.helpers import (
     counting,
     failure,
     increment,
+    logic,
     losing_commits,
     runner_process,
     unhurried,
@@ -42,6 +43,7 @@ def test_kill_9_at_random_moments(db):
     assert db.column() == [1] * 6000
 
 
+@logic
 def test_a_new_run_waits_out_a_dead_runners_lease(db):
     assert Migrations.timings.lease < 10
     db.items(3000)
@@ -81,6 +83,7 @@ def test_runners_started_together(db):
     assert (db.column(), len(handled)) == ([1] * 600, 1)
 
 
+@logic
 async def test_a_live_runner_keeps_its_lease_through_a_pause(db, short_lease):
     db.items(20)
     migrations, stop, paused = counting(db.url), Signal(), asyncio.Event()

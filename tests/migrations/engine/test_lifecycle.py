@@ -9,7 +9,7 @@ import pytest
 
 from carpool import CarpoolError, Signal
 from carpool.migrations import DELETE, Change, MigrationIncompleteError, Migrations, Range, Status
-from tests.migrations.helpers import failure, increment, stop_after, unhurried
+from tests.migrations.helpers import failure, increment, logic, stop_after, unhurried
 
 
 @pytest.fixture
@@ -24,6 +24,7 @@ def states(statuses):
     return [status.state for status in statuses]
 
 
+@logic
 def test_a_series_runs_in_order_and_skips_what_is_done(db, counted):
     double = counted.define("double", "items")(lambda ctx, row: {"n": row["n"] * 2})
     counted.define("again", "items")(increment)
@@ -40,6 +41,7 @@ def test_a_finished_migration_no_longer_needs_its_table(db, counted):
     assert states(later.run_sync()) == ["done"]
 
 
+@logic
 def test_a_series_stops_at_a_failure(db, counted):
     counted.define("bad", "items")(lambda ctx, row: 1 / 0)
     counted.define("after", "items")(increment)
@@ -49,6 +51,7 @@ def test_a_series_stops_at_a_failure(db, counted):
     assert db.column() == [1] * 50
 
 
+@logic
 def test_cancel_stops_the_series_and_only_that_run(db, counted):
     counted.define("after", "items")(increment)
     assert counted.cancel_sync("m").state == "not_started"
@@ -66,6 +69,7 @@ def test_cancel_stops_the_series_and_only_that_run(db, counted):
     assert db.column() == [2] * 50
 
 
+@logic
 @pytest.mark.parametrize("how", ["cancel", "signal", "task"])
 @pytest.mark.parametrize("wait", ["pause", "throttle"])
 async def test_stopping_during_a_wait(db, counted, how, wait):
@@ -85,6 +89,7 @@ async def test_stopping_during_a_wait(db, counted, how, wait):
     assert (status.state, status.processed) == ("cancelled", 10)
 
 
+@logic
 @pytest.mark.parametrize("raised", [False, True])
 def test_ctrl_c(db, migrations, raised):
     db.items(50)
@@ -112,6 +117,7 @@ def test_ctrl_c(db, migrations, raised):
     assert db.column() == [1] * 50
 
 
+@logic
 def test_an_aborted_signal_starts_no_batch(db, counted):
     stop = Signal()
     stop.abort()
@@ -119,6 +125,7 @@ def test_an_aborted_signal_starts_no_batch(db, counted):
     assert db.column() == [0] * 50
 
 
+@logic
 def test_the_throttle_holds_while_it_is_true_or_raises(db, counted):
     answers, seen = itertools.chain([True, OSError(), False], itertools.repeat(False)), []
 
@@ -132,6 +139,7 @@ def test_the_throttle_holds_while_it_is_true_or_raises(db, counted):
     assert seen == [0, 0, 0, 25]
 
 
+@logic
 def test_on_batch_follows_each_commit(db, counted):
     seen = []
     counted.run_sync(
@@ -141,6 +149,7 @@ def test_on_batch_follows_each_commit(db, counted):
     assert seen == [("running", 20, 20), ("running", 40, 40), ("done", 50, 50)]
 
 
+@logic
 def test_an_error_in_on_batch_stops_the_run(counted):
     error = failure(counted, fixed_batch_size=20, on_batch=lambda _: 1 / 0, match="on_batch")
     assert (error.status.processed, type(error.__cause__)) == (20, ZeroDivisionError)
@@ -173,6 +182,7 @@ def test_starting_from_a_cursor(db, counted):
             counted.run_sync("m", cursor=cursor)
 
 
+@logic
 def test_resuming_after_an_edit_says_to_reset(db, counted):
     counted.run_sync(fixed_batch_size=10, **stop_after(1))
     edited = unhurried(db.url)
@@ -205,6 +215,7 @@ def test_a_dry_run_previews_one_batch_and_saves_nothing(db, migrations):
     assert migrations.status_sync() == [Status(name="m"), Status(name="u")]
 
 
+@logic
 def test_a_dry_run_goes_on_from_the_checkpoint(counted):
     before = counted.run_sync(fixed_batch_size=10, **stop_after(2))
     for options, first in ({}, 21), ({"reset": True}, 1):
@@ -213,6 +224,7 @@ def test_a_dry_run_goes_on_from_the_checkpoint(counted):
     assert counted.status_sync() == before
 
 
+@logic
 def test_a_dry_run_that_fails_saves_nothing(db, migrations):
     db.items(3)
     migrations.define("m", "items")(lambda ctx, row: 1 / 0)

@@ -17,7 +17,15 @@ from carpool.migrations import (
     Status,
     observe_progress,
 )
-from tests.migrations.helpers import counting, failure, increment, runner_process, stop_after
+from tests.migrations.helpers import (
+    counting,
+    failure,
+    increment,
+    logic,
+    logic_on_a_server,
+    runner_process,
+    stop_after,
+)
 from tests.servers import wait_until
 
 
@@ -55,6 +63,7 @@ def test_pausing_a_run_in_another_process(db):
     assert db.column() == [1] * 1500
 
 
+@logic_on_a_server
 def test_a_pause_reaches_every_shard(server_db):
     server_db.items(40)
     migrations = counting(server_db.url)
@@ -104,6 +113,7 @@ def test_progress_is_seen_from_elsewhere(db):
     assert (seen[-1].rate, seen[-1].eta, seen[-1].runner) == (None, None, None)
 
 
+@logic
 def test_the_status_names_a_throttle(db):
     db.items(2)
     seen = []
@@ -129,6 +139,7 @@ def test_observers_see_the_start_each_batch_and_the_end(sqlite):
     assert seen == [("running", 0), ("running", 2), ("cancelled", 2)]
 
 
+@logic
 def test_max_time_ends_the_series_at_a_batch_boundary(db):
     db.items(10)
     migrations = counting(db.url)
@@ -170,6 +181,7 @@ def hanging(db, hung, **options):
     return migrations, reached
 
 
+@logic
 def test_a_call_that_never_returns_is_cancelled_at_the_time_limit(db):
     db.items(3)
     migrations, _ = hanging(db, {3}, limits=Limits(time="1s"))
@@ -178,6 +190,7 @@ def test_a_call_that_never_returns_is_cancelled_at_the_time_limit(db):
     assert db.column() == [1, 1, 0]
 
 
+@logic_on_a_server
 @pytest.mark.parametrize("how", ["signal", "cancel"])
 def test_a_stop_reaches_a_call_that_never_returns(server_db, short_grace, short_lease, how):
     server_db.items(4)
@@ -221,6 +234,7 @@ def test_a_stop_reaches_a_start_that_waits_for_a_lock(postgres, short_grace):
             run.result()
 
 
+@logic
 def test_the_status_shows_a_function_that_blocks_as_stuck(db, timings):
     timings(stuck_margin=0)
     db.items(2)

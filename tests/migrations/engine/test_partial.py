@@ -9,7 +9,14 @@ import pytest
 from bson import ObjectId
 
 from carpool.migrations import MigrationIncompleteError, Migrations, Range, SetupError, SkippedRow
-from tests.migrations.helpers import failure, increment, losing_commits, stop_after, unhurried
+from tests.migrations.helpers import (
+    failure,
+    increment,
+    logic,
+    losing_commits,
+    stop_after,
+    unhurried,
+)
 
 
 class Picky:
@@ -81,6 +88,7 @@ def test_a_run_that_is_stopped_accepts_nothing(sqlite):
     assert picky.run().state == "partial"
 
 
+@logic
 def test_one_more_than_max_skipped_fails_at_that_row(db):
     db.items(30)
     picky = Picky(db, {4, 5, 17, 25}, max_skipped=2)
@@ -92,6 +100,7 @@ def test_one_more_than_max_skipped_fails_at_that_row(db):
     assert db.column() == [int(key not in (17, 25)) for key in range(1, 31)]
 
 
+@logic
 def test_a_cursor_does_not_lose_the_skipped_rows(db):
     db.items(10)
     picky = Picky(db, {2})
@@ -203,6 +212,7 @@ def test_verify_only_checks_a_migration_that_is_not_idempotent(db, kind):
     assert migrations.run_sync()[0].state == "done"
 
 
+@logic
 def test_a_migration_is_not_done_before_its_verification_and_resumes_it(db):
     db.items(8)
     migrations = verified(db, "define", idempotent=False)
@@ -213,6 +223,7 @@ def test_a_migration_is_not_done_before_its_verification_and_resumes_it(db):
     assert (status.state, status.batches, db.column()) == ("done", 4, [1] * 8)
 
 
+@logic
 def test_a_row_is_listed_once_and_not_handled_by_the_verification(db):
     db.items(6)
     picky = Picky(db, {3}, verify=db.where_at_least("n", 1), idempotent=True)
@@ -220,6 +231,7 @@ def test_a_row_is_listed_once_and_not_handled_by_the_verification(db):
     assert picky.migrations.skipped_sync("m")[0].error == "ValueError: no good: 3"
 
 
+@logic
 def test_editing_verify_checks_every_row_again(db):
     db.items(6, rank=abs)
 
@@ -233,6 +245,7 @@ def test_editing_verify_checks_every_row_again(db):
     assert db.column() == [1] * 6
 
 
+@logic
 def test_a_partial_migration_is_refused_once_it_selects_other_rows(db):
     db.items(6, rank=abs)
     Picky(db, {5}, where=db.where_at_least("rank", 4)).run()

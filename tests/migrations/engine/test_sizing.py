@@ -12,7 +12,7 @@ from carpool.migrations import (
     Migrations,
 )
 from carpool.migrations._kinds import meter as _meter
-from tests.migrations.helpers import AMPLE, failure, increment, stop_after, unhurried
+from tests.migrations.helpers import AMPLE, failure, increment, logic, stop_after, unhurried
 from tests.servers import wait_until
 
 
@@ -28,6 +28,7 @@ def spend(monkeypatch):
     return spend
 
 
+@logic
 def test_the_size_settles_on_half_of_the_tightest_limit(db, spend):
     db.items(1000)
     migrations = Migrations(
@@ -65,6 +66,7 @@ def test_large_rows_stop_a_batch_early_and_the_size_recovers(db, parallelize, sp
     assert history["size"][-1] == 500
 
 
+@logic
 def test_slow_rows_stop_a_batch_early(db, migrations, spend):
     db.items(30)
     migrations.define("m", "items")(lambda ctx, row: spend(9) or increment(ctx, row))
@@ -130,6 +132,7 @@ def test_crossing_each_limit_halves_a_fixed_size(db, migrations, spend, metric):
     assert db.column() == [1] * 100
 
 
+@logic
 def test_a_fixed_size_returns_after_a_heavy_stretch(db, migrations):
     db.items(400, body=lambda key: "x" * (3000 if key <= 8 else 1))
     migrations.define("m", "items", limits=Limits(bytes_read=10_000, time=AMPLE))(increment)
@@ -154,12 +157,14 @@ def test_a_row_that_cannot_fit_stops_it_until_the_limit_is_raised(db):
     assert db.column() == [1] * 40
 
 
+@logic
 def test_a_row_that_is_too_slow(db, migrations, spend):
     db.items(8)
     migrations.define("m", "items")(lambda ctx, row: spend(60 * (row[db.key] == 6)))
     assert failure(migrations, match="takes 60 s, over the time limit of 30 s").key == 6
 
 
+@logic
 def test_the_function_may_report_a_limit_itself(db, migrations):
     db.items(4)
 
