@@ -209,3 +209,18 @@ def test_a_schema_translate_map_through_a_pooler(postgres, tmp_path):
             alembic("-x", tenant, "upgrade", "fill")
     shouts = [postgres.sql(f"SELECT shout FROM {each}.customers") for each in ("public", "a", "b")]
     assert shouts == [[(None,)], [("A",)], [("B",)]]
+
+
+def test_going_down_undoes_a_reversible_backfill(sqlite, tmp_path):
+    alembic = Alembic(tmp_path, sqlite.url)
+    alembic.replace("alembic/versions/fill.py", "forget_backfill", "undo_backfill")
+    alembic.replace("backfills.py", "Customer)", "Customer, reversible=True)")
+    alembic("upgrade", "create")
+    fill(sqlite, "b", "c")
+    alembic("upgrade", "fill")
+    sqlite.sql("UPDATE customers SET shout = 'mine' WHERE id = 2")
+    alembic.refusal("downgrade", "add")
+    assert sqlite.sql("SELECT version_num FROM alembic_version") == [("fill",)]
+    sqlite.sql("UPDATE customers SET shout = 'C' WHERE id = 2")
+    alembic("downgrade", "add")
+    assert sqlite.column("shout", "customers") == [None, None]

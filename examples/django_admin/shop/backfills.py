@@ -13,7 +13,7 @@ def full_name(ctx, customer):
     return customer
 
 
-@migrations.define("phones", Customer, skip_on=ValueError)
+@migrations.define("phones", Customer, skip_on=ValueError, reversible=True)
 def phones(ctx, customer):
     return {"phone": f"+{int(customer['phone'].replace(' ', ''))}"}
 

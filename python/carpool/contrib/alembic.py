@@ -1,7 +1,7 @@
 """Backfills as Alembic revisions, on the database that the revision is being applied to."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from alembic import op
@@ -10,7 +10,7 @@ from alembic.util import CommandError
 from carpool.contrib.sqlalchemy import SqlAlchemyAdapter
 from carpool.migrations import Definition, MigrationIncompleteError, Migrations, SetupError
 
-__all__ = ["forget_backfill", "include_name", "require_backfill", "run_backfill"]
+__all__ = ["forget_backfill", "include_name", "require_backfill", "run_backfill", "undo_backfill"]
 
 _STATE_TABLES = frozenset(
     f"carpool_{name}"
@@ -30,11 +30,7 @@ def run_backfill(migrations: Migrations, *names: Definition | str, **options: An
         names: Definitions, or their names. With none, all that `migrations` has.
         options: Those of `Migrations.run`, such as `pause`.
     """
-    if refused := options.keys() & {"url", "check", "dry_run"}:
-        raise TypeError(
-            f"run_backfill does not take {min(refused)}: the revision would be recorded as applied "
-            "although the backfill is not done on its database"
-        )
+    _refuse_options("run_backfill", options)
     with _on_this_database(migrations, "run_backfill") as here:
         here.run_sync(*names, **options)
 
@@ -55,6 +51,18 @@ def require_backfill(migrations: Migrations, *names: Definition | str) -> None:
             raise CommandError(f"{error} Finish with `carpool run`, and upgrade again.") from error
 
 
+def undo_backfill(migrations: Migrations, *names: Definition | str, **options: Any) -> None:
+    """For `downgrade()`: undo these `reversible` backfills, the last one first.
+
+    The downgrade stops if a row cannot be restored. The arguments are those of `run_backfill`,
+    with the options of `Migrations.undo`.
+    """
+    _refuse_options("undo_backfill", options)
+    with _on_this_database(migrations, "undo_backfill") as here:
+        for name in reversed(names or list(here.definitions)):
+            here.undo_sync(name, **options)
+
+
 def forget_backfill(migrations: Migrations, *names: Definition | str) -> None:
     """For `downgrade()`: forget these backfills, so that the next upgrade runs them again.
 
@@ -71,6 +79,14 @@ def include_name(name: str | None, type_: str, parent_names: object) -> bool:
     If you have such a function already, call this one from it.
     """
     return not (type_ == "table" and name in _STATE_TABLES)
+
+
+def _refuse_options(caller: str, options: Mapping[str, object]) -> None:
+    if refused := options.keys() & {"url", "check", "dry_run"}:
+        raise TypeError(
+            f"{caller} does not take {min(refused)}: the revision would be recorded although its "
+            "work is not done on its database"
+        )
 
 
 @contextlib.contextmanager

@@ -15,8 +15,12 @@ EXAMPLE = Path(__file__).parents[3] / "examples" / "django_admin"
 ODD = """
 HOSTILE = '<img src=x onerror="window.hacked=1">'
 
-@migrations.define(f"-a/b?{HOSTILE}", Customer, skip_on=KeyError, initial_batch_size=1)
+@migrations.define(
+    f"-a/b?{HOSTILE}", Customer, skip_on=KeyError, initial_batch_size=2, reversible=True
+)
 def odd(ctx, customer):
+    if customer["id"] == 2:
+        return {"last": HOSTILE}
     raise (KeyError if customer["id"] == 1 else RuntimeError)(HOSTILE)
 """
 CASES = """
@@ -198,11 +202,17 @@ def test_an_operators_visit(page, site, tmp_path):
     expect(page.locator("#skipped tbody tr")).to_have_count(50)
     page.locator("#skipped").get_by_role("link", name="Next").click()
     expect(page.locator("#skipped")).to_contain_text("51 to 71 of 71")
+    page.locator("#diff").get_by_role("link", name="Next").click()
+    expect(page.locator("#diff")).to_contain_text("51 to 100 of 4,929")
+    first = ["patch", "shop_customer", "51", "phone", "'44 20 7946 0051'", "'+442079460051'"]
+    expect(page.locator("#diff tbody").first.locator("td")).to_have_text(first)
+    expect(page.locator("#skipped")).to_contain_text("51 to 71")
     photograph("partial")
 
     visit("-a/b?<img")
     expect(page.locator("pre.failure")).to_contain_text("<img src=x")
-    expect(page.locator("#skipped")).to_contain_text("<img src=x")
+    for section in "#skipped", "#diff":
+        expect(page.locator(section)).to_contain_text("<img src=x")
     photograph("failed")
     page.get_by_role("button", name="Pause").click()
     expect(page.locator(".messagelist")).to_contain_text("<img src=x")

@@ -26,4 +26,4 @@ def test_the_zoo(request, shop, store, use_tz):
         USE_TZ, TIME_ZONE = {use_tz}, "Asia/Tokyo"
         """,
     )
-    assert "Ran 15 tests" in shop.manage("test", "--noinput", "zoo.cases")
+    assert "Ran 16 tests" in shop.manage("test", "--noinput", "zoo.cases")

@@ -149,3 +149,17 @@ def test_require_passes_on_an_empty_table_with_no_key(postgres, shop):
     postgres.sql("CREATE TABLE log (last TEXT)")
     shop.manage("migrate")
     assert postgres.sql("SELECT state FROM carpool_migrations") == [("done",)]
+
+
+def test_going_backwards_undoes_a_reversible_backfill(file, shop):
+    shop.replace("shop/backfills.py", '"shop.Customer"', '"shop.Customer", reversible=True')
+    shop.manage("migrate")
+    shop.add_migration("0003_fill", RUN)
+    fill(file, "b", "c", "d")
+    shop.manage("migrate")
+    shop.manage("migrate", "shop", "0002")
+    assert names(file) == [None] * 3
+    shop.manage("migrate")
+    assert names(file) == ["A b", "A c", "A d"]
+    shop.manage("carpool", "finalize", "full_name")
+    assert "Traceback" not in shop.manage("migrate", "shop", "0002", status=1)

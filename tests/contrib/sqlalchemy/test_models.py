@@ -381,3 +381,23 @@ def test_a_filter_on_the_column_that_is_filled(small_app):
     query = select(Employee).join(Team).where(Team.name == "red", Employee.name != "x")
     small_app.migrations.update("m", query, set="full_name = 'x'")
     assert small_app.migrations.run_sync()[0].changed == 2
+
+
+def test_undo_restores_each_table_and_keeps_no_plaintext(app):
+    app.staff()
+    tables = "employees", "engineers"
+    before = [app.db.rows(table) for table in tables]
+
+    @app.migrations.define("patch", Engineer, reversible=True)
+    def patch(ctx, row):
+        return {"secret": "plaintext", "language": "C"} if row["id"] == 14 else DELETE
+
+    app.migrations.delete("delete", Engineer, reversible=True)
+    app.migrations.run_sync()
+    assert app.db.rows("engineers") == []
+    changes = app.migrations.diff_sync("patch") + app.migrations.diff_sync("delete")
+    assert b"plaintext".hex() in str(changes)
+    assert "plaintext" not in str(changes)
+    for name in "delete", "patch":
+        app.migrations.undo_sync(name)
+    assert [app.db.rows(table) for table in tables] == before

@@ -42,7 +42,10 @@ class _Backfill(Operation):
     @property
     def reversible(self) -> bool:  # type: ignore[override]
         with _as_command_errors():
-            return self.forget_on_reverse or self._find()[1].idempotent
+            return self._may_forget() or self._find()[1].reversible
+
+    def _may_forget(self) -> bool:
+        return self.forget_on_reverse or self._find()[1].idempotent
 
     @property
     def migration_name_fragment(self) -> str:
@@ -71,7 +74,14 @@ class _Backfill(Operation):
     ) -> None:
         with _as_command_errors():
             if migrations := self._for(app_label, schema_editor.connection, from_state):
-                migrations.forget_sync(self.name)
+                self._backwards(migrations)
+
+    def _backwards(self, migrations: Migrations) -> None:
+        (status,) = migrations.status_sync(self.name)
+        if self._may_forget() and not (status.undoable or status.state == "undoing"):
+            migrations.forget_sync(self.name)
+        else:
+            migrations.undo_sync(self.name)
 
     def _forwards(self, migrations: Migrations) -> None:
         raise NotImplementedError
@@ -114,14 +124,14 @@ class _Backfill(Operation):
 class RunBackfill(_Backfill):
     """A migration operation that runs a backfill, or resumes it after a failure.
 
-    Give it a migration of its own, with `atomic = False`. Like `RunPython`, it is irreversible,
-    unless the backfill is `idempotent`. Going backwards then forgets the backfill, so that going
-    forwards runs it again.
+    Give it a migration of its own, with `atomic = False`. Going backwards undoes a
+    `reversible` backfill, and forgets an `idempotent` one, so that going forwards runs it again.
+    Any other is irreversible.
 
     Args:
         module: The module that defines it, such as `"shop.backfills"`.
         name: The backfill's name.
-        forget_on_reverse: Be reversible although it is not idempotent. That is right when going
+        forget_on_reverse: Forget it although it is not idempotent. That is right when going
             further back drops the column that it fills.
         hints: For the routers' `allow_migrate`, in place of the backfill's model.
         elidable: Whether `squashmigrations` may drop it.

@@ -249,6 +249,19 @@ class Children(Case):
         self.assertEqual([row["id"] for row in stored("zoo_place")], [11, 12])
         self.assertEqual(stored("zoo_restaurant") + stored("zoo_pizzeria"), [])
 
+    def test_are_restored_by_undo(self):
+        tables = "zoo_place", "zoo_restaurant", "zoo_pizzeria"
+        before = [stored(table) for table in tables]
+        patch = {"secret": "plaintext", "dish": "pie"}
+        statuses = [
+            self.run_(Restaurant, lambda ctx, row: patch, reversible=True),
+            self.run_(Pizzeria, lambda ctx, row: DELETE, reversible=True),
+        ]
+        for status in reversed(statuses):
+            self.assertNotIn("plaintext", str(self.migrations.diff_sync(status.name)))
+            self.migrations.undo_sync(status.name)
+        self.assertEqual([stored(table) for table in tables], before)
+
     def test_are_tables_of_ctx(self):
         async def use(ctx, town):
             key = await ctx.insert(Pizzeria, {"id": 20, "name": "new", "secret": "n"})

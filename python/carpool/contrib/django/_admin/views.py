@@ -1,5 +1,6 @@
 """The list, a backfill's own page, and the requests that steer one."""
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -17,7 +18,7 @@ from django.views.decorators.http import require_POST, require_safe
 from carpool.contrib.django._admin.backfills import Entry, find_entry, list_entries
 from carpool.contrib.django._admin.chart import chart_of
 from carpool.contrib.django.models import Backfill
-from carpool.migrations import SetupError
+from carpool.migrations import Change, SetupError
 
 _PAGE_ROWS = 50
 _LONGEST_VALUE = 300
@@ -72,6 +73,7 @@ class BackfillAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
             migrations, status = entry.migrations, entry.status
             skipped = migrations.skipped_sync(status.name) if status.skipped else []
             chart = chart_of(migrations.history_sync(status.name))
+            diff = _paged(request, "diff", status.undoable, functools.partial(_changes, entry))
         except SetupError as error:
             return self._back(request, error)
         return self._render(
@@ -80,6 +82,7 @@ class BackfillAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
             title=status.name,
             row=self._linked(entry),
             chart=chart,
+            diff=diff,
             skipped=_paged(
                 request,
                 "skipped",
@@ -182,6 +185,22 @@ def _paged(
     first, last = page.start_index(), page.end_index()
     summary = f"{first:,} to {last:,} of {total:,}"
     return _Paged(rows(first - 1, last), summary, link(page.number - 1), link(page.number + 1))
+
+
+def _changes(entry: Entry, first: int, end: int) -> list[dict[str, object]]:
+    changes = entry.migrations.diff_sync(entry.status.name, offset=first, limit=end - first)
+    return [
+        {"change": each, "key": _shown(each.key), "columns": _columns(each)} for each in changes
+    ]
+
+
+def _columns(change: Change) -> list[tuple[str, ...]]:
+    """Each one's name, its old value and its new one."""
+    sides = change.before or {}, change.values or {}
+    return [
+        (name, *(_shown(side[name]) if name in side else "" for side in sides))
+        for name in sides[0] | sides[1]
+    ] or [("", "", "")]
 
 
 def _shown(value: object) -> str:
