@@ -161,5 +161,5 @@ def test_going_backwards_undoes_a_reversible_backfill(file, shop):
     assert names(file) == [None] * 3
     shop.manage("migrate")
     assert names(file) == ["A b", "A c", "A d"]
-    shop.manage("carpool", "finalize", "full_name")
+    shop.shell("from shop.backfills import migrations; migrations.finalize_sync('full_name')")
     assert "Traceback" not in shop.manage("migrate", "shop", "0002", status=1)

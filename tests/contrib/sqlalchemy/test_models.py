@@ -401,3 +401,28 @@ def test_undo_restores_each_table_and_keeps_no_plaintext(app):
     for name in "delete", "patch":
         app.migrations.undo_sync(name)
     assert [app.db.rows(table) for table in tables] == before
+
+
+def test_a_foreign_key_that_only_the_model_has_is_not_trusted(app):
+    app.add(Team(id=1, name="red"), Team(id=2, name="blue"))
+    for key in 1, 2:
+        app.migrations.delete(f"delete {key}", Team, where=f"id = {key}")
+    app.migrations.define("function", Team)(lambda ctx, row: DELETE)
+    app.migrations.run_sync("delete 1")
+    for table in "engineers", "employees":
+        app.db.sql(f"DROP TABLE {table}")
+    app.db.create("employees", [{"id": 1, "team_id": 2}])
+    for name, error in ("delete 2", SetupError), ("function", MigrationFailedError):
+        with pytest.raises(error, match=r"Team\.members"):
+            app.migrations.run_sync(name)
+    app.db.sql("DROP TABLE employees")
+    assert app.migrations.run_sync("delete 2")[0].changed == 1
+
+
+def test_a_child_whose_filter_reads_other_rows_is_still_guarded(small_app):
+    small_app.staff()
+    other = orm.aliased(Employee)
+    query = select(Engineer).where(Engineer.name.in_(select(other.name)))
+    small_app.migrations.define("m", query)(lambda ctx, row: {"full_name": "x"})
+    with pytest.raises(MigrationFailedError, match="subquery"):
+        small_app.migrations.run_sync()

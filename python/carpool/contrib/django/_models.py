@@ -99,13 +99,14 @@ def _dependents(model: ModelClass, current: ModelClass) -> Iterator[Dependent]:
         if relation.auto_created and not relation.concrete and not relation.many_to_many:
             field, other = relation.field, relation.related_model
             if relation.on_delete is not models.DO_NOTHING:
-                has_foreign_key = getattr(field, "db_constraint", False) and other._meta.managed
-                yield Dependent(f"{other._meta.label}.{field.name}", _name(other), has_foreign_key)
+                has_key = getattr(field, "db_constraint", False) if other._meta.managed else None
+                target = _name(field.foreign_related_fields[0].model)
+                yield Dependent(f"{other._meta.label}.{field.name}", _name(other), target, has_key)
     # A migration's models have no generic relations.
     for relation in current._meta.private_fields:
         if hasattr(relation, "bulk_related_objects"):
             name = f"{current._meta.label}.{relation.name}"
-            yield Dependent(name, _name(relation.related_model), False)
+            yield Dependent(name, _name(relation.related_model), _name(model), False)
 
 
 def _filters(rows: models.QuerySet[Any]) -> bool:
@@ -122,6 +123,9 @@ def _where(rows: models.QuerySet[Any], connection: BaseDatabaseWrapper) -> str |
     query = rows.query.clone()
     query.clear_ordering(force=True)
     query.select_related = query.select_for_update = False
+    # With all of its columns, a child is always joined to its parents.
+    query.clear_deferred_loading()
+    query.default_cols = True
     try:
         sql, params = query.get_compiler(connection=connection).as_sql()
     except EmptyResultSet:

@@ -91,9 +91,10 @@ class Describer:
     def _dependents(self, mapper: orm.Mapper[Any], seen: set[object]) -> Iterator[Dependent]:
         for each in mapper.self_and_descendants:
             if each is not mapper and not (each.single or each.concrete):
-                table: Any = each.local_table
-                label = f"its subclass {each.class_.__name__}"
-                yield Dependent(label, self._name(table), bool(table.foreign_keys))
+                child: Any = each
+                table, target = child.local_table, child.inherits.local_table
+                label, has_key = f"its subclass {each.class_.__name__}", bool(table.foreign_keys)
+                yield Dependent(label, self._name(table), self._name(target), has_key)
             for relation in each.relationships:
                 if relation not in seen and _is_followed(relation):
                     seen.add(relation)
@@ -111,8 +112,10 @@ class Describer:
         is_covered = bool(keys) and relation.direction is not orm.MANYTOONE
         if relation.cascade.delete and lets_go and not (is_child and relation.passive_deletes):
             is_covered = False
-        table: Any = pairs[0][1].table if is_covered else relation.mapper.local_table
-        yield Dependent(str(relation), self._name(table), is_covered)
+        table, target = (
+            (self._name(c.table) for c in reversed(pairs[0])) if is_covered else ("", "")
+        )
+        yield Dependent(str(relation), table, target, is_covered)
         if is_child and "CASCADE" in actions and not relation.passive_deletes:
             yield from self._dependents(relation.mapper, seen)
 

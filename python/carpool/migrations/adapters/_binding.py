@@ -15,7 +15,7 @@ from carpool.migrations.adapters._context import Resolved
 from carpool.migrations.adapters._functions import Presenter, converting, with_models
 from carpool.migrations.adapters._model import Model
 from carpool.migrations.adapters._tables import ModelTables
-from carpool.migrations.stores._protocol import Selection
+from carpool.migrations.stores._protocol import Selection, Store
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,13 @@ class Binding:
         tables = None if isinstance(self.model, str) else ModelTables(self.model)
         self._check(selection, tables)
         if tables is not None:
-            selection = replace(selection, to_stored=tables.converter.store_value)
+            parents = tables.model.parents if tables.model.where else ()
+            selection = replace(
+                selection,
+                to_stored=tables.converter.store_value,
+                parts=tuple(parent.model.table for parent in parents),
+                on_open=partial(self._check_deletes, tables),
+            )
         make_kind = settings.make_kind
         if self.deletes_by_row and settings.make_row_kind is not None:
             make_kind, function = settings.make_row_kind, _delete
@@ -87,6 +93,14 @@ class Binding:
         kind: Kind = make_kind(selection, **{} if function is None else {"fn": function})
         return kind
 
+    async def _check_deletes(self, tables: ModelTables, store: Store) -> None:
+        """A function is refused only once it deletes."""
+        is_delete = self.definition.settings.make_row_kind is not None
+        if is_delete or self.definition.function is not None:
+            await tables.check_foreign_keys(store)
+        if is_delete and (reason := tables.orphans()):
+            raise SetupError(reason)
+
     def _adapted(self, function: Callable[..., Any]) -> Callable[..., Any]:
         if type(self.adapter) is Adapter:
             return function
@@ -103,8 +117,6 @@ class Binding:
                 raise SetupError(
                     f"{name} would delete every row of {self.table!r}. Give it a where or a query."
                 )
-            if tables is not None and (reason := tables.orphans()):
-                raise SetupError(reason)
         if tables is not None and (
             hidden := tables.converter.hidden & {*(selection.columns or ())}
         ):

@@ -39,12 +39,15 @@ class Dependent(NamedTuple):
     Attributes:
         relation: What messages call it.
         table: The table that they are in.
-        has_foreign_key: Whether the model says that the database looks after them.
+        target: The table that they refer to.
+        has_foreign_key: Whether the model says that the database looks after them, or None if it
+            cannot tell. For the table of a definition, the database is asked too.
     """
 
     relation: str
     table: str
-    has_foreign_key: bool
+    target: str
+    has_foreign_key: bool | None
 
 
 class Instances(Protocol):

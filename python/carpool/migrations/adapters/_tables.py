@@ -4,10 +4,11 @@ from collections.abc import Awaitable, Mapping, Sequence
 from typing import Any
 
 from carpool.migrations._kinds.rows.context import MigrationContext
-from carpool.migrations._model.errors import RefusedError
+from carpool.migrations._model.errors import RefusedError, SetupError
 from carpool.migrations._model.values import Row
 from carpool.migrations.adapters._model import Model, Parent
 from carpool.migrations.adapters._values import Converter, same
+from carpool.migrations.stores._protocol import Store
 
 
 def key_in(row: Mapping[str, Any], columns: Sequence[str]) -> Any:
@@ -18,6 +19,22 @@ def _by_column(columns: Sequence[str], key: Any) -> Row:
     return dict(zip(columns, [key] if len(columns) == 1 else key, strict=True))
 
 
+async def _referrers(store: Store, table: str) -> set[str]:
+    try:
+        return set(map(str.casefold, await store.exact(await store.table(table)).referrers()))
+    except SetupError:
+        return set()
+
+
+async def _exists(store: Store, table: str) -> bool:
+    """A model may be ahead of the schema."""
+    try:
+        await store.table(table)
+    except SetupError as error:
+        return not isinstance(error, LookupError)
+    return True
+
+
 class ModelTables:
     def __init__(self, model: Model) -> None:
         self.model, self.converter = model, Converter(model)
@@ -25,6 +42,22 @@ class ModelTables:
         self.inherited = frozenset(inherited.difference(model.columns))
         # Whether a row of the table is a row of the model, whole.
         self.is_simple = not (model.parents or model.discriminator)
+        self._loose = [each.relation for each in model.dependents if not each.has_foreign_key]
+
+    async def check_foreign_keys(self, store: Store) -> None:
+        """A model may declare one that the database lacks."""
+        referrers: dict[str, set[str]] = {}
+        loose = []
+        for each in self.model.dependents:
+            if each.has_foreign_key is False:
+                loose.append(each.relation)
+                continue
+            if each.target not in referrers:
+                referrers[each.target] = await _referrers(store, each.target)
+            is_enforced = each.table.rpartition(".")[2].casefold() in referrers[each.target]
+            if not is_enforced and await _exists(store, each.table):
+                loose.append(each.relation)
+        self._loose = loose
 
     def refuse_orphans(self) -> None:
         if reason := self.orphans():
@@ -33,7 +66,7 @@ class ModelTables:
     def orphans(self) -> str | None:
         """Why the model's rows must not be deleted, if so."""
         model = self.model
-        if loose := [each.relation for each in model.dependents if not each.has_foreign_key]:
+        if loose := self._loose:
             return (
                 f"deleting from {model.label} would leave orphans: the ORM follows "
                 f"{', '.join(loose)} in Python, and no foreign key stands in for that. Deal with "

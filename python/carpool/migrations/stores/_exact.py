@@ -70,6 +70,9 @@ class ExactTable(Protocol):
     ) -> list[Delta]:
         """What differs between two readings of the same rows."""
 
+    async def referrers(self) -> set[str]:
+        """The bare names of the tables that have a foreign key to this one, which is enforced."""
+
     async def refuse_cascade(self, ids: Columns, columns: Sequence[str] | None) -> None:
         """Raise if a foreign key would lose data once these columns change, or with None the rows
         are deleted.

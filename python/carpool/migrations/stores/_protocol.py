@@ -9,7 +9,7 @@ A `Table` or `Scan` never works from a stale description. Any call on one may ra
 """
 
 import enum
-from collections.abc import Callable, Collection, Coroutine, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Coroutine, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar
 
@@ -70,6 +70,10 @@ class Selection:
     watches_hidden: bool = False
     # Given a column's name and a value of a range, it gives that value as the column stores it.
     to_stored: Callable[[str, Any], Any] | None = None
+    # Other tables that hold a part of each row, which `where` joins once, by the row's key.
+    parts: tuple[str, ...] = ()
+    # Awaited in the transaction that opens the scans. It may raise `SetupError`.
+    on_open: Callable[["Store"], Awaitable[None]] | None = None
 
 
 class WriteIgnoredError(CarpoolError, RuntimeError):

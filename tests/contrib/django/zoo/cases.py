@@ -184,6 +184,7 @@ class Rows(Case):
             every.filter(Exists(Town.objects.filter(id=OuterRef("town"), name="red"))),
             every.annotate(size=Length("name")).filter(size__gt=F("id") - 10),
             Restaurant.objects.filter(name="inn"),
+            Restaurant.objects.filter(dish="stew").only("dish"),
             Pizzeria.objects.filter(town__name=ODD, dish="soup", ovens__gt=-1),
         ]:
             seen = []

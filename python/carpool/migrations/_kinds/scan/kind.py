@@ -41,6 +41,8 @@ class ScanKind(TableKind):
         self._scans = await store.scans(self._selection)
         if not self._idempotent:
             check_statement(self._scans[0], deletes=self.action == "delete")
+        if self._selection.on_open is not None:
+            await self._selection.on_open(store)
         self._verifications = list(map(self._verification, self._scans))
         self._round_trip = min([await _round_trip(store) for _ in range(3)])
 

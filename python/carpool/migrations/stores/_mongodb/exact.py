@@ -107,6 +107,9 @@ class MongoExactTable:
             for paths, rows in alike.items()
         ]
 
+    async def referrers(self) -> set[str]:
+        return set()
+
     async def refuse_cascade(self, ids: Columns, columns: Sequence[str] | None) -> None:
         """MongoDB has no foreign keys."""
 

@@ -38,6 +38,7 @@ class Reference(NamedTuple):
     on_delete: str  # such as CASCADE or SET NULL
     on_update: str
     is_hidden: bool = False  # its rows may be there though this role cannot see them
+    is_enforced: bool = True
 
     def loses_data(self, columns: Collection[str] | None) -> bool:
         """Once these columns change, or with None the row is deleted."""
@@ -222,6 +223,10 @@ class SqlExactTable(ABC):
             for page in self._select("1", ids, conditions):
                 found |= {row[-1]: reference for row in page}
         return found
+
+    @threaded
+    def referrers(self) -> set[str]:
+        return {each.name for each in self._references if each.is_enforced}
 
     @threaded
     def refuse_cascade(self, ids: Columns, columns: Sequence[str] | None) -> None:

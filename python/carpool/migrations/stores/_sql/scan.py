@@ -52,7 +52,9 @@ def open_scans(table: KeyedTable, selection: Selection) -> list["SqlScan"]:
     for walk in walks:
         _check(table.sql, selection, walk)
     sql = ", ".join(f"({each}\n)" for each in (selection.where, selection.set) if each is not None)
-    subqueries = Subqueries(sql, table.sql.connection.dialect.tokens, table.sql.definitions)
+    subqueries = Subqueries(
+        sql, table.sql.connection.dialect.tokens, table.sql.definitions, selection.parts
+    )
     return [SqlScan(table, selection, subqueries, walks, index) for index in range(len(walks))]
 
 

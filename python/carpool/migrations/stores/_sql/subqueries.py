@@ -58,7 +58,10 @@ class _Select:
 
 
 class Subqueries:
-    def __init__(self, sql: str, tokens: re.Pattern[str], definitions: Definitions) -> None:
+    def __init__(
+        self, sql: str, tokens: re.Pattern[str], definitions: Definitions, parts: Iterable[str] = ()
+    ) -> None:
+        self._parts = [Name(*part.rpartition(".")[::2]) for part in parts]
         words = _words(sql, tokens)
         self._queries = [(each, [*_sources(each)]) for each in _subqueries(words)]
         views, functions = self._tables(), _called(words)
@@ -80,7 +83,8 @@ class Subqueries:
             for source in sources
             if any(map(source.table.may_be, names))
         ]
-        if not mentioned:
+        is_part = any(part.may_be(name) for part in self._parts for name in names)
+        if not mentioned or (is_part and len(mentioned) == 1):
             return None
         folded = set().union(*mentioned)
         return frozenset(each for each in columns if {"*", each.casefold()} & folded)

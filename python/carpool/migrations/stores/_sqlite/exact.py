@@ -122,7 +122,8 @@ class SqliteExactTable(SqlExactTable):
         for (name, _, *rules), group in itertools.groupby(rows, itemgetter(0, 1, 2, 3)):
             columns, targets = zip(*(row[4:] for row in group), strict=True)
             if None not in targets:
-                references.append(Reference(name, self._quote(name), columns, targets, *rules))
+                reference = Reference(name, self._quote(name), columns, targets, *rules)
+                references.append(reference._replace(is_enforced=bool(reference.on_delete)))
         return references
 
     def _decode(self, column: Column, values: Sequence[Any]) -> Sequence[Any]:
