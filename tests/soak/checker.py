@@ -2,6 +2,7 @@
 
 import collections
 
+from tests.soak.scenario import WITH_A_FUNCTION
 from tests.soak.stores import LIVE_STEP
 
 
@@ -20,7 +21,7 @@ def findings(scenario, db, writer, status, skipped_keys, *, mended, step_log):
     kept = set(keys) - changed if scenario.kind == "delete" else set(keys)
     yield from _differ("the keys of items", set(items), kept)
     yield from _rows(scenario, "items", items, changed, writer)
-    if scenario.kind in ("rows", "external", "bulk"):
+    if scenario.kind in WITH_A_FUNCTION:
         years = {(key, row["year"]) for key, row in items.items()}
         wanted = {(key, 1950 + row["album"] if key in changed else 0) for key, row in items.items()}
         yield from _differ("the looked-up years", years, wanted)

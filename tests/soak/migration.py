@@ -3,6 +3,7 @@
 import asyncio
 import functools
 import secrets
+import time
 
 from carpool.migrations import Limits, Migrations, Progress, Range
 from carpool.resilience import Retry
@@ -22,10 +23,20 @@ async def _change(ctx, item, *, key, writes, flaw):
         await ctx.patch("twins", number, {"n": twin["n"] + 1})
         await ctx.insert("audit", {key: secrets.token_hex(8), "item": number})
     await asyncio.sleep(_ROW_SECONDS)
+    return _patch(item, album["year"], flaw)
+
+
+def _change_plainly(ctx, item, *, key, writes, flaw):
+    aim.row.value = item[key]
+    time.sleep(_ROW_SECONDS)
+    return _patch(item, 1950 + item["album"], flaw)
+
+
+def _patch(item, year, flaw):
     if item["bad"] and flaw == "raises":
         raise ValueError("a bad row")
     mark = int(not (item["bad"] and flaw == "misses"))
-    return {"n": item["n"] + 1, "year": album["year"], "mark": mark}
+    return {"n": item["n"] + 1, "year": year, "mark": mark}
 
 
 async def _change_all(ctx, items, **options):
@@ -84,7 +95,7 @@ class Definer:
         elif scenario.flaw == "misses":
             options |= {"verify": self._marked, "max_skipped": scenario.rows}
         function = functools.partial(
-            _change_all if scenario.kind == "bulk" else _change,
+            {"bulk": _change_all, "plain": _change_plainly}.get(scenario.kind, _change),
             key=self._key,
             writes=scenario.kind == "rows",
             flaw=None if self.mended else scenario.flaw,

@@ -6,6 +6,7 @@ import faulthandler
 import gc
 import importlib
 import logging
+import math
 import multiprocessing
 import os
 import pkgutil
@@ -23,6 +24,7 @@ from carpool.migrations import (
     Timings,
     UnreachableError,
 )
+from carpool.migrations._kinds.rows import prefetch
 from tests.soak import aim
 from tests.soak.migration import NAME
 
@@ -93,6 +95,8 @@ def main(scenario, url, pipe, aimed_at, sabotage):
     faulthandler.enable()
     logging.disable()
     Migrations.timings, aim.row = Timings(lease=LEASE_SECONDS, renewals_per_lease=4), aimed_at
+    # Otherwise batches this small and slow are never prepared ahead.
+    prefetch._FEWEST_ROWS, prefetch._SLOWEST_FUNCTION = 1, math.inf
     if sabotage:
         sabotage()
     options = _shard_options(scenario.shards) or {"max_rows": scenario.max_rows}

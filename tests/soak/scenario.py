@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-KINDS = ["rows", "external", "update", "rows", "delete", "bulk", "rows", "step"]
+KINDS = ["rows", "external", "update", "plain", "delete", "bulk", "rows", "step"]
+WITH_A_FUNCTION = "rows", "plain", "external", "bulk"
 ALBUMS = 7
 
 
@@ -23,13 +24,13 @@ class Scenario:
     def pick(cls, random, kind, rows, *, can_shard):
         if kind == "step":
             return cls(kind=kind, rows=rows)
-        has_function = kind in ("rows", "external", "bulk")
+        has_function = kind in WITH_A_FUNCTION
         return cls(
             kind=kind,
             rows=rows,
             ranges=random.random() < 0.5,
             where=kind == "delete" or random.random() < 0.5,
-            parallelize=has_function and random.choice([False, True, 4]),
+            parallelize=has_function and kind != "plain" and random.choice([False, True, 4]),
             shards=random.choice([None, None, None, "threads", "processes"]) if can_shard else None,
             flaw=random.choice([None, None, "raises", "misses"]) if has_function else None,
             max_rows=random.choice([None, None, 41]),
