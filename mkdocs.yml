@@ -68,11 +68,14 @@ nav:
       - Migrations:
           - guides/column-backfill.md
           - guides/row-functions.md
+          - guides/undo.md
+          - guides/bulk-migrations.md
           - guides/embeddings.md
           - guides/bad-rows.md
           - guides/long-runs.md
           - guides/steps.md
       - Frameworks and databases:
+          - guides/models.md
           - guides/django.md
           - guides/alembic.md
           - guides/postgresql.md

@@ -25,6 +25,7 @@ from carpool.migrations import (
     UnreachableError,
 )
 from carpool.migrations._kinds.rows import prefetch
+from carpool.migrations._kinds.scan import recheck
 from tests.soak import aim
 from tests.soak.migration import NAME
 
@@ -95,8 +96,9 @@ def main(scenario, url, pipe, aimed_at, sabotage):
     faulthandler.enable()
     logging.disable()
     Migrations.timings, aim.row = Timings(lease=LEASE_SECONDS, renewals_per_lease=4), aimed_at
-    # Otherwise batches this small and slow are never prepared ahead.
+    # Otherwise batches this small and slow are never prepared ahead, or checked by version.
     prefetch._FEWEST_ROWS, prefetch._SLOWEST_FUNCTION = 1, math.inf
+    recheck._FEWEST_BY_VERSION = 1
     if sabotage:
         sabotage()
     options = _shard_options(scenario.shards) or {"max_rows": scenario.max_rows}
