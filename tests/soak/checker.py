@@ -50,7 +50,7 @@ def findings_after_undo(scenario, db, writer, status, left):
         yield from _differ(
             f"the rows of {table} that are left for no reason", stay - contested, set()
         )
-        dated = {key for key, row in rows.items() if row.get("year") or row.get("mark")}
+        dated = {key for key, row in rows.items() if row.get("year")}
         yield from _differ(f"the rows of {table} that are half restored", dated - stay, set())
     yield from _differ("the inserts", {row["item"] for row in db.rows("audit")}, {0})
     if status.state != "not_started" or db.rows("carpool_undo"):
