@@ -365,3 +365,56 @@ def test_mysql_does_not_take_an_older_row_for_the_new_one(mysql):
     )
     with pytest.raises(MigrationFailedError, match="MySQL does not say what it made"):
         copy(mysql)
+
+
+def test_mariadb_copies_a_document_with_its_spacing(mariadb):
+    for table in "items", "archive":
+        mariadb.sql(f"CREATE TABLE {table} (id INT PRIMARY KEY, doc JSON)")
+    mariadb.insert("items", [{"id": 1, "doc": '{"a":1,  "b":"\\u00e9"}'}])
+    copy(mariadb)
+    assert mariadb.rows("archive") == mariadb.rows("items")
+
+
+def test_keys_that_only_the_database_takes_for_equal(sql_db):
+    db, migrations = sql_db, unhurried(sql_db.url)
+    type_, spellings = {
+        "Sqlite": ("TEXT COLLATE NOCASE", ["a", "A"]),
+        "Postgres": ("numeric", ["1.0", "1.00"]),
+        "Mysql": ("VARCHAR(9) COLLATE utf8mb4_general_ci", ["a", "A"]),
+    }[type(db).__name__]
+    db.items(2)
+    db.sql(f"CREATE TABLE tags (name {type_} PRIMARY KEY, n INT)")
+
+    @migrations.define("m", "items", parallelize=True)
+    async def tag(ctx, row):
+        await ctx.upsert("tags", {"name": spellings[row["id"] - 1], "n": 7})
+        return {"n": (await ctx.get("tags", spellings[-row["id"]]))["n"]}
+
+    migrations.run_sync()
+    assert (db.column(), db.column("n", "tags")) == ([7, 7], [7])
+
+
+def test_keys_that_only_python_takes_for_equal(mongo):
+    mongo.create("items", [{"_id": 1, "tag": 1}, {"_id": 2, "tag": True}])
+    mongo.create("tags", [{"_id": 1, "n": 5}, {"_id": True, "n": 6}])
+    migrations = unhurried(mongo.url)
+
+    @migrations.define("m", "items", parallelize=True)
+    async def tag(ctx, row):
+        return {"n": (await ctx.get("tags", row["tag"]))["n"]}
+
+    migrations.run_sync()
+    assert mongo.column() == [5, 6]
+
+
+def test_a_null_in_a_document_is_copied_as_it_is(postgres):
+    postgres.sql("""
+        CREATE TABLE items (id int PRIMARY KEY, a json, b jsonb[], c json[], d real, e bit(3));
+        INSERT INTO items VALUES
+          (1, 'null', ARRAY['null', NULL, '[1]']::jsonb[], ARRAY['{"a":1}']::json[], 0.1, '101'),
+          (2, '"\\u00e9"', '{{1},{2}}', '[0:0]={1}', '-0', NULL);
+        CREATE TABLE archive (LIKE items INCLUDING ALL)""")
+    copy(postgres)
+    assert postgres.sql("SELECT archive::text FROM archive") == postgres.sql(
+        "SELECT items::text FROM items"
+    )

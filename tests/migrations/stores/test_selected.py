@@ -65,6 +65,7 @@ def test_a_copy_is_of_the_row_as_it_is_at_the_commit(server_db, write):
     [
         BELOW_AVERAGE,
         "v < (SELECT mean FROM outer_view)",
+        "v < (SELECT (.5 * avg(v)) FROM items)",
         "id IN (select x.id from (select 1 as one) o, /* ) */ items AS x where x.v < 5)",
     ],
 )
@@ -151,6 +152,7 @@ def test_ctx_changes_what_a_subquery_reads(sqlite, write):
     "where",
     [
         "n < mean()",
+        "'(1,1)' IN (SELECT p::text FROM items p)",
         "n < (SELECT avg(n) FROM low)",
         "EXISTS (SELECT FROM items p WHERE to_jsonb(p) ? 'a')",
     ],
@@ -193,3 +195,36 @@ def test_row_security_on_another_table(postgres, way):
         migrations.define("meant", "items", where=where, allow_row_security=True)(look)
     )
     assert postgres.column() == [0, 1]
+
+
+@pytest.mark.parametrize("kind", ["define", "update"])
+def test_a_generated_column_changes_what_a_subquery_reads(sqlite, kind):
+    sqlite.items(6, v=lambda key: key)
+    sqlite.sql("ALTER TABLE items ADD g AS (v * 2)")
+    migrations, where = unhurried(sqlite.url), "g < (SELECT avg(g) FROM items)"
+    if kind == "update":
+        migrations.update("m", "items", set="v = v + 9", where=where)
+    else:
+        migrations.define("m", "items", where=where, columns=["v"])(lambda ctx, row: {"v": 9})
+    failure(migrations, match="changes 'g', which a subquery")
+    assert sqlite.column("v") == [1, 2, 3, 4, 5, 6]
+
+
+@pytest.mark.parametrize("store", ["postgres", "mysql"])
+def test_a_query_that_calls_a_function_which_writes(request, store):
+    db = request.getfixturevalue(store)
+    db.items(3)
+    db.items(1, "counter")
+    write = "BEGIN UPDATE counter SET n = n + 1; RETURN 1; END"
+    for name, body in ("count_one", write), ("outer_one", "BEGIN RETURN count_one(); END"):
+        body = f"LANGUAGE plpgsql AS '{body}'" if store == "postgres" else f"DETERMINISTIC {body}"
+        db.sql(f"CREATE FUNCTION {name}() RETURNS int {body}")
+    migrations = unhurried(db.url)
+
+    @migrations.define("m", "items")
+    async def number(ctx, row):
+        await ctx.query("SELECT outer_one()")
+        return {"n": (await ctx.get("counter", 1))["n"]}
+
+    migrations.run_sync(fixed_batch_size=2)
+    assert db.column() == [1, 2, 3]

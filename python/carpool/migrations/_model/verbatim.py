@@ -1,4 +1,4 @@
-"""Lists and dicts that remember what Python has no place for, so that a copy keeps it too."""
+"""Values that remember what Python has no place for, so that a copy keeps it too."""
 
 from typing import Any
 
@@ -13,17 +13,23 @@ class JsonArray(list[Any]):
     text = ""
 
 
+class JsonString(str):
+    text = ""
+
+
 class Numbered(list[Any]):
-    """An array that is not numbered from 1."""
+    """An array that is not numbered from 1, or whose dimensions could be taken for its items."""
 
     starts: tuple[int, ...] = ()  # for each dimension
 
 
-_PLAIN: dict[type, type] = {JsonObject: dict, JsonArray: list, Numbered: list}
+_PLAIN: dict[type, type] = {JsonObject: dict, JsonArray: list, JsonString: str, Numbered: list}
+
+
+def plain(value: Any) -> Any:
+    return _PLAIN[type(value)](value)
 
 
 def is_as_read(value: Any, read: Any) -> bool:
     """`same`, to which a plain copy of one of these is that value still."""
-    if type(read) in _PLAIN and type(value) is _PLAIN[type(read)]:
-        return same(value, read.copy())
-    return same(value, read)
+    return same(value, plain(read) if type(value) is _PLAIN.get(type(read)) else read)

@@ -313,10 +313,7 @@ class Scan(Protocol):
     def key(self, ref: Ref) -> Key: ...
 
     def original(self, ref: Ref) -> Row:
-        """The row as read: its key, what any range is ordered by, and what subqueries read.
-
-        Of the last, it may lack those that `columns` leaves out.
-        """
+        """The row as read: its key, what any range is ordered by, and what subqueries read."""
 
     def nbytes(self, refs: Sequence[Ref]) -> int:
         """What these rows add to a page's `nbytes`."""

@@ -71,3 +71,11 @@ def test_an_external_function_reads_only_its_columns(mongo):
 
     migrations.run_sync()
     assert mongo.column() == [2, 2]
+
+
+def test_a_value_that_is_no_subdocument_is_not_overwritten_unread(mongo):
+    mongo.create("items", [{"_id": 1}, {"_id": 2, "address": "1 Elm"}])
+    migrations = unhurried(mongo.url)
+    migrations.define("m", "items", columns=COLUMNS)(lambda ctx, row: {"address": {"zip": "1"}})
+    assert failure(migrations, fixed_batch_size=1).key == 2
+    assert mongo.column("address") == [{"zip": "1"}, "1 Elm"]

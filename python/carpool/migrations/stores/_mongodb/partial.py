@@ -73,6 +73,8 @@ def _changes(
     codec: Codec, path: str, old: Any, new: Any, partial: Collection[str]
 ) -> Iterator[tuple[str, Any]]:
     """`old` is None where the document has no subdocument or array."""
+    if old is None and isinstance(new, Mapping) and new:
+        old = {}  # By paths, which the server refuses where they would replace an unread value.
     if new is UNSET or old is None:
         yield path, new
     elif isinstance(old, dict) and isinstance(new, Mapping):

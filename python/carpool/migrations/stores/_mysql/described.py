@@ -2,7 +2,7 @@
 
 import re
 from abc import ABC
-from collections.abc import Callable, Iterable, Sequence, Set
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import pymysql
@@ -110,9 +110,6 @@ class DescribedTable(SqlTable, ABC):
 
     def value_types(self) -> dict[str, ValueType]:
         return {name: value_type(self._own(column)) for name, column in self.columns.items()}
-
-    def definitions(self, views: Set[Name], functions: Set[Name]) -> Iterable[str]:
-        return catalog.bodies(self.connection.session, views, functions)
 
     def index(self, name: str) -> Index:
         name = resolve("index", name, self._indexes, f"table {self.name!r}")

@@ -1,6 +1,6 @@
 """MySQL or MariaDB as a store."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence, Set
 from typing import Any
 
 import pymysql
@@ -19,6 +19,7 @@ from carpool.migrations.stores._settings import StoreSettings
 from carpool.migrations.stores._sql.connection import threaded
 from carpool.migrations.stores._sql.pages import Pager, Pages
 from carpool.migrations.stores._sql.store import SqlStore
+from carpool.migrations.stores._sql.subqueries import Name
 from carpool.migrations.stores._urls import UrlSource
 
 _SYSTEM_DATABASES = "information_schema", "mysql", "performance_schema", "sys"
@@ -96,6 +97,9 @@ class MysqlStore(SqlStore):
         place = catalog.resolve_place(self.connection.session, name)
         self._check_state_schema(name, place.database, place.name)
         return MysqlTable(self.connection, place, self._name_of(place))
+
+    def _definitions(self, views: Set[Name], functions: Set[Name]) -> Iterable[str]:
+        return catalog.bodies(self.connection.session, views, functions)
 
     def _has_table(self, name: str) -> bool:
         place = catalog.named_place(self.connection.session, name, self._home)

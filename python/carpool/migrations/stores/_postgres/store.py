@@ -4,7 +4,7 @@ import contextlib
 import functools
 import itertools
 import shlex
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence, Set
 from typing import Any
 
 import psycopg
@@ -22,6 +22,7 @@ from carpool.migrations.stores._sql.connection import threaded
 from carpool.migrations.stores._sql.pages import Pager, Pages
 from carpool.migrations.stores._sql.scan import SqlScan
 from carpool.migrations.stores._sql.store import SqlStore
+from carpool.migrations.stores._sql.subqueries import Name
 from carpool.migrations.stores._sql.text import WRITES, command_of, fragment, has_any, only_reads
 from carpool.migrations.stores._urls import UrlSource
 
@@ -120,6 +121,9 @@ class PostgresStore(SqlStore):
                 f"table {relation.name!r} is managed by Citus, which cannot lock rows across "
                 "shards or read them from one snapshot. Only its plain tables are supported."
             )
+
+    def _definitions(self, views: Set[Name], functions: Set[Name]) -> Iterable[str]:
+        return catalog.bodies(self.connection, views, functions)
 
     def _has_table(self, name: str) -> bool:
         return names.oid_of(self.connection, name) is not None

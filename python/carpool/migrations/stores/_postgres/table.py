@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence, Set
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import datetime
 from typing import Any
 
@@ -10,7 +10,7 @@ from carpool.migrations._model.errors import RefusedError, SetupError, resolve, 
 from carpool.migrations._model.plan import Sorting
 from carpool.migrations._model.types import ValueType
 from carpool.migrations.stores._postgres import compound
-from carpool.migrations.stores._postgres.catalog import BTree, Description, bodies
+from carpool.migrations.stores._postgres.catalog import BTree, Description
 from carpool.migrations.stores._postgres.connection import PostgresConnection
 from carpool.migrations.stores._postgres.dialect import DIALECT, quoted
 from carpool.migrations.stores._postgres.types import value_types
@@ -20,7 +20,6 @@ from carpool.migrations.stores._protocol import Got, Key, ReadBudget, Selection,
 from carpool.migrations.stores._sql.dialect import Params
 from carpool.migrations.stores._sql.pages import Pager, Pages, Tuples, by_column
 from carpool.migrations.stores._sql.schema import Column, Index, Ordered
-from carpool.migrations.stores._sql.subqueries import Name
 from carpool.migrations.stores._sql.table import Intent, Rows, SqlTable, Targets
 from carpool.migrations.stores._sql.text import where
 
@@ -70,9 +69,6 @@ class PostgresTable(SqlTable):
 
     def is_current(self) -> bool:
         return self._described.is_current()
-
-    def definitions(self, views: Set[Name], functions: Set[Name]) -> Iterable[str]:
-        return bodies(self.connection, views, functions)
 
     def check(self, selection: Selection) -> None:
         if not self.key and (columns := self._described.unvalidated):

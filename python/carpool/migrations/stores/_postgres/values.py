@@ -28,7 +28,10 @@ from carpool.migrations.stores._sql.schema import Column
 _TEMPORAL = "date", "time", "timetz", "timestamp", "timestamptz", "interval"
 MOMENTS = "date", "timestamp without time zone", "timestamp with time zone"
 JSON_KINDS = "json", "jsonb"
+_JSON_ARRAYS = [psycopg.postgres.types[name].array_oid for name in JSON_KINDS]
 _FLOATS: dict[str, Any] = {"real": np.float32, "double precision": np.float64}
+# A list is a further dimension of an array, unless its items are lists. A composite's are tuples.
+_DIMENSIONS: dict[str, Any] = {"composite": list, "json": (), "vector": (), "array": ()}
 _FRACTION = re.compile(r"\s*[+-]?\d*(\.\d*)?([eE]-\d{1,4})?\s*")
 _TIME_OF_DAY = re.compile(r"[ T]\d\d?:[\d:.]+")
 
@@ -78,7 +81,8 @@ class _JsonLoader(Loader):
     codec: ClassVar[JsonCodec]
 
     def load(self, data: Buffer) -> Any:
-        return self.codec.loads(bytes(data).decode())
+        is_json = self.oid == psycopg.postgres.types["json"].oid
+        return (self.codec.loads_verbatim if is_json else self.codec.loads)(bytes(data).decode())
 
 
 class _ArrayLoader(Loader):
@@ -91,6 +95,9 @@ class _ArrayLoader(Loader):
         self._load = standard(oid, context).load
 
     def load(self, data: Buffer) -> Any:
+        if data[:2] == b"{{" and self.oid in _JSON_ARRAYS:
+            dimensions = len(data) - len(bytes(data).lstrip(b"{"))
+            return numbered(self._load(data), "[1:]" * dimensions)
         if data[:1] != b"[":
             return self._load(data)
         return numbered(self._load(data), bytes(data).partition(b"=")[0].decode())
@@ -141,7 +148,8 @@ class Encoder:
     def _compound(self, column: Column, type_: Type, value: Any, stored: bool) -> str:
         is_list = isinstance(value, list | tuple)
         if is_list and type_.form == "array":
-            return _bounds(value) + self._array(column, type_, value, stored)
+            depth = len(value.starts) if isinstance(value, Numbered) else 1
+            return _bounds(value) + self._array(column, type_, value, stored, depth)
         if is_list and type_.form == "vector":
             return f"[{','.join(map(str, value))}]"
         if isinstance(value, Mapping) and type_.form == "hstore":
@@ -161,21 +169,21 @@ class Encoder:
             + ("JSON_NULL" if value is JSON_NULL else f"a {type(value).__name__}")
         )
 
-    def _array(self, column: Column, type_: Type, values: Sequence[Any], stored: bool) -> str:
+    def _array(
+        self, column: Column, type_: Type, values: Sequence[Any], stored: bool, depth: int
+    ) -> str:
+        """It has at least `depth` dimensions."""
         item, comma = type_.item, type_.delimiter
         assert item is not None
         if item.name in _FLOATS and set(map(type, values)) == {float}:  # as an embedding is
             return "{" + ",".join(map(repr, values)) + "}"
-        # A list is a further dimension, unless the items are lists. A composite's are tuples.
-        nested = {"composite": list, "json": (), "vector": (), "array": ()}.get(
-            item.form, (list, tuple, np.ndarray)
-        )
-        if any(isinstance(each, nested) for each in values):  # type: ignore[arg-type]
-            if not all(isinstance(each, nested) for each in values):  # type: ignore[arg-type]
-                raise psycopg.DataError(
-                    would_alter(column, values, "Give an array only lists, or no list.")
-                )
-            return "{" + comma.join(self._array(column, type_, v, stored) for v in values) + "}"
+        nested = list if depth > 1 else _DIMENSIONS.get(item.form, (list, tuple, np.ndarray))
+        if any(isinstance(each, nested) for each in values):
+            if not all(isinstance(each, nested) for each in values):
+                advice = "Give an array only lists, or no list."
+                raise psycopg.DataError(would_alter(column, values, advice))
+            inner = (self._array(column, type_, each, stored, depth - 1) for each in values)
+            return "{" + comma.join(inner) + "}"
         return array([self._text(column, item, each, stored) for each in values], comma)
 
     def _texts(self, column: Column, values: Sequence[Any], stored: bool) -> Sequence[str | None]:

@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 
 from carpool.migrations._model.values import JSON_NULL, UNSET, same
-from carpool.migrations._model.verbatim import JsonArray, JsonObject
+from carpool.migrations._model.verbatim import JsonArray, JsonObject, JsonString, plain
 
+_VERBATIM: dict[type, Any] = {dict: JsonObject, list: JsonArray, str: JsonString}
 _encode = json.JSONEncoder(ensure_ascii=False, allow_nan=False).encode
 
 
@@ -49,15 +50,15 @@ class JsonCodec:
     def loads_verbatim(self, text: str) -> Any:
         """For a column that keeps a document's text. `dumps` gives that until it is edited."""
         value = self.loads(text)
-        if type(value) not in (dict, list) or self.dumps(value) == text:
+        if type(value) not in _VERBATIM or self.dumps(value) == text:
             return value
-        document = JsonObject(value) if type(value) is dict else JsonArray(value)
+        document = _VERBATIM[type(value)](value)
         document.text = text
         return document
 
     def dumps(self, value: Any) -> str:
-        is_verbatim = isinstance(value, JsonObject | JsonArray) and value.text
-        if is_verbatim and same(value.copy(), self.loads(value.text)):
+        is_verbatim = isinstance(value, JsonObject | JsonArray | JsonString) and value.text
+        if is_verbatim and same(plain(value), self.loads(value.text)):
             return str(value.text)
         # The standard encoder is much faster, but cannot be told how to write a number.
         if self._seen_spelled:

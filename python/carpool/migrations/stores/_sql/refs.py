@@ -24,13 +24,19 @@ class Refs:
     """A ref holds the columns that the function is shown, and then those that carpool needs."""
 
     def __init__(
-        self, table: SqlTable, selection: Selection, walk: Walk, walks: Sequence[Walk]
+        self,
+        table: SqlTable,
+        selection: Selection,
+        walk: Walk,
+        walks: Sequence[Walk],
+        also: Iterable[str],
     ) -> None:
         self._table, self._shown = table, table.visible
         if selection.columns is not None:
             self._shown = list(map(table.column, dict.fromkeys(table.key + selection.columns)))
         self._selected = list(map(table.shown, self._shown))
-        watched = dict.fromkeys([*table.key, *(name for each in walks for name in each.ordered_by)])
+        ordered_by = (name for each in walks for name in each.ordered_by)
+        watched = dict.fromkeys([*table.key, *ordered_by, *also])
         self._watched = list(map(table.column, watched))
         self._watched_at = self._select(map(table.shown, self._watched))
         self.order_at = self._select(walk.exact)

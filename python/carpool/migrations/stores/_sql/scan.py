@@ -30,7 +30,7 @@ from carpool.migrations.stores._sql.dialect import Params
 from carpool.migrations.stores._sql.keyed import KeyedTable
 from carpool.migrations.stores._sql.pages import Tuples
 from carpool.migrations.stores._sql.refs import Refs
-from carpool.migrations.stores._sql.subqueries import Subqueries
+from carpool.migrations.stores._sql.subqueries import Definitions, Subqueries
 from carpool.migrations.stores._sql.table import Rows, SqlTable
 from carpool.migrations.stores._sql.text import (
     assigned_columns,
@@ -46,15 +46,15 @@ _R = TypeVar("_R")
 _IDS_AT_ONCE = 250
 
 
-def open_scans(table: KeyedTable, selection: Selection) -> list["SqlScan"]:
+def open_scans(
+    table: KeyedTable, selection: Selection, definitions: Definitions
+) -> list["SqlScan"]:
     table.sql.check(selection)
     walks = [Walk(table.sql, range_, selection.to_stored) for range_ in selection.ranges or [None]]
     for walk in walks:
         _check(table.sql, selection, walk)
     sql = ", ".join(f"({each}\n)" for each in (selection.where, selection.set) if each is not None)
-    subqueries = Subqueries(
-        sql, table.sql.connection.dialect.tokens, table.sql.definitions, selection.parts
-    )
+    subqueries = Subqueries(sql, table.sql.connection.dialect.tokens, definitions, selection.parts)
     return [SqlScan(table, selection, subqueries, walks, index) for index in range(len(walks))]
 
 
@@ -109,7 +109,8 @@ class SqlScan:
         self._read_of: dict[Table, frozenset[str] | None] = {}
         self._only_misses, self._in_ranges = only_misses, in_ranges
         self._walk, self._earlier = walks[index], walks[:index]
-        self._refs = Refs(table.sql, selection, self._walk, walks)
+        read = sorted(n for n in self.subqueries_read(table) or () if table.sql.columns[n].readable)
+        self._refs = Refs(table.sql, selection, self._walk, walks, read)
         self.ordered_by, self.bounded_by = self._walk.ordered_by, self._walk.bounded_by
         sortings = map(table.sql.sorting, self._walk.order)
         self.sortings = tuple(each for each in sortings if each != Sorting(each.column))
@@ -349,11 +350,7 @@ class SqlScan:
         return self._refs.row_id(ref)
 
     def original(self, ref: Ref) -> Row:
-        original = self._refs.original(ref)
-        if read := self.subqueries_read(self.table):
-            (row,) = self._refs.rows([ref])
-            original |= {name: value for name, value in row.items() if name in read}
-        return original
+        return self._refs.original(ref)
 
     def differs(self, old: Ref, new: Ref, patched: Collection[str]) -> bool:
         return self._refs.differs(old, new, patched)

@@ -1,6 +1,7 @@
 """A SQL database as a store: the user's tables, on top of carpool's own."""
 
 from abc import abstractmethod
+from collections.abc import Iterable, Set
 from typing import Any
 
 from carpool.migrations._model.errors import SetupError
@@ -11,6 +12,7 @@ from carpool.migrations.stores._sql.exact import SqlExactTable
 from carpool.migrations.stores._sql.keyed import KeyedTable
 from carpool.migrations.stores._sql.scan import SqlScan, open_scans
 from carpool.migrations.stores._sql.state import SqlStateStore
+from carpool.migrations.stores._sql.subqueries import Functions, Name
 from carpool.migrations.stores._sql.table import SqlTable
 
 
@@ -20,12 +22,17 @@ class SqlStore(SqlStateStore):
     def __init__(self, connection: SqlConnection, settings: StoreSettings) -> None:
         super().__init__(connection, settings.home)
         self.settings = settings
+        self._functions = Functions(self.dialect.tokens, self._definitions)
         self._by_name: dict[str, KeyedTable] = {}
         self._by_sql: dict[str, KeyedTable] = {}
 
     @abstractmethod
     def _describe(self, name: str) -> SqlTable:
         """The table that the user calls this, or an `UnknownNameError`."""
+
+    @abstractmethod
+    def _definitions(self, views: Set[Name], functions: Set[Name]) -> Iterable[str]:
+        """The SQL behind those that are views and functions, if this role may see it."""
 
     @abstractmethod
     def _has_table(self, name: str) -> bool: ...
@@ -72,6 +79,7 @@ class SqlStore(SqlStateStore):
         return self._by_name[name]
 
     def forget_tables(self) -> None:
+        self._functions = Functions(self.dialect.tokens, self._definitions)
         self._by_name.clear()
         self._by_sql.clear()
 
@@ -86,8 +94,12 @@ class SqlStore(SqlStateStore):
         self.forget_tables()
         table = await self.table(selection.table)
         self._check_tenant(table.sql)
-        return await table.call(lambda: open_scans(table, selection))
+        return await table.call(lambda: open_scans(table, selection, self._definitions))
 
     @threaded
     def raw(self, statement: Any, params: Any, budget: ReadBudget | None) -> Found:
-        return self._raw(statement, params, budget)
+        found = self._raw(statement, params, budget)
+        is_text = isinstance(statement, str)
+        if found.written is None and is_text and self._functions.write(statement):
+            return found._replace(written=0)
+        return found

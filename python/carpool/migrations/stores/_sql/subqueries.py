@@ -1,19 +1,23 @@
-"""What the subqueries in users' SQL read, also through views and functions.
+"""What the subqueries in users' SQL read, through views and functions too, and if those write.
 
 It goes by names, since no database tells a subquery's columns from those of the row at hand. A
 name that could be a table's column is taken for one.
 """
 
+import functools
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence, Set
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import NamedTuple, TypeAlias
 
+from carpool.migrations.stores._sql.text import WRITES
+
 _BEGINS_QUERY = "SELECT", "TABLE", "WITH", "VALUES"
 _BEGINS_TABLES = "FROM", "JOIN", "STRAIGHT_JOIN"
 _ENDS_TABLES = "WHERE", "GROUP", "HAVING", "WINDOW", "ORDER", "LIMIT", ";"
 _BEFORE_TABLE = *_BEGINS_TABLES, "ONLY", ",", "("
+_NAME = re.compile(r"[^\W\d]|$")  # of a word's keyword
 _NOT_A_NAME = re.compile(r"--|/\*|#.|[eE]?'|\$\w*\$|[\[\]]")  # SQLite quotes with brackets too
 
 
@@ -90,12 +94,49 @@ class Subqueries:
         return frozenset(each for each in columns if {"*", each.casefold()} & folded)
 
 
+class Functions:
+    """Tells whether a query calls a function that writes, and asks about each name only once."""
+
+    def __init__(self, tokens: re.Pattern[str], definitions: Definitions) -> None:
+        self._tokens, self._definitions = tokens, definitions
+        self._writes: dict[Name, bool] = {}
+
+    def write(self, sql: str) -> bool:
+        return any(map(self._is_writer, _called_in(sql, self._tokens)))
+
+    def _is_writer(self, name: Name) -> bool:
+        if name not in self._writes:
+            self._writes[name] = False  # if it calls itself
+            try:
+                bodies = list(self._definitions(set(), {name}))
+                self._writes[name] = any(
+                    self._has_write(each) or self.write(each) for each in bodies
+                )
+            except BaseException:
+                del self._writes[name]
+                raise
+        return self._writes[name]
+
+    def _has_write(self, body: str) -> bool:
+        """Not FOR UPDATE, or a function such as REPLACE()."""
+        words = ["", *(word.keyword for word in _words(body, self._tokens)), ""]
+        return any(
+            word in WRITES and before not in ("FOR", "KEY", "OR") and after != "("
+            for before, word, after in zip(words, words[1:], words[2:], strict=False)
+        )
+
+
+@functools.lru_cache(maxsize=32)
+def _called_in(sql: str, tokens: re.Pattern[str]) -> set[Name]:
+    return _called(_words(sql, tokens))
+
+
 def _words(sql: str, tokens: re.Pattern[str]) -> list[_Word]:
     words: list[_Word] = []
     for token in (match[0] for match in tokens.finditer(sql) if not _NOT_A_NAME.match(match[0])):
         is_quoted = token[0] in '"`'
         text = token[1:-1].replace(token[0] * 2, token[0]) if is_quoted else token
-        if len(words) > 1 and words[-1].keyword == "." and not words[-2].keyword.isdigit():
+        if len(words) > 1 and words[-1].keyword == "." and _NAME.match(words[-2].keyword):
             words[-2:] = [_Word((*words[-2].parts, text))]
         else:
             words.append(_Word((text,), "" if is_quoted else text.upper()))
@@ -154,10 +195,9 @@ def _mentioned(words: Sequence[_Word], source: _Source, sources: Sequence[_Sourc
     for at, (qualifier, name) in enumerate(names):
         if qualifier == label or not (qualifier or name == "*"):
             mentioned.add(name)
-        # As in to_jsonb(alias).
-        is_argument = (
-            names[at - 1].name in ("(", ",") and names[min(at + 1, len(words))].name == ")"
-        )
-        if not qualifier and at not in declared and name in (own, alias) and is_argument:
+        # A whole row, as in to_jsonb(alias) or alias::text.
+        before, after = names[at - 1].name, names[min(at + 1, len(words))].name
+        is_value = before in ("(", ",", "select") and after in (")", ",", ":", "from")
+        if not qualifier and at not in declared and name in (own, alias) and is_value:
             mentioned.add("*")
     return mentioned

@@ -2,7 +2,7 @@
 
 import enum
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence, Set
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from operator import itemgetter
 from typing import Any, NamedTuple
 
@@ -93,10 +93,6 @@ class SqlTable(ABC):
     @abstractmethod
     def sorting(self, ordered: Ordered) -> Sorting:
         """All that decides this column's order."""
-
-    @abstractmethod
-    def definitions(self, views: Set[Name], functions: Set[Name]) -> Iterable[str]:
-        """The SQL behind those that are views and functions, if this role may see it."""
 
     def check(self, selection: Selection) -> None:
         """Raise a `SetupError` unless a scan can be sure to meet each row once."""

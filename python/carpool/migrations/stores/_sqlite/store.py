@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence, Set
 from typing import Any
 
 from carpool.migrations._model.errors import SetupError
@@ -13,6 +13,7 @@ from carpool.migrations.stores._settings import StoreSettings, has_no_schemas
 from carpool.migrations.stores._sql.connection import threaded
 from carpool.migrations.stores._sql.pages import Pager
 from carpool.migrations.stores._sql.store import SqlStore
+from carpool.migrations.stores._sql.subqueries import Name
 from carpool.migrations.stores._sql.text import command_of, only_reads
 from carpool.migrations.stores._sqlite import catalog, vacuum
 from carpool.migrations.stores._sqlite.connection import SqliteConnection, paged
@@ -63,6 +64,13 @@ class SqliteStore(SqlStore):
     def _describe(self, name: str) -> SqliteTable:
         name = catalog.find_table(self.connection, name)
         return SqliteTable(self.connection, catalog.Description(self.connection, name))
+
+    def _definitions(self, views: Set[Name], functions: Set[Name]) -> Iterable[str]:
+        if not views:
+            return []
+        wanted = {each.name.casefold() for each in views}
+        found = self.connection.run("SELECT name, sql FROM sqlite_master WHERE type = 'view'")
+        return [sql for name, sql in found if name.casefold() in wanted]
 
     def _has_table(self, name: str) -> bool:
         return name in catalog.table_names(self.connection)

@@ -4,7 +4,7 @@ import itertools
 import re
 import sqlite3
 import uuid
-from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from carpool.migrations._model.errors import SetupError, resolve
@@ -50,11 +50,6 @@ class SqliteTable(SqlTable):
 
     def is_current(self) -> bool:
         return self._described.is_current()
-
-    def definitions(self, views: Set[Name], functions: Set[Name]) -> Iterable[str]:
-        wanted = {each.name.casefold() for each in views}
-        found = self.seek("SELECT name, sql FROM sqlite_master WHERE type = 'view'", {})
-        return [sql for name, sql in found if name.casefold() in wanted]
 
     def identity_names(self) -> Iterable[str]:
         return *super().identity_names(), *self._described.rowid_names
