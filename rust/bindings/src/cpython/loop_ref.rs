@@ -45,7 +45,7 @@ impl LoopRef {
     #[inline(always)]
     pub fn get<'a, 'py>(&'a self, py: Python<'py>) -> Borrowed<'a, 'py, PyAny> {
         // SAFETY: a built-in function has no `tp_clear`, so it holds its object while it lives.
-        unsafe { Borrowed::from_ptr(py, ffi::PyCFunction_GET_SELF(self.0.as_ptr())) }
+        unsafe { Borrowed::from_ptr(py, ffi::PyCFunction_GetSelf(self.0.as_ptr())) }
     }
 
     #[inline(always)]
