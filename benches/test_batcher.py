@@ -248,14 +248,15 @@ def test_map(bench):
 
 
 MAP_MEMORY = """
-import asyncio, resource, sys, carpool
+import asyncio, re, sys, carpool
 async def main(count):
     total = 0
     async for each in carpool.Batcher(list).map(str(n) for n in range(count)):
         total += 1
     assert total == count
 asyncio.run(main(int(sys.argv[1])))
-print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024)
+# Not `ru_maxrss`, which starts at the peak of the parent.
+print(int(re.search("VmHWM:(.*)kB", open("/proc/self/status").read())[1]) / 1024)
 """
 
 

@@ -20,7 +20,7 @@ from carpool import (
     current_context,
     identity,
 )
-from carpool.resilience import Retry
+from carpool.resilience import Pipeline, Retry
 from carpool.testing import inline
 from tests.batching.either import Held, either, until
 from tests.batching.support import Backend, outcomes, turns
@@ -317,6 +317,27 @@ async def test_a_call_that_forbids_repeats_has_no_item_retried(kind):
     async with kind(run, retry_items=Retry(delay=0)) as batcher:
         with pytest.raises(OSError, match="1"):
             await batcher.load(1)
+
+
+async def test_a_step_that_happens_once_forbids_a_retry_only_if_it_is_in_doubt():
+    def post(items):
+        current_context().set_repeatable(False)
+        if items == [5]:
+            raise TimeoutError
+        return flaky(items)
+
+    def run(items):
+        calls.append(items)
+        try:
+            return Pipeline().execute_sync(post, items)
+        except TimeoutError as error:
+            return [error]
+
+    calls, flaky, batcher = [], Flaky(), Batcher(run, retry_items=Retry(delay=0))
+    assert await batcher.load(1) == 1
+    with pytest.raises(TimeoutError):
+        await batcher.load(5)
+    assert calls == [[1], [1], [5]]
 
 
 async def test_a_retry_can_use_the_place_of_the_batch_that_waits_for_it():

@@ -44,7 +44,9 @@ class ExecutionContext:
         """Forbid further attempts, before a step that must not happen twice; or allow them again.
 
         `Retry` and `Hedging` then pass this attempt's outcome on. Any other strategy that calls
-        again gets `NotRepeatableError`.
+        again gets `NotRepeatableError`. That binds enclosing executions too. In a hedge that comes
+        second, it raises `NotRepeatableError`. True also vouches for a one-shot iterator among the
+        arguments.
         """
 
     @abstractmethod

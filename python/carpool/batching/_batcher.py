@@ -58,7 +58,9 @@ class Batcher(BaseBatcher[_Item, _Result], Generic[_Item, _Result]):
         pipeline (Pipeline): Wraps each call of `run`, so that a batch is retried, timed out or
             rate limited as one call. Each attempt gets its own list of the same items.
         retry_items (Retry): Sends again, in later batches, each item whose own result is an error
-            that it matches. An error that `run` raises is for `pipeline`.
+            that it matches. An error that `run` raises is for `pipeline`. It heeds
+            `set_repeatable(False)`. After a POST it resends only for errors that `run` made from
+            the answer, not for those that it caught.
         split_on (type | tuple | Callable): Exception types, or a predicate. On such an error the
             batch's halves run in turn, unseen by retries, breakers and fallbacks, so only an item
             that fails alone gets it. The failed call must have changed nothing.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import functools
 import sys
 import threading
 import time
@@ -48,6 +49,7 @@ def watch_loop(loop: asyncio.AbstractEventLoop) -> None:
         ending = loop.__dict__["_carpool_ending"] = _until_shutdown()
         with contextlib.suppress(StopIteration):
             ending.asend(None).send(None)
+        watch_worker_process(functools.partial(send_before_exit, GRACE_SECONDS))
 
 
 async def _until_shutdown() -> AsyncGenerator[None, None]:

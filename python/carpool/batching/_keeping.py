@@ -19,6 +19,7 @@ from carpool.batching._nesting import LendingLane, Run, reach
 from carpool.batching._room import LOOK_AGAIN_SECONDS, Line
 from carpool.batching._settings import Settings
 from carpool.batching._variables import BatchContexts, Carried
+from carpool.resilience._items import may_resend
 from carpool.resilience._strategies.retry import plan_items
 
 _log = logging.getLogger("carpool")
@@ -139,11 +140,15 @@ class KeepingLane(LendingLane):
 
     # Retrying items
 
-    def _hold_back(self, batch: Batch, entries: list[Any]) -> None:
+    def _hold_back(self, run: Run, batch: Batch, entries: list[Any]) -> None:
         assert self.settings.retry_items is not None
         callers = batch.callers()
         # The callers of one item count as one, unless they have come different ways.
-        asked = {each[:2]: (entries[each[0]], *each[1:]) for each in callers if each is not None}
+        asked = {
+            each[:2]: (entries[each[0]], *each[1:])
+            for each in callers
+            if each is not None and may_resend(run.context, entries[each[0]])
+        }
         planned = plan_items(
             self.settings.retry_items, self.settings.clock, asked.values(), self._bulk
         )
@@ -151,7 +156,9 @@ class KeepingLane(LendingLane):
             return
         numbers: dict[float | None, int] = {delay: at for at, delay in enumerate(delays)}
         number_of = dict(zip(asked, map(numbers.get, planned), strict=True))
-        held = batch.hold_back([None if each is None else number_of[each[:2]] for each in callers])
+        held = batch.hold_back(
+            [None if each is None else number_of.get(each[:2]) for each in callers]
+        )
         for part, delay in zip(held, delays, strict=False):
             self._rest(part, delay)
 

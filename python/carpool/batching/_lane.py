@@ -130,8 +130,8 @@ class BaseLane(KeepingLane):
                 # Whoever puts an item wants no result.
                 batch.answer_puts(None)
             entries = line_up(results, batch, self.settings)
-            if self.settings.retry_items is not None and run.repeatable:
-                self._hold_back(batch, entries)
+            if self.settings.retry_items is not None:
+                self._hold_back(run, batch, entries)
             batch.resolve(entries, self._for_one_caller)
         except Exception as error:
             self._reject(batch, error)
@@ -221,7 +221,7 @@ class BaseLane(KeepingLane):
                     }
                     measured = {metric: usage[metric] for metric in settings.sizer.limits}
                     self.resize(settings.sizer.record(len(batch), measured))
-                run.repeatable = attempts.context is None or attempts.context.repeatable
+                run.context = attempts.context
                 return Reordered(results) if attempts.reordered and results is not None else results
             raise error
 

@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from typing import Any
 
-from carpool._core.context import RUNNING
+from carpool._core.context import RUNNING, ExecutionContext
 from carpool._core.durations import to_seconds
 from carpool._core.signal import AMBIENT, Signal
 from carpool._native import Batch, Lane, Waits, blockers, wire
@@ -42,8 +42,8 @@ class Run(Waits):
     withheld: tuple[Callable[[], None], ...] = ()
     # Whether its batcher was closed with `cancel`.
     called_off = False
-    # Whether its last bulk call allows its items to be sent again.
-    repeatable = True
+    # The context of its last bulk call, which says if items may be sent again.
+    context: ExecutionContext | None = None
     # The lane in which it waits for room.
     wants_room_in: LendingLane | None = None
     # The lock's holders when this run took it. Any other holder has borrowed it since.

@@ -207,7 +207,9 @@ class ThreadBatcher(Generic[_Item, _Result]):
         return_exceptions: bool = False,
         window: int | None = None,
     ) -> Generator[Any, None, None]:
-        """`Batcher.map`, for a plain `for`. `items` is read in the thread that iterates."""
+        """`Batcher.map`, for a plain `for`. `items` is read in the thread that iterates, so no
+        result comes while it waits for its next item.
+        """
         bell = ThreadBell()
         stream = self._core.stream(bell, ordered, return_exceptions, window)
         return blocking_results(stream, bell, items)

@@ -122,6 +122,20 @@ def test_a_multiprocessing_worker_sends_before_it_ends():
     """) == ["[0, 0]", "[1, 2]", "[3]"]
 
 
+@pytest.mark.posix
+def test_a_multiprocessing_worker_tells_of_what_its_loop_left():
+    assert script("""
+        import asyncio, multiprocessing, carpool
+        tell = lambda items, error: print(items, flush=True)
+        batcher = carpool.Batcher(list, max_wait="1h", on_error=tell)
+        def work():
+            asyncio.new_event_loop().run_until_complete(batcher.put(1))
+        worker = multiprocessing.get_context("fork").Process(target=work)
+        worker.start()
+        worker.join()
+    """) == ["[1]"]
+
+
 def test_exit_tells_on_error_of_what_it_cuts_off():
     assert script("""
         import asyncio, threading, carpool
