@@ -1,6 +1,6 @@
 """Backfills for Django: defined beside the models, and run by `migrate` or `manage.py carpool`.
 
-Add `"carpool.contrib.django"` to `INSTALLED_APPS` for the command.
+Add `"carpool.contrib.django"` to `INSTALLED_APPS` for the command and the admin page.
 """
 
 from carpool.contrib.django._batcher import ThreadBatcher

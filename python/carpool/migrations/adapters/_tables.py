@@ -115,9 +115,9 @@ class ModelTables:
 
     def start_find(self, ctx: MigrationContext, equal: Row) -> Awaitable[list[Row]]:
         """The rows of one table, which `finish_find` makes those of the model."""
-        table = self._searched(equal)
-        held = equal if table is self.model else {n: equal[n] for n in table.columns if n in equal}
-        return ctx.find(table.table, **(self.own(held) if table is self.model else held))
+        if (table := self._searched(equal)) is self.model:
+            return ctx.find(table.table, **self.own(equal))
+        return ctx.find(table.table, **{n: equal[n] for n in table.columns if n in equal})
 
     def _searched(self, equal: Row) -> Model:
         if not equal or not self.inherited.issuperset(equal):
