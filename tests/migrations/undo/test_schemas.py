@@ -177,3 +177,48 @@ def test_rowids_that_a_vacuum_has_renumbered_are_not_trusted(sqlite):
     sqlite.sql("VACUUM")
     assert "VACUUM" in left_by(migrations)[2]
     assert sqlite.sql("SELECT * FROM items ORDER BY 1") == [("a", 0), ("b", 1), ("c", 1)]
+
+
+@pytest.mark.parametrize("step", [1, 3, 50])
+def test_keys_with_gaps_are_matched_with_their_own_values(postgres, step):
+    postgres.items(200, label=lambda key: None if key % 7 else str(key))
+    before = postgres.rows("items")
+    patch = lambda ctx, row: None if row["id"] % step else {"n": None, "label": f"x{row['id']}"}  # noqa: E731
+    migrations = reversible(postgres, patch)
+    migrations.run_sync()
+    postgres.sql("UPDATE items SET n = 1 WHERE id = 150")
+    assert left_by(migrations).keys() == {150}
+    before[149] |= {"n": 1, "label": "x150"}
+    assert postgres.rows("items") == before
+
+
+def test_a_timestamp_that_the_server_keeps_is_no_conflict(mariadb):
+    mariadb.items(3, other=lambda key: 0)
+    mariadb.sql("ALTER TABLE items ADD at TIMESTAMP(6) NULL ON UPDATE CURRENT_TIMESTAMP(6)")
+    migrations = unhurried(mariadb.url)
+    migrations.update("m", "items", set="N = n + 1", reversible=True)
+    migrations.run_sync()
+    mariadb.add("items", "other", id=2)
+    migrations.undo_sync("m")
+    assert (mariadb.column(), mariadb.column("other")) == ([0, 0, 0], [0, 1, 0])
+
+
+def test_rows_are_found_again_by_a_key_of_several_types(sql_db):
+    tail = {backends.Postgres: "PARTITION BY HASH (code)", backends.Sqlite: "WITHOUT ROWID"}
+    sql_db.sql(
+        "CREATE TABLE items (code VARCHAR(9), day DATE, price DECIMAL(5, 2), n INTEGER, "
+        f"PRIMARY KEY (code, day, price)) {tail.get(type(sql_db), '')}"
+    )
+    for part in range(2 * isinstance(sql_db, backends.Postgres)):
+        sql_db.sql(
+            f"CREATE TABLE p{part} PARTITION OF items FOR VALUES WITH (MODULUS 2, REMAINDER {part})"
+        )
+    sql_db.insert(
+        "items", [{"code": f"'{n}", "day": "2024-02-29", "price": "1.50", "n": n} for n in range(6)]
+    )
+    before = sql_db.rows("items")
+    migrations = reversible(sql_db, lambda ctx, row: DELETE if row["n"] % 2 else {"n": 9})
+    migrations.run_sync()
+    assert migrations.diff_sync("m")[0].key[1:] == (before[0]["day"], before[0]["price"])
+    migrations.undo_sync("m")
+    assert sql_db.rows("items") == before

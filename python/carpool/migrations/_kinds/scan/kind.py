@@ -44,7 +44,7 @@ class ScanKind(TableKind):
         if self._selection.on_open is not None:
             await self._selection.on_open(store)
         self._verifications = list(map(self._verification, self._scans))
-        self._round_trip = min([await _round_trip(store) for _ in range(3)])
+        self._lock_allowance = await lock_allowance(store)
 
     def _verification(self, scan: Scan) -> Verification | None:
         if (verify := self._selection.verify) is None:
@@ -111,7 +111,7 @@ class ScanKind(TableKind):
             request=request,
             guard=guard,
             listed=listed,
-            lock_allowance=_ROUND_TRIPS * self._round_trip,
+            lock_allowance=self._lock_allowance,
             findings=self._findings,
             verification=verification,
             passed_over=request.skipped if again and not revisit else frozenset(),
@@ -120,6 +120,11 @@ class ScanKind(TableKind):
         if again and not (self._idempotent and verification):
             return StatementBatch(job, None, self.metrics)
         return self._handling(job)
+
+
+async def lock_allowance(store: Store) -> float:
+    """The seconds for which even a batch of one row would hold its locks."""
+    return _ROUND_TRIPS * min([await _round_trip(store) for _ in range(3)])
 
 
 async def _round_trip(store: Store) -> float:

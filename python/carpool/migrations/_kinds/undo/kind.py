@@ -9,6 +9,7 @@ from typing import NamedTuple
 from carpool.migrations._kinds.meter import Meter
 from carpool.migrations._kinds.protocol import Batch, Kind, Replay, Request, Result, Skip
 from carpool.migrations._kinds.scan.faults import is_rows_fault, public_key
+from carpool.migrations._kinds.scan.kind import lock_allowance
 from carpool.migrations._kinds.undo.log import UndoLog, deltas_of
 from carpool.migrations._model.deltas import Counts, Delta, counted, split
 from carpool.migrations._model.errors import FatalError, SetupError
@@ -68,7 +69,7 @@ class UndoKind(Kind):
         self._findings = _Findings(0)
 
     async def open(self, store: Store) -> None:
-        self._store = store
+        self._store, self._allowance = store, await lock_allowance(store)
         store.forget_tables()
 
     def plan(self) -> Plan:
@@ -77,7 +78,8 @@ class UndoKind(Kind):
     def batch(self, request: Request) -> Batch:
         if self._findings.number != request.number:
             self._findings = self._findings.following(request.number)
-        return _UndoBatch(self._store, UndoLog(self._store, self._name), request, self._findings)
+        log = UndoLog(self._store, self._name)
+        return _UndoBatch(self._store, log, request, self._findings, self._allowance)
 
 
 async def exact_table(store: Store, name: str) -> ExactTable:
@@ -94,6 +96,7 @@ class _UndoBatch(Batch):
     _log: UndoLog
     _request: Request
     _findings: _Findings
+    _lock_allowance: float
     _tables: dict[str, ExactTable] = field(default_factory=dict)
     _skips: dict[str, Skip] = field(default_factory=dict)
     _restored: dict[int, Counts] = field(default_factory=lambda: defaultdict(Counter))  # by part
@@ -113,7 +116,7 @@ class _UndoBatch(Batch):
         return {metric: usage[metric] for metric in METRICS}
 
     async def apply(self) -> Result:
-        self._meter.take_locks(0)
+        self._meter.take_locks(self._lock_allowance)
         try:
             before, left, done = await self._walk()
             await self._store.check_deferred()

@@ -36,6 +36,12 @@ _PLACE = Column("place", "", kind="int")
 _PLAIN_TYPES = {"int": {int, type(None)}, "text": {str, type(None)}}
 
 
+def _are_plain(columns: Sequence[Column], lists: Columns) -> bool:
+    """Whether these values are both the user's and exact."""
+    pairs = zip(columns, lists, strict=True)
+    return all(set(map(type, values)) <= _PLAIN_TYPES.get(c.kind, set()) for c, values in pairs)
+
+
 class PostgresExactTable(SqlExactTable):
     _table: PostgresTable
 
@@ -46,9 +52,9 @@ class PostgresExactTable(SqlExactTable):
         if self._table.has_triggers or (by_name := patch_columns(patches)) is None:
             return None
         lists = [by_name[name] for name in columns]
-        for column, values in zip(self._described(columns), lists, strict=True):
-            if not set(map(type, values)) <= _PLAIN_TYPES.get(column.kind, set()):
-                return None
+        if not _are_plain(described := self._described(columns), lists):
+            return None
+        for column, values in zip(described, lists, strict=True):
             # A varchar drops the spaces that do not fit, without a word.
             if column.type == "character varying" and " \0" in "\0".join(
                 [*filter(None, values), ""]
@@ -78,6 +84,31 @@ class PostgresExactTable(SqlExactTable):
             for column, item in zip(self._key, items, strict=False)
         ]
         return source, items[len(ids) :], conditions, params
+
+    def _run_of_keys(
+        self, ids: Columns, columns: Sequence[Column], lists: Columns
+    ) -> tuple[str, list[str], list[str], list[str]] | None:
+        """`_join`, with each row's place last, for integer keys that nearly follow one another.
+
+        It joins nothing: the server passes along the index once, which costs it a third less.
+        """
+        key, keys, encoder = self._key[0], ids[0], self._table.connection.encoder
+        is_plain = (
+            len(ids) == 1 and key.kind == "int" and _are_plain([key, *columns], [keys, *lists])
+        )
+        if not (is_plain and keys[-1] - keys[0] < 4 * len(keys) and keys == sorted(keys)):
+            return None
+        conditions, params, items = [f"{key.sql} BETWEEN {keys[0]} AND {keys[-1]}"], [], []
+        place = f"({key.sql}::bigint - ({keys[0]}) + 1)::integer"
+        if keys[-1] - keys[0] >= len(keys):
+            place = f"width_bucket({key.sql}::bigint, $1::bigint[])"
+            params.append(encoder.column(key, keys, exact=True)[0])
+            conditions.append(f"($1::bigint[])[{place}] = {key.sql}")
+        for column, values in zip(columns, lists, strict=True):
+            param, item = encoder.indexed(column, values, f"${len(params) + 1}", place)
+            params.append(param)
+            items.append(item)
+        return "", [*items, f"{place} - 1"], conditions, params
 
     def _select(self, select: str, ids: Columns, conditions: list[str]) -> Pages:
         table, connection, count = self._table, self._table.connection, len(ids[0])
@@ -128,9 +159,10 @@ class PostgresExactTable(SqlExactTable):
         table, columns = self._table, self._described(delta.columns)
         if table.has_triggers or table.hides_rows or self._lossy_references(delta.columns):
             return super()._revert(delta, volatile)
-        source, (*items, place), matching, params = self._join(
-            delta.ids, [*columns, *columns, _PLACE], [*delta.old, *delta.new, range(len(delta))]
-        )
+        both, lists = [*columns, *columns], [*delta.old, *delta.new]
+        source, (*items, place), matching, params = self._run_of_keys(
+            delta.ids, both, lists
+        ) or self._join(delta.ids, [*both, _PLACE], [*lists, range(len(delta))])
         matching += [
             f"{column.sql} IS NOT DISTINCT FROM {item}"
             if column.kind == "int"
@@ -138,8 +170,9 @@ class PostgresExactTable(SqlExactTable):
             for column, item in zip(columns, items[len(columns) :], strict=True)
         ]
         table.connection.run("; ".join(settings.FOLLOW_INDEX))
+        source = source and f" FROM {source}"
         restored = table.connection.run(
-            f"UPDATE {table.sql} SET {self._assignments(columns, items)} FROM {source}"
+            f"UPDATE {table.sql} SET {self._assignments(columns, items)}{source}"
             f"{where([settings.RUN_FREELY, *matching])} RETURNING {place}",
             params,
         )
