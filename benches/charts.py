@@ -53,10 +53,12 @@ def _lines(series):
     figure = Figure((_WIDTH, 0.8 + 2.3 * len(groups)), layout="constrained")
     panels = figure.subplots(len(groups), squeeze=False, sharex=True)[:, 0]
     for panel, ((x_label, y_label), lines) in zip(panels, groups.items(), strict=True):
+        is_rate = x_label.endswith("a second")
+        scale, drawn = ("log", "default") if is_rate else ("linear", "steps-post")
         for line in lines:
             style = {"ls": "", "marker": "x", "ms": 4, "color": "tab:red"} if line.dots else {}
-            panel.plot(line.x, line.y, label=line.label, lw=1.2, drawstyle="steps-post", **style)
-        panel.set(xlabel=x_label, ylabel=y_label, yscale="log")
+            panel.plot(line.x, line.y, label=line.label, lw=1.2, drawstyle=drawn, **style)
+        panel.set(xlabel=x_label, ylabel=y_label, xscale=scale, yscale="log")
         for axis in panel.xaxis, panel.yaxis:
             axis.set(major_formatter=EngFormatter(sep=""), minor_formatter=NullFormatter())
         panel.grid(alpha=0.3)

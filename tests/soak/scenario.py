@@ -18,6 +18,7 @@ class Scenario:
     # Until it is mended, the function "raises" for a bad row, or "misses" what `verify` wants.
     flaw: str | None = None
     max_rows: int | None = None  # for each run, unless it has shards
+    pauses: bool = True  # between batches. Otherwise the next one may be prepared ahead
     reversible: bool = False  # and then it is undone, under the same faults
 
     @classmethod
@@ -35,6 +36,7 @@ class Scenario:
             flaw=random.choice([None, None, "raises", "misses"]) if has_function else None,
             max_rows=random.choice([None, None, 41]),
             reversible=random.random() < 0.5,
+            pauses=kind in ("rows", "update") or random.random() < 0.3,
         )
 
     def is_contested(self, key):
