@@ -72,7 +72,8 @@ async def _run(define, url, pipe, options):
             aim.row.value = status.processed
         pipe.send(("batch", None))
 
-    common = {"signal": stop, "on_batch": on_batch, "pause": _PAUSE if define.scenario.pauses else 0}
+    pause = _PAUSE if define.scenario.pauses else 0
+    common = {"signal": stop, "on_batch": on_batch, "pause": pause}
     if define.undoing:
         return await _undo(define(url), max_rows=define.scenario.max_rows, **common)
     (status,) = await define(url).run(check=False, **common, **options)
