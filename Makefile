@@ -13,7 +13,7 @@ CONVEX_IF_NODE := $(if $(shell command -v npm),$(CONVEX))
 PYTEST := pytest -q --numprocesses 4 --dist loadgroup
 export PYO3_PYTHON := $(abspath $(BIN)/python)
 
-.PHONY: build demo test-setup test floors-setup test-floors lint docs soak bench wheel clean
+.PHONY: build demo test-setup test quick floors-setup test-floors lint docs soak bench wheel clean
 
 $(BIN)/maturin:
 	$(PYTHON) -m venv $(VENV)
@@ -41,6 +41,13 @@ test-setup: build $(TEST_GROUPS)
 test: test-setup $(CONVEX_IF_NODE)
 	cargo test -q -p carpool-core
 	$(BIN)/$(PYTEST) $(ARGS)
+
+# What needs no server, and starts few processes.
+QUICK := tests/core tests/batching tests/compat tests/resilience tests/test_basics.py \
+  $(addprefix tests/migrations/,api engine kinds model stores undo format_1 format_2)
+
+quick: test-setup
+	$(BIN)/$(PYTEST) --without-servers $(QUICK) $(ARGS)
 
 floors-setup: wheel
 	$(PYTHON) -m venv --clear .venv-floors

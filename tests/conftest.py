@@ -2,6 +2,7 @@
 
 import asyncio
 import collections
+import gc
 import importlib
 import inspect
 import os
@@ -45,6 +46,11 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         if server := server_of(item):
             item.add_marker(pytest.mark.xdist_group(server))
+
+
+def pytest_collection_finish():
+    """Otherwise each full collection of garbage goes over every test and all that they import."""
+    gc.freeze()
 
 
 @pytest.hookimpl(tryfirst=True)

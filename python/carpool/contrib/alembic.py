@@ -9,13 +9,9 @@ from alembic.util import CommandError
 
 from carpool.contrib.sqlalchemy import SqlAlchemyAdapter
 from carpool.migrations import Definition, MigrationIncompleteError, Migrations, SetupError
+from carpool.migrations.adapters import STATE_TABLES
 
 __all__ = ["forget_backfill", "include_name", "require_backfill", "run_backfill", "undo_backfill"]
-
-_STATE_TABLES = frozenset(
-    f"carpool_{name}"
-    for name in ("migrations", "checkpoints", "history", "runs", "skipped", "controls", "undo")
-)
 
 
 def run_backfill(migrations: Migrations, *names: Definition | str, **options: Any) -> None:
@@ -78,7 +74,7 @@ def include_name(name: str | None, type_: str, parent_names: object) -> bool:
 
     If you have such a function already, call this one from it.
     """
-    return not (type_ == "table" and name in _STATE_TABLES)
+    return not (type_ == "table" and name in STATE_TABLES)
 
 
 def _refuse_options(caller: str, options: Mapping[str, object]) -> None:

@@ -191,6 +191,7 @@ def old_code(db):
     return {"fixed_batch_size": 4, "on_batch": on_batch, "check": False}
 
 
+@logic
 @pytest.mark.parametrize("kind", ["define", "update"])
 def test_verify_has_an_idempotent_migration_handle_what_it_missed(db, kind):
     db.items(10)
@@ -199,6 +200,7 @@ def test_verify_has_an_idempotent_migration_handle_what_it_missed(db, kind):
     assert db.column() == [1] * 11
 
 
+@logic
 @pytest.mark.parametrize("kind", ["define", "update"])
 def test_verify_only_checks_a_migration_that_is_not_idempotent(db, kind):
     db.items(10)

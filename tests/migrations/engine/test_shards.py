@@ -9,7 +9,13 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from carpool.migrations import Migrations, Range
-from tests.migrations.helpers import failure, increment, logic, runner_process, stop_after
+from tests.migrations.helpers import (
+    failure,
+    increment,
+    logic_on_a_server,
+    runner_process,
+    stop_after,
+)
 from tests.servers import wait_until
 
 importable = Migrations()
@@ -81,7 +87,7 @@ def test_more_shards_than_rows(db, migrations, threads):
     assert db.column() == [1, 1]
 
 
-@logic
+@logic_on_a_server
 def test_every_shard_finishes_a_range_before_the_next_begins(db, migrations, threads):
     db.items(120, kind=lambda key: key % 2)
     db.index("items", "by_kind", "kind")
@@ -108,7 +114,7 @@ def test_resuming_with_another_count(db, migrations, threads, first, then, parts
     assert (db.column(), len(shares(db))) == ([1] * 300, parts)
 
 
-@logic
+@logic_on_a_server
 def test_a_cursor_covers_every_shard(db, migrations, threads):
     db.items(90)
     migrations.define("m", "items")(increment)
@@ -118,7 +124,7 @@ def test_a_cursor_covers_every_shard(db, migrations, threads):
     assert db.column() == [1] * 90
 
 
-@logic
+@logic_on_a_server
 def test_cancel_and_the_throttle_reach_every_shard(db, migrations, threads):
     db.items(300)
     migrations.define("m", "items")(increment)
@@ -134,7 +140,7 @@ def test_cancel_and_the_throttle_reach_every_shard(db, migrations, threads):
     assert (status.state, asked) == ("cancelled", [0] * 6)
 
 
-@logic
+@logic_on_a_server
 def test_a_failure_in_one_shard_stops_the_rest(db, migrations, threads):
     db.items(90)
     key = db.key
@@ -149,7 +155,7 @@ def test_a_failure_in_one_shard_stops_the_rest(db, migrations, threads):
     assert error.status.processed == sum(db.column()) <= 10
 
 
-@logic
+@logic_on_a_server
 def test_a_function_that_cannot_be_sent(db, migrations, threads):
     db.items(10)
     lock = threading.Lock()
@@ -170,7 +176,7 @@ def test_local_processes_and_a_killed_worker(db, migrations, tmp_path):
     assert os.getpid() not in db.column("pid")
 
 
-@logic
+@logic_on_a_server
 def test_local_workers_end_with_their_parent(db, migrations):
     db.items(5000)
     with runner_process(db.url, 2, 2) as parent:
@@ -181,7 +187,7 @@ def test_local_workers_end_with_their_parent(db, migrations):
     assert db.column() == [1] * 5000
 
 
-@logic
+@logic_on_a_server
 def test_dask_and_a_killed_worker(db, migrations, dask, tmp_path):
     db.items(200, pid=lambda key: 0)
     migrations.define("m", "items")(dying_once(tmp_path / "died", db.key, 150))
@@ -191,7 +197,7 @@ def test_dask_and_a_killed_worker(db, migrations, dask, tmp_path):
     assert os.getpid() not in db.column("pid")
 
 
-@logic
+@logic_on_a_server
 def test_dask_and_a_killed_parent_then_another_count(db, migrations, dask):
     db.items(8000)
     with runner_process(db.url, 2, 2, SCHEDULER=dask.scheduler.address):

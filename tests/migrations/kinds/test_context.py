@@ -8,7 +8,7 @@ import pytest
 
 from carpool.migrations import DELETE, Limits, Migrations
 from tests.migrations import backends
-from tests.migrations.helpers import AMPLE, failure, increment
+from tests.migrations.helpers import AMPLE, failure, increment, logic
 
 both_ways = pytest.mark.parametrize("parallelize", [False, True])
 
@@ -129,6 +129,7 @@ def test_a_caught_database_error_still_dooms_the_batch(shop, migrations, paralle
     assert set(shop.column()) == set(shop.column(table="owners")) == {0}
 
 
+@logic
 @both_ways
 def test_a_caught_limit_error_still_halves_the_batch(shop, migrations, parallelize):
     @migrations.define(
@@ -144,6 +145,7 @@ def test_a_caught_limit_error_still_halves_the_batch(shop, migrations, paralleli
     assert shop.column() == [1] * 11
 
 
+@logic
 @both_ways
 @pytest.mark.parametrize("as_task", [False, True])
 def test_a_call_that_is_never_awaited(shop, migrations, parallelize, as_task):
@@ -161,6 +163,7 @@ def test_a_call_that_is_never_awaited(shop, migrations, parallelize, as_task):
     assert set(shop.column()) == set(shop.column(table="owners")) == {0}
 
 
+@logic
 def test_a_call_after_its_row_has_ended(shop, migrations):
     kept = []
 
@@ -183,6 +186,7 @@ def test_an_unknown_table_in_a_lookup(shop, migrations, parallelize):
     assert failure(migrations, match="Did you mean 'owners'").key == 1
 
 
+@logic
 def test_an_error_in_a_wave_cancels_the_other_rows(shop, migrations):
     @migrations.define("m", "items", parallelize=True)
     async def one_fails(ctx, row):
@@ -194,6 +198,7 @@ def test_an_error_in_a_wave_cancels_the_other_rows(shop, migrations):
     assert failure(migrations).key == 30
 
 
+@logic
 async def test_the_function_runs_on_the_callers_loop(shop, loop_factory):
     migrations, loops = Migrations(shop.url), set()
 

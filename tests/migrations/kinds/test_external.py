@@ -13,7 +13,7 @@ import pytest
 from carpool import Signal
 from carpool.migrations import DELETE, LimitExceededError, Limits, Migrations
 from carpool.migrations._kinds import meter as _meter
-from tests.migrations.helpers import failure, increment, unhurried
+from tests.migrations.helpers import failure, increment, logic, unhurried
 
 
 @pytest.fixture
@@ -130,6 +130,7 @@ def test_a_row_that_keeps_changing_is_a_conflict(db, migrations, calls, timings)
     assert calls == once_each(8, k6=calls[6])
 
 
+@logic
 def test_results_survive_a_halving(db, migrations, calls):
     db.items(40)
 
@@ -158,6 +159,7 @@ def test_results_survive_a_lost_connection(server_db, calls):
     assert (server_db.column(), calls) == ([1] * 10, once_each(10))
 
 
+@logic
 def test_a_limit_that_the_function_reports_halves_the_batch(db, migrations, calls):
     db.items(8)
 
@@ -172,6 +174,7 @@ def test_a_limit_that_the_function_reports_halves_the_batch(db, migrations, call
     assert (db.column(), calls, status.retries) == ([1] * 8, once_each(8, k3=2), 1)
 
 
+@logic
 @pytest.mark.parametrize("parallelize", [False, 4])
 @pytest.mark.parametrize("cause", ["function", "database"])
 def test_an_error_commits_the_rows_in_front_of_it(db, migrations, calls, parallelize, cause):
@@ -192,6 +195,7 @@ def test_an_error_commits_the_rows_in_front_of_it(db, migrations, calls, paralle
     assert set(calls.values()) == {1}
 
 
+@logic
 @pytest.mark.parametrize("finished", [0, 4])
 def test_a_stop_commits_the_finished_rows_and_ends_the_wait(db, migrations, finished):
     db.items(8)

@@ -3,8 +3,7 @@
 import pytest
 
 from carpool.migrations import DELETE, UNSET, Limits, Migrations, Range
-from carpool.migrations.stores._postgres.store import PostgresStore
-from tests.migrations.helpers import AMPLE, failure, increment, stop_after
+from tests.migrations.helpers import AMPLE, failure, increment, logic, stop_after
 
 
 def test_patches_deletes_and_untouched_rows(db, migrations):
@@ -46,6 +45,7 @@ def test_the_whole_row_may_be_returned(db, migrations):
     assert db.rows("items") == [{db.key: k, "n": 1, "note": str(k)} for k in range(1, 6)]
 
 
+@logic
 def test_one_dict_may_be_returned_again_and_again(db, migrations):
     db.items(5)
     patch = {}
@@ -110,6 +110,7 @@ def test_update_resumes_and_meters_rows_and_time(db, migrations):
     assert history["outcome"][0] == "limit"
 
 
+@logic
 @pytest.mark.parametrize("returned", [7, "n", [("n", 1)], True, UNSET])
 def test_a_result_that_is_no_patch_names_its_row(db, migrations, returned):
     db.items(3)
@@ -278,10 +279,10 @@ def test_an_insert_is_refused_only_within_the_bounds(db, migrations):
     assert db.column(db.key) == [10, 20, 30, 110, 120, 130]
 
 
-def test_the_error_of_a_write_that_was_left_running_is_not_laid_to_a_later_row(sql_db):
+def test_the_error_of_a_write_is_not_laid_to_a_row_of_a_later_page(sql_db):
     sql_db.sql("CREATE TABLE items (id INTEGER PRIMARY KEY, n INTEGER CHECK (n <> 5))")
-    slice_rows = PostgresStore.slice_rows
-    sql_db.insert("items", [{"id": key, "n": 0} for key in range(1, slice_rows + 2)])
-    migrations = Migrations(sql_db.url, limits=Limits(time=None))
+    sql_db.insert("items", [{"id": key, "n": 0} for key in range(1, 150)])
+    # A page is a quarter of that.
+    migrations = Migrations(sql_db.url, limits=Limits(time=None, rows_read=400))
     migrations.define("m", "items")(lambda ctx, row: {"n": row["id"]})
-    assert failure(migrations, fixed_batch_size=2 * slice_rows).key == 5
+    assert failure(migrations, fixed_batch_size=200).key == 5

@@ -3,7 +3,7 @@
 import pytest
 
 from carpool.migrations import LimitExceededError, Migrations, Progress
-from tests.migrations.helpers import failure, stop_after, unhurried
+from tests.migrations.helpers import failure, logic, stop_after, unhurried
 
 
 def paging(migrations, weights, *, limit=100, calls=None):
@@ -39,12 +39,14 @@ def test_a_step_adapts_halves_and_resumes(migrations):
     assert history["time"].min() > 0
 
 
+@logic
 def test_an_item_that_cannot_fit(migrations):
     paging(migrations, [1, 1, 500, 1])
     error = failure(migrations, match="cursor {'next': 2}.*bytes limit")
     assert (error.key, error.status.processed) == ({"next": 2}, 2)
 
 
+@logic
 def test_a_step_starts_from_a_cursor(migrations):
     calls = paging(migrations, [1] * 10)
     (status,) = migrations.run_sync(**stop_after(1))
@@ -53,6 +55,7 @@ def test_a_step_starts_from_a_cursor(migrations):
     assert calls == [*range(10), *range(4, 10)]
 
 
+@logic
 def test_a_dry_run_skips_a_step_and_says_so(db, migrations, caplog):
     calls = paging(migrations, [1])
     (status,) = migrations.run_sync(dry_run=True)

@@ -3,7 +3,7 @@
 import pytest
 
 from carpool.migrations import Migrations, Range
-from tests.migrations.helpers import increment, stop_after
+from tests.migrations.helpers import increment, logic, stop_after
 
 every_kind = pytest.mark.parametrize("kind", ["define", "external", "update"])
 
@@ -46,6 +46,7 @@ def test_an_idempotent_migration_handles_the_misses_once_more(db, migrations, ki
     assert db.column() == [1] * 11
 
 
+@logic
 @every_kind
 def test_any_other_lists_them_and_later_only_checks_them(db, migrations, kind):
     db.items(10)
@@ -63,6 +64,7 @@ def test_any_other_lists_them_and_later_only_checks_them(db, migrations, kind):
     assert db.column() == [1] * 11
 
 
+@logic
 @every_kind
 def test_a_row_that_still_misses_is_handled_again_by_the_next_run(db, migrations, kind):
     db.items(3)
@@ -104,6 +106,7 @@ def test_a_row_that_its_own_write_takes_out_of_where(db, migrations, kind, idemp
     assert (migrations.run_sync()[0].state, db.column()) == ("done", [1, 2, 1, 1, 1])
 
 
+@logic
 @every_kind
 def test_a_row_that_its_own_write_takes_out_of_the_range(db, migrations, kind):
     db.items(3)
@@ -133,6 +136,7 @@ def test_the_pass_resumes(db, migrations):
     assert seen == [*range(1, 13)] * 2
 
 
+@logic
 @pytest.mark.parametrize("external", [False, True])
 def test_a_skipped_row_keeps_its_error_and_is_verified_once_mended(db, migrations, external):
     db.items(3)

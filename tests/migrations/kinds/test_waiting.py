@@ -9,7 +9,7 @@ import pytest
 
 from carpool import Signal
 from carpool.migrations import Limits, MigrationContext, Migrations
-from tests.migrations.helpers import failure, increment
+from tests.migrations.helpers import failure, increment, logic
 
 both_ways = pytest.mark.parametrize("parallelize", [False, True])
 
@@ -47,6 +47,7 @@ def test_a_call_is_cancelled_at_the_time_limit(sqlite, parallelize, wait):
     assert set(migrations.history_sync("m")["outcome"]) == {"timeout"}
 
 
+@logic
 def test_a_call_that_hangs_once_costs_only_a_retry(db):
     db.items(4)
     migrations, hangs = Migrations(db.url), [3]
@@ -114,6 +115,7 @@ def test_a_write_that_is_cancelled_fails_its_row(sqlite, parallelize):
     assert sqlite.column() == sqlite.column(table="other") == [0, 0]
 
 
+@logic
 @both_ways
 @pytest.mark.parametrize("method", ["get", "delete"])
 def test_a_row_that_gives_up_on_a_call_can_be_skipped(db, parallelize, method):

@@ -187,7 +187,8 @@ class Runner:
         return checks
 
     async def _dry_run(self, checks: Sequence[Check]) -> Status:
-        run, start, before = self._run, await choose_start(self._run), await self._status()
+        run, start, before = self._run, await self._choose_start(), await self._status()
+        assert start is not None  # Only an undo has none, and that has no dry run.
         retries = start.keeps_skipped and not start.accepts_skipped
         revisit = await run.skipped(accepted=False) if retries else []
         stored = run.stored

@@ -105,6 +105,11 @@ STATE_FIELDS: Mapping[StateTable, Mapping[str, type]] = {
         "counts": str,
     },
 }
+# SQLite's, which shows whether rows have been renumbered.
+VACUUMS_TABLE = "carpool_vacuums"
+STATE_TABLES = frozenset({VACUUMS_TABLE, *(f"carpool_{table}" for table in STATE_FIELDS)})
+"""The names of the tables that carpool may create."""
+
 # Text in a key is at most 255 characters, and is compared exactly.
 STATE_KEYS: Mapping[StateTable, tuple[str, ...]] = {
     "migrations": ("name",),

@@ -3,6 +3,7 @@
 import datetime
 import math
 import re
+import uuid
 from collections.abc import Callable, Sequence
 from decimal import Decimal
 from typing import Any
@@ -54,6 +55,8 @@ def _mysql(value: Any) -> str:
         return f"_utf8mb4 X'{value.encode().hex()}'"
     if isinstance(value, Decimal) and value.is_finite():
         return f"({value:f})"
+    if isinstance(value, uuid.UUID):  # MariaDB has a type for them.
+        return f"'{value}'"
     if isinstance(value, datetime.timedelta):
         from pymysql.converters import escape_timedelta
 

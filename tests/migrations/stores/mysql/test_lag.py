@@ -35,7 +35,7 @@ def test_a_run_waits_while_the_replica_is_behind(db, replica, migrations):
         reader.execute("LOCK TABLES items READ")
         # An event from a minute ago, which the replica cannot apply yet.
         db.sql("SET timestamp = unix_timestamp() - 60; UPDATE items SET n = 10")
-        wait_until(lambda: replica.seconds_behind(), "lag")
+        wait_until(lambda: (replica.seconds_behind() or 0) >= 60, "lag")
         run = pool.submit(migrations.run_sync, max_lag="30s", replicas=replicas, fixed_batch_size=2)
         wait_until(lambda: waits_for_lag(migrations, run), "the run to wait")
         assert db.column()[-1] == 10
