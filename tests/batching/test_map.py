@@ -38,7 +38,9 @@ async def slowly(items):
 @either
 @pytest.mark.parametrize("count", [0, 1, 10, 35])
 @pytest.mark.parametrize("shape", [list, iter])
-async def test_results_come_in_order_from_full_batches(kind, count, shape):
+async def test_results_come_in_order_from_full_batches(kind, count, shape, monkeypatch):
+    # On a busy machine, any source can pass for a slow one.
+    monkeypatch.setattr("carpool.batching._stream._READING_SECONDS", 3600)
     sizes = []
     async with kind(lambda items: sizes.append(len(items)) or items, max_size=10) as batcher:
         assert await listed(batcher.map(shape(range(count)))) == list(range(count))

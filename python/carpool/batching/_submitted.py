@@ -80,6 +80,7 @@ class Submitted(concurrent.futures.Future[Any]):
         super().__init__()
         self._load = load
         self._generation = _forks.generation
+        self._settling, self._settled = threading.Lock(), False
         load.add_done_callback(self._settle)
 
     def cancel(self) -> bool:
@@ -95,7 +96,15 @@ class Submitted(concurrent.futures.Future[Any]):
         return self._load.done()
 
     def add_done_callback(self, fn: Callable[[Self], object]) -> None:
-        self._load.add_done_callback(lambda _: call_user_code(functools.partial(fn, self)))
+        def tell(load: Load[Any]) -> None:
+            # From Python 3.15, `asyncio.wrap_future` reads the base class's state, and not through
+            # these methods. So that has to be ready, and an error counts as retrieved.
+            self._settle(load)
+            if not load.cancelled():
+                load.exception()
+            call_user_code(functools.partial(fn, self))
+
+        self._load.add_done_callback(tell)
 
     def result(self, timeout: float | None = None) -> Any:
         self._wait(timeout)
@@ -114,10 +123,14 @@ class Submitted(concurrent.futures.Future[Any]):
             raise concurrent.futures.CancelledError
 
     def _settle(self, load: Load[Any]) -> None:
-        if load.cancelled():
-            super().cancel()
-        if self.set_running_or_notify_cancel():
-            if (error := error_of(load)) is None:
-                self.set_result(load.result())
-            else:
-                self.set_exception(error)
+        with self._settling:
+            if self._settled:
+                return
+            self._settled = True
+            if load.cancelled():
+                super().cancel()
+            if self.set_running_or_notify_cancel():
+                if (error := error_of(load)) is None:
+                    self.set_result(load.result())
+                else:
+                    self.set_exception(error)
