@@ -52,7 +52,7 @@ quick: test-setup
 floors-setup: wheel
 	$(PYTHON) -m venv --clear .venv-floors
 	$(BIN)/python .ci/floors.py > .venv-floors/floors.txt
-	$(BIN)/pip --python .venv-floors install -q -r .venv-floors/floors.txt --group test dist/*.whl
+	$(BIN)/pip --python .venv-floors install -q -r .venv-floors/floors.txt --group test dist/*.whl polars
 
 # The same tests, on the oldest version of each dependency that pyproject.toml allows.
 test-floors: floors-setup $(CONVEX_IF_NODE)

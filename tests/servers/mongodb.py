@@ -19,6 +19,8 @@ class MongoDB:
             *("--bind_ip", "127.0.0.1", "--port", str(self.port), "--nounixsocket"),
             *("--setParameter", "enableTestCommands=1"),
             *("--setParameter", "diagnosticDataCollectionEnabled=false"),
+            # On a busy machine the default, 5 ms, fails a transaction that conflicts with nothing.
+            *("--setParameter", "maxTransactionLockRequestTimeoutMillis=250"),
             *(("--replSet", "rs0") if replica_set else ()),
             *arguments,
         ]

@@ -38,7 +38,7 @@ class Round:
         self._define = Definer(scenario, db, Path(folder, "steps"))
         self.operator = self._define(db.url)
         self.crew = Crew(self._define, store.url_for_runners(db), sabotage)
-        self.ddl = collections.deque(store.harmless_ddl(db))
+        self.ddl = collections.deque(store.harmless_ddl(db, scenario))
         self._writer = Writer(store, db, scenario, self.crew, seed)
         self._faults = faults.ON_EVERY_STORE | (faults.ON_SERVERS if store.server else {})
         self._tally = Tally(rounds=1)

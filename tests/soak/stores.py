@@ -43,7 +43,7 @@ class SqlStore:
                 )
             )
 
-    def harmless_ddl(self, db):
+    def harmless_ddl(self, db, scenario):
         """Each is run in turn, over and over."""
         on_table = " ON items" if isinstance(db, backends.Mysql) else ""
         statements = [
@@ -52,6 +52,8 @@ class SqlStore:
             "ALTER TABLE items DROP COLUMN spare",
             f"DROP INDEX by_album{on_table}",
         ]
+        if scenario.reversible and scenario.kind == "delete":
+            del statements[::2]  # A row cannot be put back whole once one of its columns has gone.
         return [lambda statement=statement: db.sql(statement) for statement in statements]
 
 
@@ -68,7 +70,7 @@ class MongoStore(SqlStore):
 
         yield write
 
-    def harmless_ddl(self, db):
+    def harmless_ddl(self, db, scenario):
         return [
             lambda: db.index("items", "by_album", "album"),
             lambda: db.database.items.drop_index("by_album"),
