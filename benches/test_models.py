@@ -18,6 +18,7 @@ from carpool.migrations import Migrations
 from tests.servers.postgres import postgres as postgres_server
 
 ROWS = 200_000
+DJANGO = "iterator() and bulk_update"
 FLEETS = 50, 1000
 # Not more, since the CASE that bulk_update writes is tried for each of its rows.
 PAGE = 500
@@ -54,21 +55,25 @@ def test_a_model_beside_bulk_update(bench, server):
     migrations, db = DjangoMigrations(), databases.Postgres(server.url())
     migrations.define("dicts", Item)(lambda ctx, row: {"n": row["n"] + 1})
     migrations.define("instances", Item, instances=True)(increment)
+    seconds = bench.race(
+        "Django",
+        "PostgreSQL, a patch for each row",
+        {
+            "dicts": lambda _: migrations.run_sync("dicts", reset=True),
+            "instances": lambda _: migrations.run_sync("instances", reset=True),
+            DJANGO: with_django,
+        },
+        setup=lambda _: db.create("items", databases.item_rows(ROWS)),
+        check=lambda *_: db.count("items", n=1) == ROWS,
+        per=(ROWS, "row"),
+        clock="wall",
+        rounds=3,
+        warmup=0,
+    )
     for name, target in ("dicts", 10), ("instances", 5):
-        bench.race(
-            "Django",
-            f"PostgreSQL, a patch for each row, as {name}",
-            {
-                "carpool": lambda _, name=name: migrations.run_sync(name, reset=True),
-                "iterator() and bulk_update": with_django,
-            },
-            setup=lambda _: db.create("items", databases.item_rows(ROWS)),
-            check=lambda *_: db.count("items", n=1) == ROWS,
-            per=(ROWS, "row"),
-            target=target,
-            clock="wall",
-            rounds=3,
-            warmup=0,
+        ratio = seconds[DJANGO] / seconds[name]
+        bench.figures(
+            "Beside Django", name, {"times": ratio}, target=f"{target}", met=ratio >= target
         )
     connection.close()
 

@@ -94,15 +94,13 @@ def race(bench, db, workload, contenders, target, *, rows, rounds):
     )
 
 
-def test_patches(bench, db):
+@pytest.mark.parametrize(("peer", "rows", "target"), [(IN_BULK, 2 * ROWS, 1), (BY_HAND, 20_000, 5)])
+def test_patches(bench, db, peer, rows, target):
     contenders = {
         "carpool": lambda: backfills.migrate(db.url),
-        BY_HAND: db.patch_by_hand,
-        IN_BULK: db.patch_in_bulk,
+        peer: db.patch_in_bulk if peer == IN_BULK else db.patch_by_hand,
     }
-    race(
-        bench, db, "a patch per row", contenders, {BY_HAND: 5, IN_BULK: 1}, rows=2 * ROWS, rounds=3
-    )
+    race(bench, db, f"a patch per row, {rows:,} rows", contenders, target, rows=rows, rounds=3)
 
 
 def test_update(bench, db):
