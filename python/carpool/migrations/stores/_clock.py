@@ -13,8 +13,8 @@ class Clock:
     def __init__(self) -> None:
         self._offset, self._expires = 0.0, -math.inf
 
-    async def now(self, read: Callable[[], Awaitable[int]]) -> int:
-        if (asked_at := time.monotonic()) < self._expires:
+    async def now(self, read: Callable[[], Awaitable[int]], *, fresh: bool) -> int:
+        if (asked_at := time.monotonic()) < self._expires and not fresh:
             return round(self._offset + asked_at * 1000)
         reading = await read()
         self._offset = reading - (asked_at + time.monotonic()) / 2 * 1000

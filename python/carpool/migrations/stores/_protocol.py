@@ -352,8 +352,11 @@ class Connection(Protocol):
 class StateStore(Connection, Protocol):
     """carpool's own tables, as `_model.state` declares them. A step needs no more."""
 
-    async def now(self) -> int:
-        """The database's clock, in milliseconds since 1970. Also called in transactions."""
+    async def now(self, *, fresh: bool = False) -> int:
+        """The database's clock, in milliseconds since 1970. Also called in transactions.
+
+        With `fresh` it is asked for, and not counted on from an earlier reading.
+        """
 
     async def create_state(self) -> None:
         """Create the missing tables. Called outside a transaction, maybe by two runners at once."""

@@ -129,5 +129,5 @@ async def lock_allowance(store: Store) -> float:
 
 async def _round_trip(store: Store) -> float:
     started = time.perf_counter()
-    await store.now()
+    await store.now(fresh=True)
     return time.perf_counter() - started

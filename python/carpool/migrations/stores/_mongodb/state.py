@@ -24,8 +24,8 @@ class MongoState(MongoConnection):
         super().__init__(source)
         self._last_reading = Clock()
 
-    async def now(self) -> int:
-        return await self._last_reading.now(self._clock)
+    async def now(self, *, fresh: bool = False) -> int:
+        return await self._last_reading.now(self._clock, fresh=fresh)
 
     async def _clock(self) -> int:
         return int((await self.ask({"hello": 1}, _MILLISECONDS))["localTime"])

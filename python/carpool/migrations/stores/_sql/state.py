@@ -63,8 +63,8 @@ class SqlStateStore(ABC):
         """What to raise instead, if the error says that this role may not use carpool's tables."""
         return None
 
-    async def now(self) -> int:
-        return await self._last_reading.now(lambda: self.call(self._clock))
+    async def now(self, *, fresh: bool = False) -> int:
+        return await self._last_reading.now(lambda: self.call(self._clock), fresh=fresh)
 
     async def call(self, work: Callable[[], _R]) -> _R:
         return await self.connection.call(work)

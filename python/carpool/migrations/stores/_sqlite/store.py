@@ -38,7 +38,7 @@ class SqliteStore(SqlStore):
     def _clock(self) -> int:
         return time.time_ns() // 1_000_000
 
-    async def now(self) -> int:
+    async def now(self, *, fresh: bool = False) -> int:
         return self._clock()  # An embedded database's clock is the machine's.
 
     def _existing(self, names: Sequence[str]) -> set[str]:
