@@ -44,7 +44,7 @@ test: test-setup $(CONVEX_IF_NODE)
 
 # What needs no server, and starts few processes.
 QUICK := tests/core tests/batching tests/compat tests/resilience tests/test_basics.py \
-  $(addprefix tests/migrations/,api engine kinds model stores undo format_1 format_2)
+  $(addprefix tests/migrations/,api kinds model undo format_2)
 
 quick: test-setup
 	$(BIN)/$(PYTEST) --without-servers $(QUICK) $(ARGS)
