@@ -1,7 +1,7 @@
 """What one attempt has used of its limits."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from time import perf_counter
 
 from carpool.migrations._model.errors import OverLimit
@@ -30,6 +30,7 @@ class Meter:
         self.clock = perf_counter
         self._timed: tuple[str, ...] = ("time",)
         self._since = self.clock()
+        self._locked_since = math.inf
         self._stops = dict.fromkeys(self.limits, math.inf)
         if stop_share is not None:
             self._stops = {metric: limit * stop_share for metric, limit in self.limits.items()}
@@ -50,8 +51,8 @@ class Meter:
 
     def take_locks(self, allowance: float) -> None:
         """Its transaction has begun. `allowance` is the lock time that no size would save."""
-        self._since, self._timed = self.clock(), ("time", "lock_time")
-        self.used["lock_time"] = -allowance
+        self._since, self._timed = self.clock(), ("time",)
+        self._locked_since = self._since + allowance
 
     def add(self, **amounts: float) -> None:
         """Count these and the time so far. Raises if any limit has been crossed."""
@@ -71,7 +72,12 @@ class Meter:
         since, self._since = self._since, self.clock()
         for metric in self._timed:
             self.used[metric] += self._since - since
+        self.used["lock_time"] = max(self._since - self._locked_since, 0)
         return self.used
+
+    def usage_of(self, metrics: Iterable[str]) -> dict[str, float]:
+        usage = self.usage()
+        return {metric: usage[metric] for metric in metrics}
 
     def budget(self) -> ReadBudget:
         limits, used = self.limits, self.used

@@ -14,11 +14,7 @@ from carpool.migrations._kinds.rows.prefetch import Prefetcher
 from carpool.migrations._kinds.rows.prepared import Prepared
 from carpool.migrations._kinds.rows.references import References
 from carpool.migrations._kinds.rows.transform import transform
-from carpool.migrations._kinds.scan.batch import (
-    learning_from_faults,
-    read_transform_write,
-    usage_of,
-)
+from carpool.migrations._kinds.scan.batch import learning_from_faults, read_transform_write
 from carpool.migrations._kinds.scan.faults import SkipOn
 from carpool.migrations._kinds.scan.job import Changes, Job, Transform
 from carpool.migrations._kinds.scan.kind import ScanKind
@@ -105,7 +101,7 @@ class _FunctionBatch(Batch):
         self._prepared: Prepared | None = None
 
     def usage(self) -> dict[str, float]:
-        return usage_of(self._meter, self._metrics)
+        return self._meter.usage_of(self._metrics)
 
     async def prepare(self) -> None:
         job, carried = self._job, self._carried

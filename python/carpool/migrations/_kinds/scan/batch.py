@@ -49,11 +49,6 @@ def learning_from_faults(job: Job, reader: Reader) -> Iterator[None]:
         raise fatal_at(scan, failed) from failed.error
 
 
-def usage_of(meter: Meter, metrics: Collection[str]) -> dict[str, float]:
-    usage = meter.usage()
-    return {metric: max(usage[metric], 0) for metric in metrics}
-
-
 class StatementBatch(Batch):
     """A batch with no function: it gives each row the same `write`, or with None only checks it."""
 
@@ -65,7 +60,7 @@ class StatementBatch(Batch):
         self._meter = Meter(job.request.limits, job.request.stop_share)
 
     def usage(self) -> dict[str, float]:
-        return usage_of(self._meter, self._metrics)
+        return self._meter.usage_of(self._metrics)
 
     async def apply(self) -> Result:
         job, meter = self._job, self._meter

@@ -112,8 +112,7 @@ class _UndoBatch(Batch):
         self._nbytes = 0
 
     def usage(self) -> dict[str, float]:
-        usage = self._meter.usage() | {"bytes_written": self._nbytes}
-        return {metric: usage[metric] for metric in METRICS}
+        return self._meter.usage_of(METRICS) | {"bytes_written": self._nbytes}
 
     async def apply(self) -> Result:
         self._meter.take_locks(self._lock_allowance)
