@@ -11,6 +11,8 @@ CONVEX := tests/convex/node_modules/.package-lock.json
 CONVEX_IF_NODE := $(if $(shell command -v npm),$(CONVEX))
 # The tests spend much of their time waiting for servers, so there are more workers than cores.
 PYTEST := pytest -q --numprocesses 4 --dist loadgroup
+# NumPy would start its threads in each of the many processes that the tests start.
+test quick test-floors soak: export OPENBLAS_NUM_THREADS := 1
 export PYO3_PYTHON := $(abspath $(BIN)/python)
 
 .PHONY: build demo test-setup test quick floors-setup test-floors lint docs soak bench wheel clean

@@ -35,19 +35,24 @@ def db(request, tmp_path):
 
 
 def write_steadily(db):
-    """Each write is timed from when it was due, so one long wait counts against all it delays."""
-    keys, latencies = random.Random(0), []
+    """Each write is timed from when it was due, so one long wait counts against all it delays.
+
+    Its UPDATE, which is what waits for locks, is also timed alone.
+    """
+    keys, latencies, updates = random.Random(0), [], []
     with db.connect() as connection:
         started = time.perf_counter()
         for number in range(SECONDS * WRITES_A_SECOND):
             due = started + number / WRITES_A_SECOND
             time.sleep(max(due - time.perf_counter(), 0))
+            sent = time.perf_counter()
             connection.execute(
                 f"UPDATE items SET kind = kind + 10 WHERE id = {keys.randrange(ROWS)}"
             )
+            updates.append(time.perf_counter() - sent)
             connection.commit()
             latencies.append(time.perf_counter() - due)
-    return latencies
+    return latencies, updates
 
 
 def migrate_until(writing, url, limits):
@@ -64,14 +69,14 @@ def migrate_until(writing, url, limits):
 
 
 def beside_a_writer(pool, db, limits):
-    """The rows migrated a second, and each write's milliseconds."""
+    """The rows migrated a second, and the milliseconds of each write and of its UPDATE."""
     db.create("items", databases.item_rows(ROWS))
     before = db.run("SELECT sum(kind) FROM items")[0][0]
     writing = pool.submit(write_steadily, db)
     rate = migrate_until(writing, db.url, limits) if limits else 0
-    latencies = np.array(writing.result()) * 1000
+    latencies, updates = np.array(writing.result()) * 1000
     assert db.run("SELECT sum(kind) FROM items")[0][0] == before + 10 * len(latencies)
-    return rate, latencies
+    return rate, latencies, updates
 
 
 def test_live_writer(bench, db):
@@ -83,9 +88,10 @@ def test_live_writer(bench, db):
             rounds[label].append(beside_a_writer(pool, db, SETTINGS[label]))
     for label, results in rounds.items():
         results.sort(key=lambda result: np.percentile(result[1], 99))
-        (rate, latencies), (_, worst) = results[ROUNDS // 2], results[-1]
+        (rate, latencies, updates), (_, worst, _) = results[ROUNDS // 2], results[-1]
         figures = {"rows/s migrated": rate, "median ms": np.median(latencies)}
         figures |= {"p99 ms": np.percentile(latencies, 99), "worst p99": np.percentile(worst, 99)}
+        figures |= {"p99 of the UPDATE alone": np.percentile(updates, 99)}
         target = TARGETS[db.name] if label == "defaults" else None
         goal = {"target": f"p99 {target}", "met": figures["p99 ms"] <= target} if target else {}
         bench.figures("A live writer", f"{db.name}, {label}", figures, **goal)

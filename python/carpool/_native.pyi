@@ -1,5 +1,5 @@
 import asyncio
-from collections.abc import Awaitable, Callable, Generator, Iterable
+from collections.abc import Awaitable, Callable, Generator, Iterable, Sequence
 from contextvars import Context, ContextVar
 from types import GenericAlias
 from typing import Any, Generic, Literal, Self, TypeAlias, TypeVar, final, overload
@@ -25,8 +25,11 @@ __all__ = [
     "error_of",
     "gather",
     "identity",
+    "json_array",
     "keep_patch",
     "load_cached",
+    "mysql_row",
+    "mysql_rows",
     "observe",
     "patch_columns",
     "postgres_array",
@@ -54,6 +57,11 @@ def same_values(otherwise: Callable[[Any, Any], bool], one: Any, other: Any, /) 
 def keep_patch(writes: dict[int, Any], place: int, result: object, /) -> int | None: ...
 def patch_columns(patches: list[Any], /) -> dict[str, list[Any]] | None: ...
 def postgres_array(values: Iterable[Any], integers: bool, /) -> str | None: ...
+def json_array(lists: Sequence[Sequence[int | str | None]], /) -> str: ...
+def mysql_row(readers: tuple[Callable[..., Any], ...], payload: bytes, /) -> tuple[Any, ...]: ...
+def mysql_rows(
+    readers: tuple[Callable[..., Any], ...], packets: bytes, start: int, most: int, /
+) -> tuple[list[tuple[Any, ...]], int]: ...
 def error_of(load: Load[Any], /) -> BaseException | None: ...
 def blockers(run: Waits, /) -> list[tuple[Any, int | None]]: ...
 def load_cached(

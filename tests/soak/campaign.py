@@ -90,6 +90,8 @@ class Round:
     def _migrate_and_check(self, first_faults):
         if not self._run_under_faults(first_faults):
             return
+        if self._scenario.recurring:  # A rival may have begun another round, and been killed.
+            self.operator.run_sync(NAME)
         (status,) = self.operator.status_sync(NAME)
         if status.state == "running":
             # The last runner was killed, or cut off, before it could give its lease back.
@@ -129,7 +131,8 @@ def rounds(store, seed, rows, sabotage=None, kinds=KINDS):
     first_faults = [*faults.ON_EVERY_STORE, *(faults.ON_SERVERS if store.server else ())]
     for number, kind in enumerate(itertools.cycle(kinds)):
         own_seed = f"{seed}/{number}"
-        scenario = Scenario.pick(random.Random(own_seed), kind, rows, can_shard=bool(store.server))
+        abilities = {"can_shard": bool(store.server), "has_models": store.has_models}
+        scenario = Scenario.pick(random.Random(own_seed), kind, rows, **abilities)
         with store.database() as db, tempfile.TemporaryDirectory() as folder:
             tally = Round(store, db, scenario, own_seed, folder, sabotage).play(first_faults)
         tally.findings = [f"seed {own_seed}, {scenario}: {text}" for text in tally.findings[:5]]

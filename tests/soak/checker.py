@@ -2,7 +2,7 @@
 
 import collections
 
-from tests.soak.scenario import WITH_A_FUNCTION
+from tests.soak.scenario import BAD_EVERY, WITH_A_FUNCTION
 from tests.soak.stores import LIVE_STEP
 
 
@@ -11,7 +11,7 @@ def findings(scenario, db, writer, status, skipped_keys, *, mended, step_log):
     keys = range(1, scenario.rows + 1)
     scanned = {key for key in keys if not scenario.ranges or key % 4 >= 1}
     selected = {key for key in scanned if not scenario.where or key % 5 != 0}
-    skipped = {key for key in selected if key % 37 == 0 and scenario.flaw and not mended}
+    skipped = {key for key in selected if key % BAD_EVERY == 0 and scenario.flaw and not mended}
     changed = selected - skipped if scenario.flaw == "raises" else selected
     if scenario.kind == "step":
         changed = set()
@@ -33,6 +33,8 @@ def findings(scenario, db, writer, status, skipped_keys, *, mended, step_log):
     yield from _differ("the skipped rows", set(skipped_keys), skipped)
     counts = status.state, status.processed, status.changed, status.skipped
     wanted = "partial" if skipped else "done", len(scanned), len(changed), len(skipped)
+    if scenario.recurring:  # The last round came after the one that did the work.
+        wanted = "done", len(scanned - changed), 0, 0
     if counts != wanted:
         yield f"the status has (state, processed, changed, skipped) = {counts}, not {wanted}"
     kept = len(changed) * (3 if scenario.kind == "rows" else 1) * scenario.reversible

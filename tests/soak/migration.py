@@ -5,6 +5,8 @@ import functools
 import secrets
 import time
 
+from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column
+
 from carpool.migrations import Limits, Migrations, Progress, Range
 from carpool.resilience import Retry
 from tests.soak import aim
@@ -13,6 +15,22 @@ NAME = "soak"
 # Small batches and slow rows: many commits, and most faults find a transaction open.
 _LIMITS = Limits(rows_read=24, rows_written=24, time="1s")
 _ROW_SECONDS = 0.003
+
+
+class _Base(DeclarativeBase):
+    pass
+
+
+class Item(_Base):
+    __tablename__ = "items"
+
+    id: Mapped[int] = mapped_column(primary_key=True)
+    n: Mapped[int]
+    album: Mapped[int]
+    bad: Mapped[int]
+    grp: Mapped[int]
+    mark: Mapped[int]
+    year: Mapped[int]
 
 
 async def _change(ctx, item, *, key, writes, flaw):
@@ -30,6 +48,12 @@ def _change_plainly(ctx, item, *, key, writes, flaw):
     aim.row.value = item[key]
     time.sleep(_ROW_SECONDS)
     return _patch(item, 1950 + item["album"], flaw)
+
+
+def _change_instance(ctx, item, **options):
+    for name, value in _change_plainly(ctx, vars(item), **options).items():
+        setattr(item, name, value)
+    return item
 
 
 def _patch(item, year, flaw):
@@ -81,7 +105,7 @@ class Definer:
                 NAME, "items", set=self._increment, idempotent=scenario.ranges, **selection
             )
         elif scenario.kind == "delete":
-            migrations.delete(NAME, "items", **selection)
+            migrations.delete(NAME, "items", recurring=scenario.recurring, **selection)
         else:
             self._define_rows(migrations, selection)
         return migrations
@@ -94,11 +118,15 @@ class Definer:
             options |= {"skip_on": ValueError, "max_skipped": scenario.rows}
         elif scenario.flaw == "misses":
             options |= {"verify": self._marked, "max_skipped": scenario.rows}
+        change = {"bulk": _change_all, "plain": _change_plainly}.get(scenario.kind, _change)
+        table = "items"
+        if scenario.instances:
+            change, table, options["instances"] = _change_instance, Item, True
         function = functools.partial(
-            {"bulk": _change_all, "plain": _change_plainly}.get(scenario.kind, _change),
+            change,
             key=self._key,
             writes=scenario.kind == "rows",
             flaw=None if self.mended else scenario.flaw,
         )
         define = migrations.define_bulk if scenario.kind == "bulk" else migrations.define
-        define(NAME, "items", parallelize=scenario.parallelize, **options)(function)
+        define(NAME, table, parallelize=scenario.parallelize, **options)(function)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 KINDS = ["rows", "external", "update", "plain", "delete", "bulk", "rows", "step"]
 WITH_A_FUNCTION = "rows", "plain", "external", "bulk"
 ALBUMS = 7
+BAD_EVERY = 19
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,12 +21,15 @@ class Scenario:
     max_rows: int | None = None  # for each run, unless it has shards
     pauses: bool = True  # between batches. Otherwise the next one may be prepared ahead
     reversible: bool = False  # and then it is undone, under the same faults
+    instances: bool = False  # of a SQLAlchemy model, in place of dicts
+    recurring: bool = False
 
     @classmethod
-    def pick(cls, random, kind, rows, *, can_shard):
+    def pick(cls, random, kind, rows, *, can_shard, has_models):
         if kind == "step":
             return cls(kind=kind, rows=rows)
         has_function = kind in WITH_A_FUNCTION
+        reversible = random.random() < 0.5
         return cls(
             kind=kind,
             rows=rows,
@@ -34,8 +38,10 @@ class Scenario:
             parallelize=has_function and kind != "plain" and random.choice([False, True, 4]),
             shards=random.choice([None, None, None, "threads", "processes"]) if can_shard else None,
             flaw=random.choice([None, None, "raises", "misses"]) if has_function else None,
-            max_rows=random.choice([None, None, 41]),
-            reversible=random.random() < 0.5,
+            max_rows=random.choice([None, None, 21]),
+            reversible=reversible,
+            instances=kind == "plain" and has_models and random.random() < 0.5,
+            recurring=kind == "delete" and not reversible and random.random() < 0.5,
             pauses=kind in ("rows", "update") or random.random() < 0.3,
         )
 
@@ -50,7 +56,7 @@ class Scenario:
             mark=lambda key: 0,
             grp=lambda key: key % 4,
             picked=lambda key: int(key % 5 != 0),
-            bad=lambda key: int(key % 37 == 0),
+            bad=lambda key: int(key % BAD_EVERY == 0),
             album=lambda key: key % ALBUMS + 1,
             year=lambda key: 0,
         )

@@ -17,6 +17,8 @@ LIVE_STEP = 1000
 class SqlStore:
     """`server` and `proxy` are None for a store that has neither."""
 
+    has_models = True
+
     def __init__(self, new_backend, server=None, proxy=None):
         self._new_backend, self.server, self.proxy = new_backend, server, proxy
 
@@ -58,6 +60,8 @@ class SqlStore:
 
 
 class MongoStore(SqlStore):
+    has_models = False
+
     def url_for_runners(self, db):
         # Or the driver would learn the server's own port, and go round the proxy.
         return super().url_for_runners(db) + "?directConnection=true"

@@ -16,7 +16,7 @@ pytestmark = [pytest.mark.posix, pytest.mark.timeout(900)]
 def test_each_row_is_changed_once_and_each_live_write_is_kept(name):
     kinds = list(dict.fromkeys(KINDS))
     with STORES[name]() as store:
-        tally = sum(itertools.islice(rounds(store, name, 44, kinds=kinds), len(kinds)), Tally())
+        tally = sum(itertools.islice(rounds(store, name, 24, kinds=kinds), len(kinds)), Tally())
     assert tally.findings == []
     assert tally.faults and tally.live_writes and tally.undos
 

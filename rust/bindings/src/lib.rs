@@ -4,10 +4,12 @@
 //! data has one file and its `#[pymethods]` another.
 #![deny(unsafe_code)]
 
+mod arrays;
 mod batcher;
 #[allow(unsafe_code)]
 mod cpython;
 mod load;
+mod mysql;
 mod pages;
 mod sizer;
 mod sizes;
@@ -28,7 +30,9 @@ mod _native {
         future::error_of, sharing::gather, state::Load, stream::Inbox, waits::Waits,
     };
     #[pymodule_export]
-    use crate::pages::{as_dict, keep_patch, patch_columns, postgres_array, same_values};
+    use crate::pages::{as_dict, keep_patch, patch_columns, same_values};
+    #[pymodule_export]
+    use crate::{arrays::json_array, arrays::postgres_array, mysql::mysql_row, mysql::mysql_rows};
     #[pymodule_export]
     use crate::{cpython::asyncio::running_loop, sizer::Sizer, sizes::total_size, timers::Timers};
 

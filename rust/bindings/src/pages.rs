@@ -1,6 +1,4 @@
-//! A migration's rows, a page at a time: making them, comparing them, and encoding their patches.
-
-use std::fmt::Write;
+//! A migration's rows, a page at a time: making them, comparing them, and sorting their patches.
 
 use pyo3::prelude::*;
 use pyo3::types::{
@@ -133,43 +131,4 @@ pub fn patch_columns<'py>(patches: &Bound<'py, PyList>) -> PyResult<Option<Bound
         by_name.set_item(name, PyList::new(py, values)?)?;
     }
     Ok(Some(by_name))
-}
-
-/// PostgreSQL's text for an array of 64-bit integers, or of text, with None for NULL.
-///
-/// None if there is any other value.
-#[pyfunction]
-#[pyo3(signature = (values, integers, /))]
-pub fn postgres_array(values: &Bound<'_, PyAny>, integers: bool) -> PyResult<Option<String>> {
-    let mut array = String::from("{");
-    for value in values.try_iter()? {
-        let value = value?;
-        if array.len() > 1 {
-            array.push(',');
-        }
-        if value.is_none() {
-            array.push_str("NULL");
-        } else if integers && value.is_exact_instance_of::<PyInt>() {
-            let Ok(number) = value.extract::<i64>() else { return Ok(None) };
-            let _ = write!(array, "{number}");
-        } else if let (false, Ok(text)) = (integers, value.cast_exact::<PyString>()) {
-            push_quoted(&mut array, text.to_str()?);
-        } else {
-            return Ok(None);
-        }
-    }
-    array.push('}');
-    Ok(Some(array))
-}
-
-fn push_quoted(array: &mut String, text: &str) {
-    array.push('"');
-    let mut start = 0;
-    for (at, _) in text.match_indices(['"', '\\']) {
-        array.push_str(&text[start..at]);
-        array.push('\\');
-        start = at;
-    }
-    array.push_str(&text[start..]);
-    array.push('"');
 }

@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from carpool._native import as_dict, keep_patch, patch_columns, postgres_array
+from carpool._native import as_dict, json_array, keep_patch, patch_columns, postgres_array
 from carpool.migrations._model.values import own_copy, same, size_of_all
 
 TEXT = st.text(st.sampled_from('ab"\\,{} é\N{GRINNING FACE}'), max_size=4)
@@ -75,6 +75,16 @@ def test_patches_by_column(patches):
     alike = all(patch.keys() == patches[0].keys() for patch in patches)
     wanted = {name: [patch[name] for patch in patches] for name in patches[0]} if alike else None
     assert repr(patch_columns(patches)) == repr(wanted)
+
+
+ITEMS = st.none() | st.integers(-(2**63), 2**63 - 1) | st.text(max_size=6) | TEXT
+
+
+@given(st.lists(st.tuples(ITEMS, ITEMS), min_size=1, max_size=3))
+def test_lists_as_json(rows):
+    ones, others = zip(*rows, strict=True)
+    assert json.loads(json_array([ones, others])) == list(map(list, rows))
+    assert json.loads(json_array([ones])) == list(ones)
 
 
 def test_the_server_reads_an_array_as_it_was_given(postgres):

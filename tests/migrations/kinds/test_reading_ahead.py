@@ -47,6 +47,15 @@ def test_a_guess_that_stops_being_right(shop):
     assert shop.column() == list(map(weight_of, keys))
 
 
+def test_a_reference_lasts_for_as_long_as_it_is_followed(sqlite):
+    sqlite.items(3000, owner=lambda key: key % 500 + 1)
+    sqlite.items(500, "owners", weight=weight_of)
+    migrations = weigh(sqlite, lambda row: row["owner"] if row["id"] <= 2500 else None)
+    migrations.run_sync(fixed_batch_size=100)
+    # One batch reads ahead in vain.
+    assert migrations.history_sync("m")["queries"].tolist() == [4] + [3] * 25 + [2] * 4
+
+
 def test_nothing_is_read_ahead_for_a_function_that_looks_up_only_some(shop):
     migrations = weigh(shop, lambda row: row["owner"] if row[shop.key] % 2 else 1)
     migrations.run_sync(fixed_batch_size=600)

@@ -2,6 +2,7 @@
 
 import base64
 import json
+import math
 import zlib
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
@@ -81,8 +82,9 @@ def in_records(deltas: Sequence[Delta]) -> Iterator[tuple[int, bytes]]:
             yield count, zlib.compress(text, 1)
             return
         del text
-    for half in split(deltas, count // 2):
-        yield from in_records(half)
+    records = math.ceil(count / _RECORD_CHANGES)
+    for some in split(deltas, records // 2 * _RECORD_CHANGES or count // 2):
+        yield from in_records(some)
 
 
 def packed(deltas: Sequence[Delta]) -> bytes:

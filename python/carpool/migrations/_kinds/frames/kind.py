@@ -34,7 +34,8 @@ class FrameKind(FunctionKind):
     ) -> None:
         self._library, self._retyped = library(frame), retyped
         on_rows = _on_rows(fn, self._page)
-        super().__init__(selection, around(on_rows) if around else on_rows, **options)
+        call = around(on_rows) if around else on_rows
+        super().__init__(selection, call, only_reads=around is None, **options)
 
     async def open(self, store: Store) -> None:
         await super().open(store)

@@ -9,6 +9,7 @@ from typing import Any
 
 from carpool._native import keep_patch
 from carpool.migrations._kinds.rows.calls import Calls
+from carpool.migrations._kinds.rows.function import Function
 from carpool.migrations._kinds.rows.row_context import RowContext, Services
 from carpool.migrations._kinds.scan.faults import BulkError, Findings, RowError
 from carpool.migrations._model.errors import LimitExceededError, RefusedError, shown
@@ -64,7 +65,7 @@ async def call_for_rows(
 
 
 async def call_for_lists(
-    fn: Callable[..., Any],
+    function: Function,
     findings: Findings,
     calls: Calls,
     services: Services,
@@ -72,13 +73,13 @@ async def call_for_lists(
 ) -> None:
     for places, rows in queue:
         calls.running.update(places)
-        await _call_for_list(fn, findings, calls, services, places, rows)
+        await _call_for_list(function, findings, calls, services, places, rows)
         if not await calls.pace():
             break
 
 
 async def _call_for_list(
-    fn: Callable[..., Any],
+    function: Function,
     findings: Findings,
     calls: Calls,
     services: Services,
@@ -88,12 +89,15 @@ async def _call_for_list(
     """A row stays in `calls.running` unless it gets an outcome of its own."""
     errors: list[BaseException] = []
     ctx = RowContext(services._replace(fail=lambda error, _: errors.append(error)))
-    may_halve = len(places) > 1 and (findings.skip_any or findings.skip_on is not None)
-    given = list(map(own_copy, rows) if may_halve else rows)
+    given = passed = rows
+    if not function.only_reads:
+        may_halve = len(places) > 1 and (findings.skip_any or findings.skip_on is not None)
+        given = list(map(own_copy, rows) if may_halve else rows)
+        passed = given.copy()
     results: Sequence[Any] = ()
     raised: BaseException | None = None
     try:
-        returned = fn(ctx, passed := given.copy())
+        returned = function.call(ctx, passed)
         if inspect.isawaitable(returned):
             returned = await calls.outcome_of(returned)
         results = _one_for_each(returned, given, passed)
@@ -116,7 +120,7 @@ async def _call_for_list(
     elif clean or calls.access.writer is None:
         for half in slice(len(places) // 2), slice(len(places) // 2, None):
             if calls.changes.error is None:
-                await _call_for_list(fn, findings, calls, services, places[half], rows[half])
+                await _call_for_list(function, findings, calls, services, places[half], rows[half])
     else:
         calls.stop(_any_of_them(error_))
 
@@ -138,14 +142,14 @@ def _keep(calls: Calls, places: Sequence[int], results: Sequence[Any], *, wrote:
             calls.raised(error, place, left_no_trace=not wrote)
 
 
-def _one_for_each(returned: Any, given: list[Row], passed: list[Row]) -> Sequence[Any]:
+def _one_for_each(returned: Any, given: Sequence[Row], passed: Sequence[Row]) -> Sequence[Any]:
     if isinstance(returned, Mapping | Set | str | bytes) or not isinstance(returned, Iterable):
         raise RefusedError(
             f"the function returned {shown(returned)}. It must return a list with one result for "
             "each row, in their order: a patch, None, DELETE or an exception."
         )
     results = list(returned)
-    if len(passed) != len(given) or not all(map(operator.is_, passed, given)):
+    if passed is not given and not _are_identical(passed, given):
         raise RefusedError(
             "the function reordered or resized its list of rows, so its results cannot be matched "
             "to them. Work on a copy, and return the results in the order of the rows."
@@ -156,6 +160,10 @@ def _one_for_each(returned: Any, given: list[Row], passed: list[Row]) -> Sequenc
             "return one for each, in their order. None leaves a row as it is."
         )
     return results
+
+
+def _are_identical(ones: Sequence[Row], others: Sequence[Row]) -> bool:
+    return len(ones) == len(others) and all(map(operator.is_, ones, others))
 
 
 def _is_limit(error: BaseException) -> bool:

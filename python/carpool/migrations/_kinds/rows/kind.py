@@ -12,7 +12,6 @@ from carpool.migrations._kinds.rows.answers import Answers
 from carpool.migrations._kinds.rows.function import Function
 from carpool.migrations._kinds.rows.prefetch import Prefetcher
 from carpool.migrations._kinds.rows.prepared import Prepared
-from carpool.migrations._kinds.rows.references import References
 from carpool.migrations._kinds.rows.transform import transform
 from carpool.migrations._kinds.scan.batch import learning_from_faults, read_transform_write
 from carpool.migrations._kinds.scan.faults import SkipOn
@@ -41,6 +40,7 @@ class FunctionKind(ScanKind):
         skip_on: SkipOn | None,
         takes_list: bool = False,
         max_size: int | None = None,
+        only_reads: bool = False,
     ) -> None:
         selection = replace(selection, watches_hidden=external)
         super().__init__(selection, idempotent=idempotent, skip_on=skip_on)
@@ -49,6 +49,7 @@ class FunctionKind(ScanKind):
             parallelize=parallelize,
             external=external,
             rows_per_call=(max_size or _WHOLE_PAGE) if takes_list else None,
+            only_reads=only_reads,
         )
         self._max_size = max_size
         self.width = self._function.width * (max_size or 1)
@@ -61,7 +62,7 @@ class FunctionKind(ScanKind):
         await super().open(store)
         # Nothing that was read under another schema can be used.
         await self._drop_carried()
-        self._function.references = References()
+        self._function.references.clear()
         self._carried = _Carried(store, self._selection, self._function)
 
     async def close(self) -> None:
@@ -108,8 +109,8 @@ class _FunctionBatch(Batch):
         last, carried.last = carried.last, None
         if last is not None:
             last.keep_answers(stored=last.job.request.number != job.request.number)
+        early = await carried.prefetcher.take(job, last)
         del last
-        early = await carried.prefetcher.take(job)
         if not self._runs_outside():
             carried.answers.clear()
             return

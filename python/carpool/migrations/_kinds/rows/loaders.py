@@ -108,6 +108,7 @@ class KeyLoader(Loader[Any, Any]):
         super().__init__(access, table, self._fetch)
         self._fetched = fetched
         self.key_types: set[type] = set()  # those that have passed the checks of `Lookups.get`
+        self.foreseen = self.hits = 0  # rows that were read ahead, and calls that found one kept
         self.as_row: Callable[[Any], Row] = own_copy  # makes each caller's own of what is kept
 
     async def _fetch(self, keys: Sequence[Any]) -> list[Any]:
@@ -135,9 +136,11 @@ class KeyLoader(Loader[Any, Any]):
         if nbytes > budget.nbytes:
             # Reading may have stopped short, so that a row is missing says nothing.
             wanted, rows = list(itertools.compress(wanted, rows)), list(filter(None, rows))
+        self.foreseen += len(rows) - rows.count(None)
         self._keep(wanted, rows, nbytes)
 
     async def _get(self, keys: Sequence[Any], budget: ReadBudget) -> tuple[list[Any], int]:
         found, self.as_row, nbytes = await self.table.get_many(keys, budget)
-        self._access.meter.add(queries=1, rows_read=sum(map(bool, found)), bytes_read=nbytes)
+        rows = len(found) - found.count(None)
+        self._access.meter.add(queries=1, rows_read=rows, bytes_read=nbytes)
         return found, nbytes

@@ -48,6 +48,9 @@ class Lookups:
         return [*self._by_key.values(), *self._by_columns.values()]
 
     async def close(self) -> None:
+        for name, keys in self._by_key.items():
+            if 2 * keys.hits < keys.foreseen:
+                self._references.pop(name, None)
         for loader in self._loaders():
             await loader.close()
         self._progress = None  # It leads back here, and would keep the page until a collection.
@@ -81,6 +84,7 @@ class Lookups:
         """What `get` would give, if that is a row which the batch has already read."""
         loader = self._by_key.get(name)
         if loader is not None and type(key) in loader.key_types and (row := loader.kept.get(key)):
+            loader.hits += 1
             return loader.as_row(row)
         return None
 
@@ -109,16 +113,18 @@ class Lookups:
         if self._progress is not None:
             loader, (running, coming) = self._by_key[name], self._progress()
             if reference := infer(running, asked, loader.kept.keys(), nbytes / len(asked)):
-                self._references.add(name, reference)
+                self._references[name] = reference
                 await loader.read_ahead(reference.keys_in(coming), reference.row_bytes)
 
     async def read_ahead(self, rows: Sequence[Row]) -> bool:
         """Read what these rows are known to refer to. False if nothing is known."""
-        known = False
-        for name, reference in self._references.for_page() if self._progress else ():
-            loader, known = self._key_loader(name, await self.table(name)), True
+        names = list(self._references) if self._progress else []
+        for name in names:
+            reference = self._references.pop(name)  # for good, if reading it fails
+            loader = self._key_loader(name, await self.table(name))
             await loader.read_ahead(reference.keys_in(rows), reference.row_bytes)
-        return known
+            self._references[name] = reference
+        return bool(names)
 
     async def find(self, name: object, equal: Row) -> list[Row]:
         table = await self.table(name)

@@ -19,6 +19,7 @@ _FEWEST_ROWS = 1000
 _SLOWEST_FUNCTION = 4
 # After a longer wait, too many of the rows may have changed.
 _OLDEST_SECONDS = 1
+_LONGEST_DELAY = 0.01
 _CLOSING_SECONDS = 0.5
 
 _log = logging.getLogger("carpool")
@@ -35,6 +36,8 @@ class Prefetcher:
         self._opening: asyncio.Task[None] | None = None
         self._scans: Sequence[Scan] = ()
         self._next: tuple[Prepared, asyncio.Task[bool]] | None = None
+        # The last batch's rows take milliseconds to free, which can wait until the server is busy.
+        self._spent: Prepared | None = None
         self.write_seconds = 0.0  # for each row, in the last batch
 
     def start(self, job: Job, last: Prepared) -> None:
@@ -47,7 +50,8 @@ class Prefetcher:
             return
         if self._opening is None and reader.scanned >= _FEWEST_ROWS / 10:
             self._opening = asyncio.create_task(self._open(self._store))
-        is_quick = last.seconds < _SLOWEST_FUNCTION * self.write_seconds * reader.scanned
+        write_seconds = self.write_seconds * reader.scanned
+        is_quick = last.seconds < _SLOWEST_FUNCTION * write_seconds
         if self._scans and is_quick and reader.scanned >= _FEWEST_ROWS and not request.stop.aborted:
             following = replace(
                 job,
@@ -57,10 +61,12 @@ class Prefetcher:
                 findings=job.findings.following(request.number + 1),
             )
             prepared = Prepared(following, self._function, self._answers)
-            self._next = prepared, asyncio.create_task(self._run(prepared))
+            spare = max(write_seconds - last.seconds, 0)
+            self._next = prepared, asyncio.create_task(self._run(prepared, spare / 2))
 
-    async def take(self, job: Job) -> Prepared | None:
+    async def take(self, job: Job, spent: Prepared | None) -> Prepared | None:
         """What has been prepared for this very batch. Anything else is given up."""
+        self._spent = None
         if self._next is None:
             return None
         (prepared, task), self._next = self._next, None
@@ -69,6 +75,7 @@ class Prefetcher:
         fits = wanted.more_to_come and made_for.size <= 2 * wanted.size
         is_same = made_for == replace(wanted, size=made_for.size)
         if succeeded and is_fresh and fits and is_same:
+            self._spent = spent
             return prepared
         if job.external:
             prepared.keep_answers(stored=False)
@@ -76,7 +83,7 @@ class Prefetcher:
 
     async def close(self) -> None:
         tasks = [task for task in (self._opening, self._next and self._next[1]) if task]
-        self._next, self._scans = None, ()
+        self._next, self._scans, self._spent = None, (), None
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
@@ -94,8 +101,13 @@ class Prefetcher:
             _log.debug("no second connection, so no reading ahead: %s", type(error).__name__)
             await store.close()
 
-    async def _run(self, prepared: Prepared) -> bool:
-        """After any error the batch is prepared again in its turn, and may then fail for good."""
+    async def _run(self, prepared: Prepared, delay: float) -> bool:
+        """After any error the batch is prepared again in its turn, and may then fail for good.
+
+        The `delay` leaves the GIL to the write until the server is at work, and the rows fresher.
+        """
+        await asyncio.sleep(min(delay, _LONGEST_DELAY))
+        self._spent = None
         try:
             await prepared.run()
         except Exception as error:

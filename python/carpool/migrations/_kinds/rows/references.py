@@ -4,7 +4,7 @@ A row that waits for a lookup costs several times as much as one that finds it m
 costs one query, and never changes an answer.
 """
 
-from collections.abc import Collection, Iterator, Sequence, Set
+from collections.abc import Collection, Sequence, Set
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -13,8 +13,6 @@ from carpool.migrations._model.values import Row
 
 # So many keys do not match a column by chance.
 _CONVINCING_KEYS = 32
-# For how many pages a reference is trusted, before the function must show it again.
-_TRUSTED_PAGES = 16
 
 
 class Progress(NamedTuple):
@@ -33,8 +31,10 @@ class Reference:
     row_bytes: float
 
     def keys_in(self, rows: Sequence[Row]) -> dict[Any, None]:
-        types = self.key_types
-        return dict.fromkeys([key for key in values_in(rows, self.column) if type(key) in types])
+        keys, types = list(values_in(rows, self.column)), self.key_types
+        if not types >= set(map(type, keys)):
+            keys = [key for key in keys if type(key) in types]
+        return dict.fromkeys(keys)
 
 
 def infer(
@@ -51,21 +51,3 @@ def infer(
         if sample and sample <= known and wanted <= reference.keys_in(running).keys() <= known:
             return reference
     return None
-
-
-class References:
-    """Those of one function, by the table as it names it. They outlast a batch."""
-
-    def __init__(self) -> None:
-        self._trusted: dict[object, tuple[Reference, int]] = {}
-
-    def add(self, table: object, reference: Reference) -> None:
-        self._trusted[table] = reference, _TRUSTED_PAGES
-
-    def for_page(self) -> Iterator[tuple[object, Reference]]:
-        """One is dropped if the caller fails while using it."""
-        for table in list(self._trusted):
-            reference, pages = self._trusted.pop(table)
-            yield table, reference
-            if pages > 1:
-                self._trusted[table] = reference, pages - 1

@@ -50,7 +50,7 @@ async def transform(
         call = functools.partial(call_for_rows, function.call, calls, services)
     else:
         queue = ((todo[at : at + step], rows[at : at + step]) for at in starts)
-        call = functools.partial(call_for_lists, function.call, job.findings, calls, services)
+        call = functools.partial(call_for_lists, function, job.findings, calls, services)
     work = functools.partial(call, queue)
     if function.threads is not None:
         work = functools.partial(_on_thread, function.threads, call, _Shared(queue, calls))

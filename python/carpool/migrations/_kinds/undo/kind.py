@@ -147,7 +147,8 @@ class _UndoBatch(Batch):
         records = self._log.records(range(before), backwards=True)
         async with contextlib.aclosing(records):
             async for record in records:
-                if not self._room():
+                # To end inside a record is to write its rest again: not for a few changes.
+                if self._room() < max(min(record["count"] - left, self._tried // 4), 1):
                     return before, left, False
                 untried, left = await self._undo_record(record, left)
                 if untried:

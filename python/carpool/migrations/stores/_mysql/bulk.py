@@ -4,18 +4,16 @@ They travel as JSON, which JSON_TABLE makes a table of. That is several times as
 statement for each row, and MariaDB cuts long text short in a table of VALUES.
 """
 
-import json
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
+from carpool._native import json_array
 from carpool.migrations.stores._mysql.session import Session
 
 _T = TypeVar("_T")
 
 ALIAS = "carpool_rows"
 PLACE = f"{ALIAS}.carpool_place"  # counted from 1
-
-_dumps = json.JSONEncoder(ensure_ascii=False, check_circular=False, separators=(",", ":")).encode
 
 
 class Items:
@@ -50,9 +48,8 @@ class Items:
             f"PATH '${'' if is_flat else [at]}' ERROR ON ERROR"
             for at, integers in enumerate(self._integers)
         )
-        document = _dumps(lists[0] if is_flat else list(zip(*lists, strict=True)))
         return (
-            f"JSON_TABLE({self._session.syntax.string(document)}, '$[*]' "
+            f"JSON_TABLE({self._session.syntax.string(json_array(lists))}, '$[*]' "
             f"COLUMNS (carpool_place FOR ORDINALITY{columns})) AS {ALIAS}"
         )
 

@@ -1,6 +1,5 @@
 """The store's connection, which opens a session whenever it has none."""
 
-import math
 import re
 from typing import Any
 
@@ -61,13 +60,9 @@ class MysqlConnection(SqlConnection):
     def write(self, sql: str | bytes, params: Any = None) -> int:
         return self.session.write(sql).rowcount
 
-    def pages(self, sql: str | bytes, pager: Pager, limit: float = math.inf) -> Pages:
-        if limit <= pager.rows:  # The driver is quicker when it may hold them all.
-            if rows := self.session.rows(sql):
-                yield rows
-            return
-        with self.session.stream(sql) as cursor:
-            while page := cursor.fetchmany(pager.rows):
+    def pages(self, sql: str | bytes, pager: Pager) -> Pages:
+        with self.session.select(sql) as rows:
+            while page := rows.fetchmany(pager.rows):
                 yield list(page)
 
     def interrupt(self) -> None:

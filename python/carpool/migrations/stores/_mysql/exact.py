@@ -65,7 +65,7 @@ class MysqlExactTable(SqlExactTable):
         for some in _pieces(len(ids[0]), _IDS_AT_ONCE):
             matching = where([self._matching(picked(ids, some)), *conditions])
             sql = f"SELECT {select}, {key} FROM {table.by_key}{matching}{lock}"
-            with contextlib.closing(table.connection.pages(sql, table.pager, len(some))) as pages:
+            with contextlib.closing(table.connection.pages(sql, table.pager)) as pages:
                 for page in pages:
                     # A key that has been spelled anew, as in another case, is another row's.
                     ours = (row for row in page if row[-width:] in places)

@@ -23,8 +23,7 @@ def lookup_statements(
     wanted: Sequence[Key],
     conditions: list[str],
     lock: str,
-) -> Iterator[tuple[bytes, int]]:
-    """Each with the most rows that it can give."""
+) -> Iterator[bytes]:
     pairs = zip(columns, by_column(wanted), strict=True)
     items = Items(table.connection.session, [table.encoder.sought(*p) for p in pairs] or [[0]])
     matching = where([_equals(each, items, at) for at, each in enumerate(columns)] + conditions)
@@ -49,7 +48,7 @@ def lookup_statements(
             f"STRAIGHT_JOIN {table.by_key} ON {same}{matching}{lock}"
         )
 
-    return ((sql, count if by_key else _NO_LIMIT) for sql, count in items.statements(statement))
+    return (sql for sql, _ in items.statements(statement))
 
 
 def _equals(column: MysqlColumn, items: Items, at: int) -> str:

@@ -25,10 +25,12 @@ _TCP = {
 
 
 class Link(NamedTuple):
-    """The driver's connection, and a second handle on its TCP socket, if it has one."""
+    """The driver's connection. Over a Unix socket, the driver keeps the socket to itself."""
 
     driver: "pymysql.Connection[Any]"
-    tcp: socket.socket | None
+    tcp: socket.socket | None = None  # a second handle on its socket
+    stream: socket.socket | None = None  # what the driver reads and writes, above any TLS
+    write_timeout: float | None = None
 
     def cut(self) -> None:
         """Make a call that is waiting for the server fail. From any thread."""
@@ -49,7 +51,7 @@ def open_link(options: Options) -> Link:
             return _over_tcp(options)
         driver = _unconnected(options)
         driver.connect()
-        return Link(driver, None)
+        return Link(driver)
     except (OSError, UnicodeError) as error:
         reason = getattr(error, "strerror", None) or error
         raise pymysql.OperationalError(CANNOT_CONNECT, str(reason)) from None
@@ -68,11 +70,12 @@ def _over_tcp(options: Options) -> Link:
         too_slow = threading.Timer(options.connect_timeout, link.cut)
         too_slow.start()
         try:
-            link.driver.connect(tcp.dup())
+            link.driver.connect(stream := tcp.dup())
         finally:
             too_slow.cancel()
         on_failure.pop_all()
-        return link
+        secured = options.tls.wrapped if options.tls else None
+        return link._replace(stream=secured or stream, write_timeout=options.write_timeout)
 
 
 def _unconnected(options: Options) -> "pymysql.Connection[Any]":

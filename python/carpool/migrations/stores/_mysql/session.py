@@ -5,8 +5,8 @@ import dataclasses
 import math
 import re
 import time
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
 
 import pymysql
 from pymysql.cursors import Cursor, SSCursor
@@ -17,9 +17,12 @@ from carpool.migrations.stores._mysql.network import Link, open_link
 from carpool.migrations.stores._mysql.text import Syntax, quote
 from carpool.migrations.stores._mysql.url import Options, connection_options
 from carpool.migrations.stores._mysql.watchdog import Alarm, Watchdog
+from carpool.migrations.stores._mysql.wire import Result
 from carpool.migrations.stores._protocol import ErrorClass
 from carpool.migrations.stores._settings import StoreSettings
 from carpool.migrations.stores._urls import UrlSource
+
+_Rows = TypeVar("_Rows", Result, SSCursor)
 
 # JSON_TABLE, and locking a row that the user may only read.
 OLDEST = {"MySQL": (8, 0, 22), "MariaDB": (10, 6, 0)}
@@ -166,22 +169,38 @@ class Session:
                     + ". Round or trim the value yourself, or widen the column.",
                 )
 
-    @contextlib.contextmanager
-    def stream(self, sql: str | bytes, *, abandon: bool = False) -> Iterator[SSCursor]:
+    def select(self, sql: str | bytes) -> contextlib.AbstractContextManager[Result | SSCursor]:
+        """`stream`, for a SELECT of carpool's own. It is quicker where the socket is at hand."""
+        if (stream := self._link.stream) is None:
+            return self.stream(sql)
+        return self._reading(lambda: Result(self._link, stream, self._packet(sql)), abandon=False)
+
+    def stream(
+        self, sql: str | bytes, *, abandon: bool = False
+    ) -> contextlib.AbstractContextManager[SSCursor]:
         """A cursor that holds only the rows fetched.
 
         Those left unfetched are read and dropped, unless the statement may be `abandon`ed.
         """
-        cursor: SSCursor = self._link.driver.cursor(SSCursor)
-        with self._watched(self._alarms):
+
+        def execute() -> SSCursor:
+            cursor: SSCursor = self._link.driver.cursor(SSCursor)
             cursor.execute(self._packet(sql))
+            return cursor
+
+        return self._reading(execute, abandon=abandon)
+
+    @contextlib.contextmanager
+    def _reading(self, execute: Callable[[], _Rows], *, abandon: bool) -> Iterator[_Rows]:
+        with self._watched(self._alarms):
+            rows = execute()
             try:
-                yield cursor
+                yield rows
             except GeneratorExit:
                 if abandon:
                     self._watchdog.replace([(_WORTH_DRAINING, self._kill)])
                 try:
-                    cursor.close()
+                    rows.close()
                 except pymysql.Error as error:
                     if not abandon or errors.number_of(error) != errors.INTERRUPTED:
                         raise
@@ -189,9 +208,9 @@ class Session:
             except BaseException:
                 # Such as text that cannot be decoded, which leaves the rest of the rows unread.
                 with contextlib.suppress(pymysql.Error):
-                    cursor.close()
+                    rows.close()
                 raise
-            cursor.close()
+            rows.close()
 
     def _packet(self, sql: str | bytes) -> Any:
         """The server may answer a packet that is too large by hanging up, so none is sent."""

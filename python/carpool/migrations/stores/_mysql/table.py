@@ -44,12 +44,12 @@ class MysqlTable(DescribedTable):
 
     def read(self, select: str, rows: Rows, order: Sequence[Ordered], limit: int) -> Pages:
         if not self.connection.locking:
-            return self.connection.pages(f"{rows.select(select)} LIMIT {limit}", self.pager, limit)
+            return self.connection.pages(f"{rows.select(select)} LIMIT {limit}", self.pager)
         if not self._is_by_key(rows):
             return self._read_through_key(select, rows, order, limit)
         sql = rows._replace(source=self.by_key).select(select)
         lock = self._lock(exclusive=self._may_update)
-        return self.connection.pages(f"{sql} LIMIT {limit}{lock}", self.pager, limit)
+        return self.connection.pages(f"{sql} LIMIT {limit}{lock}", self.pager)
 
     def _lock(self, *, exclusive: bool) -> str:
         """Either kind keeps the row as it was read. An exclusive one takes a privilege to write."""
@@ -106,8 +106,8 @@ class MysqlTable(DescribedTable):
         if any(each.not_null and f"{each.sql} IS NULL" in conditions for each in self.visible):
             return
         own, lock = list(map(self._own, columns)), self._lock_for(intent)
-        for sql, most in lookup_statements(self, select, own, wanted, conditions, lock):
-            yield from self.connection.pages(sql, self.pager, most)
+        for sql in lookup_statements(self, select, own, wanted, conditions, lock):
+            yield from self.connection.pages(sql, self.pager)
 
     def _lock_for(self, intent: Intent) -> str:
         """Raising a shared lock to write deadlocks with an application that waits for the row.

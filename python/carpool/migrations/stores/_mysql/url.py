@@ -6,6 +6,7 @@ import os
 import re
 import ssl
 from dataclasses import dataclass, field
+from typing import Any
 
 from pymysql.optionfile import Parser
 
@@ -36,6 +37,16 @@ _BOOLEANS = configparser.ConfigParser.BOOLEAN_STATES
 _LONGEST_TIMEOUT = 365 * 24 * 3600
 
 
+class TlsContext(ssl.SSLContext):
+    """For one connection. It remembers the socket that the driver has it make."""
+
+    wrapped: ssl.SSLSocket | None = None
+
+    def wrap_socket(self, *args: Any, **options: Any) -> ssl.SSLSocket:
+        self.wrapped = super().wrap_socket(*args, **options)
+        return self.wrapped
+
+
 @dataclass(frozen=True, kw_only=True)
 class Options:
     host: str
@@ -44,7 +55,7 @@ class Options:
     user: str | None
     password: str = field(repr=False)
     database: str
-    tls: ssl.SSLContext | None
+    tls: TlsContext | None
     tls_required: bool
     connect_timeout: float
     read_timeout: float | None
@@ -188,8 +199,8 @@ def _tls_mode(given: _Parameters, driver: str) -> str:
     return mode
 
 
-def _tls(given: _Parameters, mode: str) -> ssl.SSLContext:
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+def _tls(given: _Parameters, mode: str) -> TlsContext:
+    context = TlsContext(ssl.PROTOCOL_TLS_CLIENT)
     context.check_hostname = mode == "VERIFY_IDENTITY"
     context.verify_mode = ssl.CERT_REQUIRED if mode.startswith("VERIFY") else ssl.CERT_NONE
     ca, capath, cert, key = (

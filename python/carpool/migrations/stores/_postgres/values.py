@@ -1,7 +1,6 @@
 """Values on their way to and from PostgreSQL, so that none changes on a round trip."""
 
 import datetime
-import json
 import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -17,7 +16,7 @@ from psycopg.types.json import set_json_dumps
 from psycopg.types.multirange import Multirange
 from psycopg.types.range import Range
 
-from carpool._native import postgres_array
+from carpool._native import json_array, postgres_array
 from carpool.migrations._model.values import JSON_NULL, UNSET
 from carpool.migrations._model.verbatim import Numbered
 from carpool.migrations.stores._postgres.compound import PostgresColumn, Type, numbered
@@ -54,17 +53,21 @@ class _IntervalDumper(Dumper):
         return getattr(obj, "text", plain.encode())
 
 
-class _TemporalLoader(Loader):
-    """Gives text for what Python has no value for: infinity, years BC, 24:00.
-
-    So it does for a style that psycopg cannot read, which only the user's RETURNING can bring.
-    """
+class _AroundStandard(Loader):
+    """`_load` is psycopg's own for the type."""
 
     def __init__(self, oid: int, context: AdaptContext | None = None) -> None:
         super().__init__(oid, context)
         standard = psycopg.adapters.get_loader(oid, Format.TEXT)
         assert standard is not None
         self._load = standard(oid, context).load
+
+
+class _TemporalLoader(_AroundStandard):
+    """Gives text for what Python has no value for: infinity, years BC, 24:00.
+
+    So it does for a style that psycopg cannot read, which only the user's RETURNING can bring.
+    """
 
     def load(self, data: Buffer) -> Any:
         try:
@@ -85,14 +88,8 @@ class _JsonLoader(Loader):
         return (self.codec.loads_verbatim if is_json else self.codec.loads)(bytes(data).decode())
 
 
-class _ArrayLoader(Loader):
+class _ArrayLoader(_AroundStandard):
     """Keeps the bounds, which psycopg's own drops."""
-
-    def __init__(self, oid: int, context: AdaptContext | None = None) -> None:
-        super().__init__(oid, context)
-        standard = psycopg.adapters.get_loader(oid, Format.TEXT)
-        assert standard is not None
-        self._load = standard(oid, context).load
 
     def load(self, data: Buffer) -> Any:
         if data[:2] == b"{{" and self.oid in _JSON_ARRAYS:
@@ -210,7 +207,7 @@ class Encoder:
         integers = postgres_array(values, True) if column.kind == "int" else None
         if integers and "NULL" not in integers:
             return integers, f"({param}::bigint[])[{place}]"
-        texts = json.dumps(self._texts(column, values, True), ensure_ascii=False)
+        texts = json_array([self._texts(column, values, True)])
         return texts, f"({param}::jsonb ->> ({place} - 1)){_cast(column)}"
 
     def unnest(
