@@ -17,7 +17,7 @@ from carpool.contrib.django import Migrations as DjangoMigrations
 from carpool.migrations import Migrations
 from tests.servers.postgres import postgres as postgres_server
 
-ROWS = 200_000
+ROWS = 50_000
 DJANGO = "iterator() and bulk_update"
 FLEETS = 50, 1000
 # Not more, since the CASE that bulk_update writes is tried for each of its rows.

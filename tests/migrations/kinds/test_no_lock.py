@@ -9,6 +9,7 @@ from collections import Counter
 import pytest
 
 from carpool.migrations import DELETE, Limits, Migrations
+from carpool.migrations._engine.sizing import Sizing
 from tests.migrations.helpers import AMPLE, increment, unhurried
 
 
@@ -206,6 +207,20 @@ def test_lock_time_sizes_batches_and_fails_none(sqlite):
     (status,) = migrations.run_sync()
     assert (sqlite.column(), status.retries, status.limiting) == ([1] * 12, 0, "lock_time")
     assert migrations.history_sync("m")["rows"].tolist()[:2] == [8, 1]
+
+
+def test_locks_are_held_shorter_for_a_while_after_a_conflict():
+    sizing = Sizing({"lock_time": 0.08}, 100, 0.5, None, 1)
+
+    def size_after(batches):
+        for _ in range(batches):
+            sizing.succeeded(sizing.size, {"lock_time": sizing.size * 1e-5})
+        return sizing.size
+
+    assert size_after(10) == pytest.approx(4000, rel=0.02)
+    sizing.conflicted()
+    assert size_after(190) == pytest.approx(4000 / 3, rel=0.02)
+    assert size_after(30) == pytest.approx(4000, rel=0.02)
 
 
 def test_the_time_of_a_function_that_holds_no_lock_is_no_lock_time(sqlite):

@@ -296,6 +296,7 @@ class BatchLoop:
             raise FatalError.of(error)
         if conflict:
             self._locking_batches = _LOCKING_BATCHES
+            self._sizing.conflicted()
         count = 1 if batch is None else min(request.size, batch.available or request.size)
         if isinstance(error, TooManySkipped):
             count = error.scanned

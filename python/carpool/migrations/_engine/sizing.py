@@ -7,6 +7,8 @@ from carpool.migrations._model.definition import Target
 from carpool.migrations._model.specs import CALLS
 
 _LARGEST = 1_000_000
+# A conflict shows that somebody wants these rows, so for some batches their locks count for more.
+_CONTESTED_BATCHES, _CONTESTED_WEIGHT = 200, 3
 
 
 class Sizing:
@@ -21,6 +23,7 @@ class Sizing:
         width: int,
     ) -> None:
         self._target, self._fixed, self._width = target, fixed, width
+        self._contested_for = 0
         self._start(limits, fixed or initial)
         # Above whatever the sizer aims at, so that only a surprise stops a batch early.
         aim = 0.9 if target == "auto" else target
@@ -48,7 +51,14 @@ class Sizing:
     def succeeded(self, count: int, usage: Mapping[str, float]) -> None:
         # Told of no usage, the sizer returns to its maximum once a failure's rows are passed.
         heeded = () if self._fixed else self.limits
-        self._sizer.record(count, {metric: usage[metric] for metric in heeded if metric in usage})
+        counted = {metric: usage[metric] for metric in heeded if metric in usage}
+        if self._contested_for and "lock_time" in counted:
+            counted["lock_time"] *= _CONTESTED_WEIGHT
+            self._contested_for -= 1
+        self._sizer.record(count, counted)
+
+    def conflicted(self) -> None:
+        self._contested_for = _CONTESTED_BATCHES
 
     def failed(self, count: int, metric: str | None) -> None:
         """Halve `count`, which is at least 2."""

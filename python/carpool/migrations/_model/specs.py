@@ -105,7 +105,8 @@ class Limits:
         time: The server also enforces it on each statement and lock wait, and an async function is
             cancelled at it. It is kept as seconds.
         lock_time: How long a batch may hold its locks, and so keep the application waiting, apart
-            from a few round trips. It only sizes batches, and never fails one.
+            from a few round trips. It only sizes batches, and never fails one. For a while after
+            a conflict with another writer, they are sized for a third of it.
     """
 
     bytes_read: int | None = 16 * _MIB
