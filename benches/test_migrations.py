@@ -111,8 +111,8 @@ def test_a_distant_database(bench, postgres):
     postgres.create("items", databases.item_rows(rows))
     with delayed(postgres.url, limit / 2) as url:
         migrations, status = migrate(url)
+        median = np.median(migrations.history_sync("m")["rows"])
     assert postgres.count("items", n=1) == rows
-    median = np.median(migrations.history_sync("m")["rows"])
     figures = {"batches": status.batches, "median rows": median}
     bench.figures("A distant database", f"{limit * 500:.0f} ms a round trip", figures)
 
