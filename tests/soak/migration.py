@@ -5,32 +5,15 @@ import functools
 import secrets
 import time
 
-from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column
-
 from carpool.migrations import Limits, Migrations, Progress, Range
 from carpool.resilience import Retry
 from tests.soak import aim
+from tests.soak.model import Item
 
 NAME = "soak"
 # Small batches and slow rows: many commits, and most faults find a transaction open.
 _LIMITS = Limits(rows_read=24, rows_written=24, time="1s")
 _ROW_SECONDS = 0.003
-
-
-class _Base(DeclarativeBase):
-    pass
-
-
-class Item(_Base):
-    __tablename__ = "items"
-
-    id: Mapped[int] = mapped_column(primary_key=True)
-    n: Mapped[int]
-    album: Mapped[int]
-    bad: Mapped[int]
-    grp: Mapped[int]
-    mark: Mapped[int]
-    year: Mapped[int]
 
 
 async def _change(ctx, item, *, key, writes, flaw):

@@ -15,6 +15,7 @@ import threading
 import time
 import traceback
 
+import carpool.contrib.sqlalchemy
 import carpool.migrations
 from carpool import Signal
 from carpool.migrations import (
