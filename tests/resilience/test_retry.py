@@ -1,13 +1,14 @@
 import asyncio
 import math
 import random
+import threading
 import types
 from datetime import timedelta
 
 import pytest
 
 from carpool import AbortedError, Signal, current_context
-from carpool.resilience import CircuitOpenError, Failure, Retry, Success
+from carpool.resilience import CircuitOpenError, Failure, Pipeline, Retry, Success
 from tests.resilience.helpers import Slow, finish
 
 
@@ -201,3 +202,22 @@ def test_a_results_own_retry_after_is_no_hint(rig):
     script = rig.script(types.SimpleNamespace(retry_after=30_000), None)
     assert rig.execute(rig.pipeline(Retry(on_result=bool, jitter=False)), script) is None
     assert script.times == [0, 0.1]
+
+
+async def test_an_abort_that_another_thread_is_still_passing_on():
+    stop, aborted, over = Signal(), threading.Event(), threading.Event()
+    stop.add_callback(lambda: (aborted.set(), over.wait()))
+    thread = threading.Thread(target=stop.abort, args=["stop"])
+
+    async def fail():
+        assert not current_context().signal.aborted
+        thread.start()
+        aborted.wait()
+        raise ConnectionError
+
+    try:
+        with stop.scope(), pytest.raises(AbortedError, match="stop"):
+            await Pipeline(Retry(max_elapsed="1h")).execute(fail)
+    finally:
+        over.set()
+        thread.join()

@@ -229,6 +229,12 @@ class Frame(AmbientContext, StrategyContext):
     def raise_if_aborted(self) -> None:
         if self.is_aborted():
             self.signal.raise_if_aborted()
+            # Another thread is aborting something further out, and has yet to reach that signal.
+            for frame in self.lineage():
+                if frame.reason is not None:
+                    raise frame.reason
+                for signal in filter(None, (frame.own_signal, frame.enclosing)):
+                    signal.raise_if_aborted()
 
     def give_up(self, reason: BaseException) -> None:
         if self.reason is None:

@@ -1,5 +1,7 @@
 """What an undo does on every store."""
 
+from dataclasses import replace
+
 import pytest
 
 from carpool.migrations import (
@@ -13,6 +15,7 @@ from carpool.migrations import (
     Range,
     SetupError,
 )
+from carpool.migrations._engine.undo import UndoRunner
 from tests.migrations.helpers import (
     AMPLE,
     failure,
@@ -153,6 +156,22 @@ def test_values_go_back_along_a_unique_index(db):
     migrations.run_sync()
     migrations.undo_sync("m")
     assert db.column("code") == list(range(1, 10))
+
+
+@pytest.mark.parametrize("paused", [False, True])
+def test_a_pause_or_a_resume_that_comes_as_an_undo_ends(postgres, monkeypatch, paused):
+    postgres.items(3)
+    migrations = reversible(postgres)
+    migrations.run_sync()
+
+    async def raced(runner, stored, *ending, note_end=UndoRunner._note_end):
+        postgres.sql(f"UPDATE carpool_controls SET paused = {int(paused)}")
+        earlier = replace(stored, controls=stored.controls | {"paused": int(not paused)})
+        return await note_end(runner, earlier, *ending)
+
+    monkeypatch.setattr(UndoRunner, "_note_end", raced)
+    migrations.undo_sync("m")
+    assert migrations.status_sync("m")[0].state == ("paused" if paused else "not_started")
 
 
 def test_an_undo_stops_resumes_and_pauses(db):

@@ -121,7 +121,7 @@ class Database:
             with self.stop.scope():
                 outcome = await Pipeline(self.reconnect).execute(again)
         except BaseException as error:
-            if error is self.stop.reason:
+            if error is self.stop.reason or (self.stop.aborted and isinstance(error, Exception)):
                 raise cancellation(self.stop) from None
             raise
         if isinstance(outcome, Failure):

@@ -132,8 +132,11 @@ class UndoRunner(Runner):
         if not (still_held and state == "partial" and stored.skipped == stored.accepted):
             return still_held
         for table in STATE_FIELDS:
-            await store.remove(table, name=run.name)
-        await set_controls(store, run.name, paused=int(stored.paused))
+            if table != "controls":
+                await store.remove(table, name=run.name)
+        # `paused` is left as it now is: a pause or a resume may have come since `stored` was read.
+        unset = [field for field in STATE_FIELDS["controls"] if field not in ("name", "paused")]
+        await set_controls(store, run.name, **dict.fromkeys(unset))
         return False
 
     def _ending(self, status: Status) -> Ending | None:
