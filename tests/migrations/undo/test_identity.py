@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from carpool.migrations import DELETE, UNSET
 from carpool.migrations.stores._mongodb import fields
-from tests.migrations.helpers import unhurried
+from tests.migrations.helpers import failure, unhurried
 
 # For each type, SQL for values that a driver or a cast would bend.
 POSTGRES = {
@@ -54,7 +54,12 @@ MYSQL = {
     "BIT(64)": ["18446744073709551615", "1"],
     "ENUM('2', '1')": ["'1'", "'2'", "'neither'"],
     "SET('a', 'b')": ["'b,a'", "''"],
-    "JSON": ["""'{"a" : 1.0, "b": 18446744073709551615}'""", "'null'"],
+    "JSON": [
+        """'{"a" : 1.0, "b": 18446744073709551615}'""",
+        "'null'",
+        """JSON_OBJECT('é"\\\\.', JSON_ARRAY(1e20, -0.00000010, '1.10'), '', 0.00)""",
+        "JSON_EXTRACT(JSON_ARRAY(1.10), '$[0]')",
+    ],
     "DATE": ["'0000-00-00'", "'2021-02-30'", "'2020-00-00'"],
     "DATETIME(6)": ["'0000-00-00'", "'9999-12-31 23:59:59.999999'"],
     "TIMESTAMP(3) NULL": ["'0000-00-00'", "'2024-10-27 01:30:00.001'"],
@@ -138,6 +143,32 @@ def test_text_that_the_column_cuts_short_is_recognised(postgres):
     assert change.values["code"] == "bb" and change.values["at"].tzinfo
     migrations.undo_sync("m")
     assert postgres.rows("items") == [{"id": 1, "code": "a", "at": None}]
+
+
+@pytest.mark.parametrize("value", ["0.12345678901234567890123", "CURDATE()", "X'FF'"])
+@pytest.mark.parametrize("write", [DELETE, {"doc": {"n": 1}}])
+def test_mysql_json_that_no_text_brings_back_is_refused(mysql, value, write):
+    mysql.sql("CREATE TABLE items (id int PRIMARY KEY, n int, doc JSON)")
+    mysql.sql(f"INSERT INTO items VALUES (1, 0, '[0.1]'), (2, 0, JSON_OBJECT('a', {value}))")
+    select = "SELECT id, n, CAST(doc AS CHAR), JSON_TYPE(doc->'$.a') FROM items ORDER BY id"
+    before, migrations = mysql.sql(select), unhurried(mysql.url)
+
+    migrations.define("beside", "items", reversible=True)(lambda ctx, row: {**row, "n": 1})
+    migrations.run_sync()
+    migrations.undo_sync("beside")
+    assert mysql.sql(select) == before
+
+    migrations = unhurried(mysql.url)
+    migrations.define("m", "items", reversible=True)(lambda ctx, row: write)
+    assert failure(migrations, match="Make it plain JSON first").key == 2
+    migrations.undo_sync("m")
+    assert mysql.sql(select) == before
+
+    mysql.sql("UPDATE items SET `doc` = CAST(`doc` AS CHAR)")
+    before = mysql.sql(select)
+    assert migrations.run_sync()[0].undoable == 2
+    migrations.undo_sync("m")
+    assert mysql.sql(select) == before
 
 
 NAMES = st.sampled_from(["a", "b", "c", "d.e", ""])

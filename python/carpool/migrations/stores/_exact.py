@@ -78,6 +78,9 @@ class ExactTable(Protocol):
         are deleted.
         """
 
+    def refuse_inexact(self, delta: Delta) -> None:
+        """Raise if one of its old values could not be put back as it was."""
+
     async def undo(self, delta: Delta, volatile: set[str]) -> dict[int, str]:
         """Take the change back. By their places, the rows that it leaves, and why.
 

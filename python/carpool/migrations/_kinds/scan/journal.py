@@ -192,7 +192,7 @@ class JournaledTable:
         if rows.places:
             old, new = (rows.values, ()) if action == "delete" else ((), rows.values)
             table = self._table
-            self._deltas.append(Delta(action, table.name, table.key, rows.ids, columns, old, new))
+            self._keep(Delta(action, table.name, table.key, rows.ids, columns, old, new))
 
     async def note_patched(
         self, columns: Sequence[str], before: Images, after: Columns | None = None
@@ -202,7 +202,12 @@ class JournaledTable:
         if after is None:
             now = await self.read(before.ids, columns)
             before, after = before.only(now.places), now.values
-        self._deltas += self.exact.patches(before.ids, columns, before.values, after)
+        for delta in self.exact.patches(before.ids, columns, before.values, after):
+            self._keep(delta)
+
+    def _keep(self, delta: Delta) -> None:
+        self.exact.refuse_inexact(delta)
+        self._deltas.append(delta)
 
 
 def _distinct(images: Images) -> Images:

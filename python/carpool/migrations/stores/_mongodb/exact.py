@@ -113,6 +113,9 @@ class MongoExactTable:
     async def refuse_cascade(self, ids: Columns, columns: Sequence[str] | None) -> None:
         """MongoDB has no foreign keys."""
 
+    def refuse_inexact(self, delta: Delta) -> None:
+        """BSON holds every value."""
+
     async def undo(self, delta: Delta, volatile: set[str]) -> dict[int, str]:
         found = await self.read(delta.ids, [_WHOLE], math.inf)
         now = dict(zip(found.places, found.values[0], strict=True))

@@ -2,6 +2,8 @@
 
 import contextlib
 import itertools
+import json
+import re
 from collections.abc import Callable, Iterator, Sequence
 from decimal import Decimal
 from operator import itemgetter
@@ -10,7 +12,8 @@ from typing import Any, cast
 import pymysql
 from pymysql import converters
 
-from carpool.migrations._model.deltas import Columns, picked
+from carpool.migrations._model.deltas import Columns, Delta, picked
+from carpool.migrations._model.errors import RefusedError
 from carpool.migrations.stores._mysql import keys
 from carpool.migrations.stores._mysql.bulk import in_packets
 from carpool.migrations.stores._mysql.columns import MysqlColumn
@@ -38,6 +41,9 @@ _CASES_AT_ONCE = 100
 _REFUSING = {"NO_ZERO_DATE", "NO_ZERO_IN_DATE", "TRADITIONAL", "EMPTY_STRING_IS_NULL"}
 _ALLOWING = {"ALLOW_INVALID_DATES", "NO_AUTO_VALUE_ON_ZERO"}
 _STRICT = {"STRICT_ALL_TABLES", "STRICT_TRANS_TABLES"}
+# Follows the text of a document that holds more than its text says. A parser ignores it.
+_INEXACT = " "
+_ENDS_IN_ZERO = re.compile(r"\.\d+0\b")
 
 _FROM_TEXT: dict[str, Callable[[str], Any]] = {
     "decimal": Decimal,
@@ -51,8 +57,21 @@ class MysqlExactTable(SqlExactTable):
     _table: MysqlTable
 
     def _image(self, column: Column) -> str:
+        if _is_binary_json(column):
+            text = f"CAST({column.sql} AS CHAR)"
+            return f"CONCAT({text}, IF(CAST({text} AS JSON) = {column.sql}, '', '{_INEXACT}'))"
         by_itself = column.kind in ("enum", "set", "vector")
         return self._table.shown(column) if by_itself else self._table.exact(column)
+
+    def refuse_inexact(self, delta: Delta) -> None:
+        for column, texts in zip(self._described(delta.columns), delta.old, strict=False):
+            if _is_binary_json(column) and any(t and t.endswith(_INEXACT) for t in texts):
+                name = self._quote(column.name)
+                raise RefusedError(
+                    f"the JSON in {column.name!r} holds a value such as a date or a long DECIMAL, "
+                    "which an undo could not put back as it is. Make it plain JSON first, with "
+                    f"{name} = CAST({name} AS CHAR), or do without reversible=True."
+                )
 
     def _matching(self, ids: Columns) -> str:
         key = cast(list[MysqlColumn], self._key)
@@ -166,6 +185,11 @@ class MysqlExactTable(SqlExactTable):
         return value if decoder is None else decoder(value)
 
 
+def _is_binary_json(column: Column) -> bool:
+    """MySQL's own type, which can hold SQL's values. MariaDB's JSON is text."""
+    return cast(MysqlColumn, column).declared == "json"
+
+
 def _pieces(count: int, size: int) -> Iterator[range]:
     return (range(start, min(start + size, count)) for start in range(0, count, size))
 
@@ -187,5 +211,30 @@ def _literal(described: Column, value: Any) -> str:
     if isinstance(value, bytes):
         return f"_{column.charset if column.recoded else 'binary'} X'{value.hex()}'"
     if isinstance(value, str):
-        return f"_utf8mb4 X'{value.encode().hex()}'"
+        return _document(value) if _is_binary_json(column) else _string(value)
     return f"{value:.17e}" if isinstance(value, float) else str(value)
+
+
+def _string(text: str) -> str:
+    return f"_utf8mb4 X'{text.encode().hex()}'"
+
+
+def _document(text: str) -> str:
+    """MySQL would read 1.10 from text as the double 1.1, so such a DECIMAL is set by its path."""
+
+    def decimals(value: Any, path: str) -> Iterator[str]:
+        if isinstance(value, dict):
+            for name, item in value.items():
+                yield from decimals(item, f"{path}.{json.dumps(name, ensure_ascii=False)}")
+        elif isinstance(value, list):
+            for at, item in enumerate(value):
+                yield from decimals(item, f"{path}[{at}]")
+        elif isinstance(value, Decimal):
+            yield f"{_string(path)}, {value:f}"
+
+    def number(digits: str) -> Decimal | None:
+        return Decimal(digits) if _ENDS_IN_ZERO.search(digits) else None
+
+    document = json.loads(text, parse_float=number) if _ENDS_IN_ZERO.search(text) else None
+    paths = ", ".join(decimals(document, "$"))
+    return f"JSON_SET({_string(text)}, {paths})" if paths else _string(text)

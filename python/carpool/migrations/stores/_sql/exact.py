@@ -85,6 +85,9 @@ class SqlExactTable(ABC):
         """Values that another session read, as this one would."""
         return values
 
+    def refuse_inexact(self, delta: Delta) -> None:
+        return
+
     def _is_derived(self, column: Column) -> bool:
         return column.generated
 
