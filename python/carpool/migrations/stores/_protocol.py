@@ -11,7 +11,7 @@ A `Table` or `Scan` never works from a stale description. Any call on one may ra
 import enum
 from collections.abc import Awaitable, Callable, Collection, Coroutine, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar
+from typing import Any, Literal, NamedTuple, Protocol, TypeAlias, TypeVar
 
 from carpool._core.errors import CarpoolError
 from carpool.migrations._model.checkpoint import Position as Position
@@ -31,6 +31,7 @@ Ref: TypeAlias = Any
 Write: TypeAlias = Row | Special
 # One value for each of a table's key columns.
 Key: TypeAlias = tuple[Any, ...]
+Verb: TypeAlias = Literal["INSERT", "UPDATE", "DELETE"]
 
 
 class ErrorClass(enum.Enum):
@@ -152,6 +153,16 @@ class Written(NamedTuple):
     others: bool  # triggers or cascades may have changed other rows of the table as well
 
 
+class IndirectWrite(NamedTuple):
+    """What a trigger, or a statement of the user's, may do to rows that carpool cannot name."""
+
+    verb: Verb
+    table: str
+    is_scanned: bool
+    columns: Collection[str] | None  # those of the scanned table that it names; None for all
+    is_read: bool = False  # a subquery in `where` or `set` may read what it writes
+
+
 class Fetched(NamedTuple):
     """Rows that were asked for by their ids. The first three run side by side."""
 
@@ -244,6 +255,12 @@ class Scan(Protocol):
 
         None if they do not read that table at all.
         """
+
+    async def statement_writes(self, statement: Any) -> Sequence[IndirectWrite]:
+        """All that a statement which `raw` has taken may write."""
+
+    async def trigger_writes(self, table: Table, verb: Verb) -> Sequence[IndirectWrite]:
+        """All that the triggers and rules of any table may write, when that is done to it."""
 
     async def estimate(self) -> int:
         """Roughly how many rows the range holds. It is quick, however large the table."""

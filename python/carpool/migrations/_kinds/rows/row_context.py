@@ -62,8 +62,9 @@ class RowContext(MigrationContext):
     async def _query(self, sql: Any, params: Any) -> list[Row]:
         found = await self._services.lookups.query(sql, params)
         if found.written is not None:
-            self._writer("query").count_statement(found.written, sql, params)
-            self._services.lookups.forget(None)
+            await self._services.writes.count_query(
+                self._writer("query"), found.written, sql, params
+            )
         return found.groups[0]
 
     def insert(self, table: object, row: Mapping[str, Any]) -> Coroutine[Any, Any, Any]:

@@ -64,6 +64,11 @@ class Writes:
 
         return await self._access.call(execute)
 
+    async def count_query(self, writer: Writer, written: int, sql: Any, params: Any) -> None:
+        """A `ctx.query` has turned out to write."""
+        self._lookups.forget(None)
+        await self._access.call(lambda: writer.count_statement(written, sql, params), flush=False)
+
     async def _submit(self, bulk: _Bulk, table: Table, item: Any, *more: object) -> Any:
         if not self._shared:
             return (await self._in_turn(bulk, table, more, [item]))[0]

@@ -6,7 +6,7 @@ from typing import Self
 
 from carpool.migrations._model.errors import RefusedError, SetupError
 from carpool.migrations._model.values import Row
-from carpool.migrations.stores._protocol import Key, Position, Scan, Table
+from carpool.migrations.stores._protocol import IndirectWrite, Key, Position, Scan, Table, Verb
 
 _ADVICE = "Pass idempotent=True if handling a row twice does no harm."
 _SUBQUERY = (
@@ -121,6 +121,49 @@ class Guard:
                 f"{min(columns)!r}, which the scan is ordered by. Select the rows with where in "
                 f"place of ranges. {_ADVICE}"
             )
+
+    async def check_own_statement(self, statement: object) -> None:
+        if self.ahead:
+            writes = await self.ahead[0][0].statement_writes(statement)
+            await self._check_indirect("a statement given to ctx", writes)
+
+    async def check_triggers(self, table: Table, verb: Verb) -> None:
+        if self.ahead and table.has_triggers:
+            writes = await self.ahead[0][0].trigger_writes(table, verb)
+            await self._check_indirect(f"a trigger or rule on {table.name!r}", writes)
+
+    async def _check_indirect(self, cause: str, writes: Iterable[IndirectWrite]) -> None:
+        """These have no keys to look for afterwards, so they are judged by all that they may do."""
+        table, watched = self.table, self.for_other_row(self.table).watched
+        for write in writes:
+            if write.is_read:
+                raise RefusedError(f"{cause} may change {write.table!r}, which {_SUBQUERY}")
+            if not write.is_scanned or write.verb == "DELETE":
+                continue
+            if write.columns is None:
+                named = watched if write.verb == "INSERT" else watched.difference(table.key)
+            else:
+                named = table.touched(write.columns, watched)
+            if write.verb == "UPDATE" and named:
+                raise RefusedError(
+                    f"{cause} may change {min(named)!r}, which the scan is ordered by, so a row "
+                    f"could be missed or come up again. {_ADVICE}"
+                )
+            if write.verb == "INSERT" and not await self._comes_last(named):
+                raise RefusedError(
+                    f"{cause} may insert a row into {table.name!r} within what is being scanned, "
+                    f"so it could be migrated too. ctx.insert() checks each row instead. {_ADVICE}"
+                )
+
+    async def _comes_last(self, named: set[str]) -> bool:
+        """Whether the scan follows a key that counts up, and an insert leaves it to the counter."""
+        key = self.table.key
+        is_by_key = all(scan.ordered_by == key for scan, _ in self.ahead)
+        if len(key) > 1 or key[0] in named or not is_by_key:
+            return False
+        # SQLite's rowid and MongoDB's _id have no declared type.
+        declared = (await self.table.value_types() or {}).get(key[0])
+        return declared is None or declared.name in ("int", "uint")
 
     async def check_moved(self, key: Key) -> None:
         if await _any_holds(self.ahead[1:], key):

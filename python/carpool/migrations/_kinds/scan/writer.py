@@ -14,7 +14,7 @@ from carpool.migrations._kinds.scan.preview import Preview, difference
 from carpool.migrations._kinds.scan.recheck import after_change, can_go_by_version, recheck
 from carpool.migrations._model.errors import FatalError, RefusedError
 from carpool.migrations._model.values import DELETE, Row, same, size_of, size_of_all
-from carpool.migrations.stores._protocol import Key, Page, Ref, Table, Window, Write, Written
+from carpool.migrations.stores._protocol import Key, Page, Ref, Table, Verb, Window, Write, Written
 
 
 class Writer:
@@ -98,6 +98,11 @@ class Writer:
                 self._guard.check_other_rows()
             self.outdated_rows = True
         await self._check_order(refs, writes, moved)
+        if self._scan.table.has_triggers:
+            verbs: set[Verb] = {"DELETE" if each is DELETE else "UPDATE" for each in writes}
+            with blaming(self._store, refs[:1]):
+                for verb in verbs:
+                    await self._guard.check_triggers(self._scan.table, verb)
         await self._show(keys, writes, before)
 
     async def write_window(self, window: Window, write: Write) -> None:
@@ -228,7 +233,7 @@ class Writer:
     # Any rows of any table, for `ctx`. Each method answers for its items in order.
 
     async def insert(self, table: Table, rows: Sequence[Row]) -> list[Key]:
-        self._count(table, rows)
+        await self._begin_write(table, rows, "INSERT")
         keys = await self._writing(table).insert_many(rows)
         for key, row in zip(keys, rows, strict=True):
             await self._guard.for_other_row(table).check_inserted(key)
@@ -239,7 +244,7 @@ class Writer:
         guard = self._guard.for_other_row(table)
         wanted = [tuple(row[name] for name in on) for row in rows]
         before = await self._before(table, on, wanted, guarded=guard.checks_upserts)
-        self._count(table, rows)
+        await self._begin_write(table, rows, "INSERT", "UPDATE")
         keys = await self._writing(table).upsert_many(rows, on)
         patched = []
         for key, row, old in zip(keys, rows, before, strict=False):
@@ -262,7 +267,7 @@ class Writer:
             for key, patch, old in zip(keys, patches, before, strict=False)
             if guarded and old is not None
         ]
-        self._count(table, patches)
+        await self._begin_write(table, patches, "UPDATE")
         found = await self._writing(table).patch_many(keys, patches)
         await self._check_patched(guard, patched)
         for key, patch, old, there in zip(keys, patches, before, found, strict=False):
@@ -273,7 +278,7 @@ class Writer:
     async def delete(self, table: Table, keys: Sequence[Key]) -> list[bool]:
         self._guard.for_other_row(table).check_deleted()
         before = await self._before(table, table.key, keys, guarded=False)
-        self._count(table, [{}] * len(keys))
+        await self._begin_write(table, [{}] * len(keys), "DELETE")
         self._may_have_deleted = True
         found = await self._writing(table).delete_many(keys)
         for key, old, there in zip(keys, before, found, strict=False):
@@ -285,12 +290,13 @@ class Writer:
         self._allow_statement()
         found = await self._store.raw(sql, params, None)
         self._meter.add(queries=1, bytes_written=found.nbytes)
-        self.count_statement(found.written or 0, sql, params)
+        await self.count_statement(found.written or 0, sql, params)
         return found.written or 0
 
-    def count_statement(self, written: int, sql: Any, params: Any) -> None:
+    async def count_statement(self, written: int, sql: Any, params: Any) -> None:
         """A statement of the user's own has written, to whichever tables."""
         self._allow_statement()
+        await self._guard.check_own_statement(sql)
         self._has_written = self.outdated_rows = True
         self._may_have_deleted = self._may_have_moved = True
         self._meter.add(rows_written=written, bytes_written=size_of(params or ()))
@@ -303,7 +309,9 @@ class Writer:
     def _writing(self, table: Table) -> Table | JournaledTable:
         return self._journal.of(table) if self._journal else table
 
-    def _count(self, table: Table, rows: Sequence[Row]) -> None:
+    async def _begin_write(self, table: Table, rows: Sequence[Row], *verbs: Verb) -> None:
+        for verb in verbs:
+            await self._guard.check_triggers(table, verb)
         self._has_written = True
         self.outdated_rows |= table is self._scan.table or table.has_side_effects
         if table.has_triggers:

@@ -11,7 +11,7 @@ from bson import Int64, ObjectId
 
 from carpool.migrations._model.plan import Sorting
 from carpool.migrations._model.values import Row
-from carpool.migrations.stores._mongodb import partial
+from carpool.migrations.stores._mongodb import commands, partial
 from carpool.migrations.stores._mongodb.connection import Pipeline, locking
 from carpool.migrations.stores._mongodb.index import all_of, compared
 from carpool.migrations.stores._mongodb.table import MongoTable
@@ -19,12 +19,14 @@ from carpool.migrations.stores._mongodb.values import projection
 from carpool.migrations.stores._mongodb.writes import may_echo, without_echoes
 from carpool.migrations.stores._protocol import (
     Fetched,
+    IndirectWrite,
     Key,
     Page,
     Position,
     Ref,
     Selection,
     Table,
+    Verb,
     Window,
     Write,
     Written,
@@ -101,6 +103,12 @@ class MongoScan(ABC):
 
     def subqueries_read(self, table: Table) -> None:
         return None
+
+    async def statement_writes(self, statement: Row) -> list[IndirectWrite]:
+        return list(commands.writes_to(self.table.name, statement))
+
+    async def trigger_writes(self, table: Table, verb: Verb) -> list[IndirectWrite]:
+        return []
 
     def misses(self) -> Self:
         return self._with(all_of(self._where, {"$nor": [self._selection.verify]}), self._in_ranges)

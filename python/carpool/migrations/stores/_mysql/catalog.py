@@ -10,7 +10,8 @@ from carpool.migrations._model.errors import resolve
 from carpool.migrations.stores._mysql.columns import MysqlColumn, column_of
 from carpool.migrations.stores._mysql.session import Session
 from carpool.migrations.stores._mysql.text import quote
-from carpool.migrations.stores._sql.subqueries import Name
+from carpool.migrations.stores._protocol import Verb
+from carpool.migrations.stores._sql.words import Name
 
 _TABLES = """
 SELECT t.table_schema, t.table_name, t.engine, e.transactions
@@ -146,14 +147,14 @@ def default_of(session: Session, text: str, column: str) -> str | None:
     return None
 
 
-def triggers(session: Session, place: Place) -> list[str]:
+def triggers(session: Session, table: Place | Name, verb: Verb | None = None) -> list[str]:
     """The bodies of those that this user may see."""
-    database, name = map(session.syntax.string, place[:2])
+    database, name = map(session.syntax.string, table[:2])
     rows = session.rows(
-        "SELECT action_statement FROM information_schema.triggers "
+        "SELECT event_manipulation, action_statement FROM information_schema.triggers "
         f"WHERE event_object_schema = {database} AND event_object_table = {name}"
     )
-    return sorted(body or "" for (body,) in rows)
+    return sorted(body or "" for event, body in rows if verb in (None, event))
 
 
 def bodies(session: Session, views: Set[Name], functions: Set[Name]) -> Iterator[str]:

@@ -22,8 +22,8 @@ from carpool.migrations.stores._sql.dialect import Params
 from carpool.migrations.stores._sql.keyset import Term
 from carpool.migrations.stores._sql.pages import Pager
 from carpool.migrations.stores._sql.schema import Column, Index, Ordered
-from carpool.migrations.stores._sql.subqueries import Name
 from carpool.migrations.stores._sql.table import SqlTable
+from carpool.migrations.stores._sql.words import Name
 
 # As many rows as cannot come to more than this are read at once.
 _PAGE_BYTES = 16 << 20

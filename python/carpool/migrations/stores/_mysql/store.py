@@ -14,12 +14,12 @@ from carpool.migrations.stores._mysql.connection import MysqlConnection
 from carpool.migrations.stores._mysql.exact import MysqlExactTable
 from carpool.migrations.stores._mysql.table import MysqlTable
 from carpool.migrations.stores._mysql.text import quote
-from carpool.migrations.stores._protocol import Found, ReadBudget
+from carpool.migrations.stores._protocol import Found, ReadBudget, Verb
 from carpool.migrations.stores._settings import StoreSettings
 from carpool.migrations.stores._sql.connection import threaded
 from carpool.migrations.stores._sql.pages import Pager, Pages
 from carpool.migrations.stores._sql.store import SqlStore
-from carpool.migrations.stores._sql.subqueries import Name
+from carpool.migrations.stores._sql.words import Name
 from carpool.migrations.stores._urls import UrlSource
 
 _SYSTEM_DATABASES = "information_schema", "mysql", "performance_schema", "sys"
@@ -100,6 +100,10 @@ class MysqlStore(SqlStore):
 
     def _definitions(self, views: Set[Name], functions: Set[Name]) -> Iterable[str]:
         return catalog.bodies(self.connection.session, views, functions)
+
+    def _triggers(self, table: Name, verb: Verb) -> Iterable[str]:
+        session = self.connection.session
+        return catalog.triggers(session, Name(table.schema or session.database, table.name), verb)
 
     def _has_table(self, name: str) -> bool:
         place = catalog.named_place(self.connection.session, name, self._home)

@@ -16,14 +16,14 @@ from carpool.migrations.stores._postgres import catalog, lag, names, setup
 from carpool.migrations.stores._postgres.connection import PostgresConnection
 from carpool.migrations.stores._postgres.exact import PostgresExactTable
 from carpool.migrations.stores._postgres.table import PostgresTable
-from carpool.migrations.stores._protocol import Found, ReadBudget, Selection
+from carpool.migrations.stores._protocol import Found, ReadBudget, Selection, Verb
 from carpool.migrations.stores._settings import StoreSettings
 from carpool.migrations.stores._sql.connection import threaded
 from carpool.migrations.stores._sql.pages import Pager, Pages
 from carpool.migrations.stores._sql.scan import SqlScan
 from carpool.migrations.stores._sql.store import SqlStore
-from carpool.migrations.stores._sql.subqueries import Name
 from carpool.migrations.stores._sql.text import WRITES, command_of, fragment, has_any, only_reads
+from carpool.migrations.stores._sql.words import Name
 from carpool.migrations.stores._urls import UrlSource
 
 _CREATE_STATE_LOCK = int.from_bytes(b"carpool")
@@ -124,6 +124,9 @@ class PostgresStore(SqlStore):
 
     def _definitions(self, views: Set[Name], functions: Set[Name]) -> Iterable[str]:
         return catalog.bodies(self.connection, views, functions)
+
+    def _triggers(self, table: Name, verb: Verb) -> Iterable[str]:
+        return catalog.triggers(self.connection, table, verb)
 
     def _has_table(self, name: str) -> bool:
         return names.oid_of(self.connection, name) is not None

@@ -14,12 +14,14 @@ from carpool.migrations._model.values import Row, size_of_all
 from carpool.migrations.stores._protocol import (
     ErrorClass,
     Fetched,
+    IndirectWrite,
     Key,
     Page,
     Position,
     Ref,
     Selection,
     Table,
+    Verb,
     Window,
     Write,
     WriteIgnoredError,
@@ -27,10 +29,11 @@ from carpool.migrations.stores._protocol import (
 )
 from carpool.migrations.stores._sql.connection import threaded
 from carpool.migrations.stores._sql.dialect import Params
+from carpool.migrations.stores._sql.indirect import IndirectWrites, NamedWrite
 from carpool.migrations.stores._sql.keyed import KeyedTable
 from carpool.migrations.stores._sql.pages import Tuples
 from carpool.migrations.stores._sql.refs import Refs
-from carpool.migrations.stores._sql.subqueries import Definitions, Subqueries
+from carpool.migrations.stores._sql.subqueries import Subqueries
 from carpool.migrations.stores._sql.table import Rows, SqlTable
 from carpool.migrations.stores._sql.text import (
     assigned_columns,
@@ -39,15 +42,18 @@ from carpool.migrations.stores._sql.text import (
     split_assignments,
 )
 from carpool.migrations.stores._sql.walk import Walk
+from carpool.migrations.stores._sql.words import Definitions
 
 _R = TypeVar("_R")
 
 # Each is a branch of one OR, and SQLite limits the depth of an expression.
 _IDS_AT_ONCE = 250
+# A function may put its values into the text, and so never repeat a statement.
+_KEPT_CAUSES = 100
 
 
 def open_scans(
-    table: KeyedTable, selection: Selection, definitions: Definitions
+    table: KeyedTable, selection: Selection, definitions: Definitions, indirect: IndirectWrites
 ) -> list["SqlScan"]:
     table.sql.check(selection)
     walks = [Walk(table.sql, range_, selection.to_stored) for range_ in selection.ranges or [None]]
@@ -55,7 +61,7 @@ def open_scans(
         _check(table.sql, selection, walk)
     sql = ", ".join(f"({each}\n)" for each in (selection.where, selection.set) if each is not None)
     subqueries = Subqueries(sql, table.sql.connection.dialect.tokens, definitions, selection.parts)
-    return [SqlScan(table, selection, subqueries, walks, index) for index in range(len(walks))]
+    return [SqlScan(table, selection, subqueries, indirect, walks, at) for at in range(len(walks))]
 
 
 def _check(table: SqlTable, selection: Selection, walk: Walk) -> None:
@@ -98,15 +104,17 @@ class SqlScan:
         table: KeyedTable,
         selection: Selection,
         subqueries: Subqueries,
+        indirect: IndirectWrites,
         walks: Sequence[Walk],
         index: int,
         *,
         only_misses: bool = False,
         in_ranges: bool = True,
     ) -> None:
-        self.table, self._sql = table, table.sql
+        self.table, self._sql, self._indirect = table, table.sql, indirect
         self._selection, self._subqueries, self._walks = selection, subqueries, walks
         self._read_of: dict[Table, frozenset[str] | None] = {}
+        self._writes_of: dict[object, list[IndirectWrite]] = {}
         self._only_misses, self._in_ranges = only_misses, in_ranges
         self._walk, self._earlier = walks[index], walks[:index]
         read = sorted(n for n in self.subqueries_read(table) or () if table.sql.columns[n].readable)
@@ -139,13 +147,44 @@ class SqlScan:
 
     def _like(self, selection: Selection, **options: bool) -> Self:
         index = len(self._earlier)
-        return type(self)(self.table, selection, self._subqueries, self._walks, index, **options)
+        return type(self)(
+            self.table, selection, self._subqueries, self._indirect, self._walks, index, **options
+        )
 
     def subqueries_read(self, table: Table) -> frozenset[str] | None:
         if table not in self._read_of:
             assert isinstance(table, KeyedTable)
             self._read_of[table] = self._subqueries.read(table.sql.names, table.sql.columns)
         return self._read_of[table]
+
+    async def statement_writes(self, statement: str) -> list[IndirectWrite]:
+        return await self._writes(statement, lambda: self._indirect.of_statement(statement))
+
+    async def trigger_writes(self, table: Table, verb: Verb) -> list[IndirectWrite]:
+        assert isinstance(table, KeyedTable)
+        names = table.sql.names
+        return await self._writes((table, verb), lambda: self._indirect.of_triggers(names, verb))
+
+    async def _writes(
+        self, cause: object, find: Callable[[], set[NamedWrite]]
+    ) -> list[IndirectWrite]:
+        """They are asked for at each call of `ctx`, which is spared a hand-off to the thread."""
+        if cause not in self._writes_of:
+            if len(self._writes_of) > _KEPT_CAUSES:
+                self._writes_of.clear()
+            self._writes_of[cause] = [*map(self._judged, sorted(await self.call(find), key=str))]
+        return self._writes_of[cause]
+
+    def _judged(self, write: NamedWrite) -> IndirectWrite:
+        verb, name, named = write
+        own, is_scanned = self._sql, any(map(name.may_be, self._sql.names))
+        read = self._subqueries.read(own.names if is_scanned else [name], named or ())
+        is_read = read is not None and (verb != "UPDATE" or named is None or bool(read))
+        columns = [each.name for each in own.visible]
+        if named is not None:
+            columns = [each for each in own.columns if each.casefold() in named]
+            columns += own.key * (not named.isdisjoint(own.identity_names()))
+        return IndirectWrite(verb, name.name, is_scanned, columns, is_read)
 
     def _repeat(self, params: Params) -> str:
         """True of the rows that an earlier range holds."""

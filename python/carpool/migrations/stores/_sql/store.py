@@ -5,15 +5,16 @@ from collections.abc import Iterable, Set
 from typing import Any
 
 from carpool.migrations._model.errors import SetupError
-from carpool.migrations.stores._protocol import Found, ReadBudget, Selection
+from carpool.migrations.stores._protocol import Found, ReadBudget, Selection, Verb
 from carpool.migrations.stores._settings import StoreSettings
 from carpool.migrations.stores._sql.connection import SqlConnection, threaded
 from carpool.migrations.stores._sql.exact import SqlExactTable
+from carpool.migrations.stores._sql.indirect import IndirectWrites
 from carpool.migrations.stores._sql.keyed import KeyedTable
 from carpool.migrations.stores._sql.scan import SqlScan, open_scans
 from carpool.migrations.stores._sql.state import SqlStateStore
-from carpool.migrations.stores._sql.subqueries import Functions, Name
 from carpool.migrations.stores._sql.table import SqlTable
+from carpool.migrations.stores._sql.words import Name
 
 
 class SqlStore(SqlStateStore):
@@ -22,7 +23,7 @@ class SqlStore(SqlStateStore):
     def __init__(self, connection: SqlConnection, settings: StoreSettings) -> None:
         super().__init__(connection, settings.home)
         self.settings = settings
-        self._functions = Functions(self.dialect.tokens, self._definitions)
+        self._indirect = IndirectWrites(self.dialect.tokens, self._definitions, self._triggers)
         self._by_name: dict[str, KeyedTable] = {}
         self._by_sql: dict[str, KeyedTable] = {}
 
@@ -33,6 +34,10 @@ class SqlStore(SqlStateStore):
     @abstractmethod
     def _definitions(self, views: Set[Name], functions: Set[Name]) -> Iterable[str]:
         """The SQL behind those that are views and functions, if this role may see it."""
+
+    @abstractmethod
+    def _triggers(self, table: Name, verb: Verb) -> Iterable[str]:
+        """The SQL of the triggers and rules that such a write sets off, if this role may see it."""
 
     @abstractmethod
     def _has_table(self, name: str) -> bool: ...
@@ -79,7 +84,7 @@ class SqlStore(SqlStateStore):
         return self._by_name[name]
 
     def forget_tables(self) -> None:
-        self._functions = Functions(self.dialect.tokens, self._definitions)
+        self._indirect = IndirectWrites(self.dialect.tokens, self._definitions, self._triggers)
         self._by_name.clear()
         self._by_sql.clear()
 
@@ -94,12 +99,14 @@ class SqlStore(SqlStateStore):
         self.forget_tables()
         table = await self.table(selection.table)
         self._check_tenant(table.sql)
-        return await table.call(lambda: open_scans(table, selection, self._definitions))
+        return await table.call(
+            lambda: open_scans(table, selection, self._definitions, self._indirect)
+        )
 
     @threaded
     def raw(self, statement: Any, params: Any, budget: ReadBudget | None) -> Found:
         found = self._raw(statement, params, budget)
         is_text = isinstance(statement, str)
-        if found.written is None and is_text and self._functions.write(statement):
+        if found.written is None and is_text and self._indirect.calls_a_writer(statement):
             return found._replace(written=0)
         return found

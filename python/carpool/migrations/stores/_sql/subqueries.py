@@ -1,51 +1,23 @@
-"""What the subqueries in users' SQL read, through views and functions too, and if those write.
+"""What the subqueries in users' SQL read, through views and functions too.
 
 It goes by names, since no database tells a subquery's columns from those of the row at hand. A
 name that could be a table's column is taken for one.
 """
 
-import functools
 import re
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence, Set
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
-from carpool.migrations.stores._sql.text import WRITES
+from carpool.migrations.stores._sql.words import Definitions, Name, Word, called, words_of
 
 _BEGINS_QUERY = "SELECT", "TABLE", "WITH", "VALUES"
 _BEGINS_TABLES = "FROM", "JOIN", "STRAIGHT_JOIN"
 _ENDS_TABLES = "WHERE", "GROUP", "HAVING", "WINDOW", "ORDER", "LIMIT", ";"
 _BEFORE_TABLE = *_BEGINS_TABLES, "ONLY", ",", "("
-_NAME = re.compile(r"[^\W\d]|$")  # of a word's keyword
-_NOT_A_NAME = re.compile(r"--|/\*|#.|[eE]?'|\$\w*\$|[\[\]]")  # SQLite quotes with brackets too
 
 
-class Name(NamedTuple):
-    """Of a table, view or function, as it is spelled."""
-
-    schema: str  # empty if it is not given
-    name: str
-
-    def may_be(self, other: "Name") -> bool:
-        is_there = self.schema.casefold() in ("", other.schema.casefold())
-        return is_there and self.name.casefold() == other.name.casefold()
-
-
-# Gives the SQL behind those of the first names that are views, and of the second functions.
-Definitions: TypeAlias = Callable[[Set[Name], Set[Name]], Iterable[str]]
-
-
-class _Word(NamedTuple):
-    parts: tuple[str, ...]  # of a dotted name, without their quotes
-    keyword: str = ""  # in capitals, if it is one token and has no quotes
-
-    @property
-    def name(self) -> Name:
-        return Name(*("", *self.parts)[-2:])
-
-
-_NOTHING = _Word(("",))
+_NOTHING = Word(("",))
 
 
 class _Source(NamedTuple):
@@ -66,15 +38,15 @@ class Subqueries:
         self, sql: str, tokens: re.Pattern[str], definitions: Definitions, parts: Iterable[str] = ()
     ) -> None:
         self._parts = [Name(*part.rpartition(".")[::2]) for part in parts]
-        words = _words(sql, tokens)
+        words = words_of(sql, tokens)
         self._queries = [(each, [*_sources(each)]) for each in _subqueries(words)]
-        views, functions = self._tables(), _called(words)
+        views, functions = self._tables(), called(words)
         seen: set[str] = set()
         while (views or functions) and (texts := set(definitions(views, functions)) - seen):
             seen |= texts
-            bodies = [_words(text, tokens) for text in texts]
+            bodies = [words_of(text, tokens) for text in texts]
             self._queries += [(each, [*_sources(each)]) for each in bodies]
-            views, functions = self._tables(), set().union(*map(_called, bodies))
+            views, functions = self._tables(), set().union(*map(called, bodies))
 
     def _tables(self) -> set[Name]:
         return {source.table for _, sources in self._queries for source in sources}
@@ -94,60 +66,7 @@ class Subqueries:
         return frozenset(each for each in columns if {"*", each.casefold()} & folded)
 
 
-class Functions:
-    """Tells whether a query calls a function that writes, and asks about each name only once."""
-
-    def __init__(self, tokens: re.Pattern[str], definitions: Definitions) -> None:
-        self._tokens, self._definitions = tokens, definitions
-        self._writes: dict[Name, bool] = {}
-
-    def write(self, sql: str) -> bool:
-        return any(map(self._is_writer, _called_in(sql, self._tokens)))
-
-    def _is_writer(self, name: Name) -> bool:
-        if name not in self._writes:
-            self._writes[name] = False  # if it calls itself
-            try:
-                bodies = list(self._definitions(set(), {name}))
-                self._writes[name] = any(
-                    self._has_write(each) or self.write(each) for each in bodies
-                )
-            except BaseException:
-                del self._writes[name]
-                raise
-        return self._writes[name]
-
-    def _has_write(self, body: str) -> bool:
-        """Not FOR UPDATE, or a function such as REPLACE()."""
-        words = ["", *(word.keyword for word in _words(body, self._tokens)), ""]
-        return any(
-            word in WRITES and before not in ("FOR", "KEY", "OR") and after != "("
-            for before, word, after in zip(words, words[1:], words[2:], strict=False)
-        )
-
-
-@functools.lru_cache(maxsize=32)
-def _called_in(sql: str, tokens: re.Pattern[str]) -> set[Name]:
-    return _called(_words(sql, tokens))
-
-
-def _words(sql: str, tokens: re.Pattern[str]) -> list[_Word]:
-    words: list[_Word] = []
-    for token in (match[0] for match in tokens.finditer(sql) if not _NOT_A_NAME.match(match[0])):
-        is_quoted = token[0] in '"`'
-        text = token[1:-1].replace(token[0] * 2, token[0]) if is_quoted else token
-        if len(words) > 1 and words[-1].keyword == "." and _NAME.match(words[-2].keyword):
-            words[-2:] = [_Word((*words[-2].parts, text))]
-        else:
-            words.append(_Word((text,), "" if is_quoted else text.upper()))
-    return words
-
-
-def _called(words: Sequence[_Word]) -> set[Name]:
-    return {word.name for word, following in pairwise(words) if following.keyword == "("}
-
-
-def _subqueries(words: Sequence[_Word]) -> Iterator[Sequence[_Word]]:
+def _subqueries(words: Sequence[Word]) -> Iterator[Sequence[Word]]:
     """The outermost ones, each from the word before its bracket."""
     depth, start, start_depth = 0, None, 0
     for at, word in enumerate(words):
@@ -159,7 +78,7 @@ def _subqueries(words: Sequence[_Word]) -> Iterator[Sequence[_Word]]:
             start = None
 
 
-def _sources(words: Sequence[_Word]) -> Iterator[_Source]:
+def _sources(words: Sequence[Word]) -> Iterator[_Source]:
     keywords = [*(word.keyword for word in words), "", "", ""]
     selects = [_Select()]  # one for each open bracket
     for at, word in enumerate(words):
@@ -181,7 +100,7 @@ def _sources(words: Sequence[_Word]) -> Iterator[_Source]:
             yield _Source(word.name, at, at + 1 + (keywords[at + 1] == "AS"), is_whole)
 
 
-def _mentioned(words: Sequence[_Word], source: _Source, sources: Sequence[_Source]) -> set[str]:
+def _mentioned(words: Sequence[Word], source: _Source, sources: Sequence[_Source]) -> set[str]:
     """The names, case folded, that may be of this source's columns. "*" stands for all."""
     if source.is_whole:
         return {"*"}

@@ -17,8 +17,8 @@ from carpool.migrations.stores._sql.dialect import Params
 from carpool.migrations.stores._sql.keyset import Term
 from carpool.migrations.stores._sql.pages import Pager, Pages, Tuples
 from carpool.migrations.stores._sql.schema import Column, Index, Ordered
-from carpool.migrations.stores._sql.subqueries import Name
 from carpool.migrations.stores._sql.text import where
+from carpool.migrations.stores._sql.words import Name
 
 
 class Rows(NamedTuple):

@@ -1,10 +1,14 @@
 """What SQLite's schema says of a table, and whether that still holds."""
 
 import itertools
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from carpool.migrations._model.errors import resolve
+from carpool.migrations.stores._protocol import Verb
 from carpool.migrations.stores._sql.schema import Column, Index, Ordered
+from carpool.migrations.stores._sql.text import WRITES
+from carpool.migrations.stores._sql.words import Name, words_of
 from carpool.migrations.stores._sqlite import vacuum
 from carpool.migrations.stores._sqlite.connection import SqliteConnection
 from carpool.migrations.stores._sqlite.dialect import DIALECT
@@ -42,6 +46,13 @@ def table_names(connection: SqliteConnection) -> list[str]:
 def find_table(connection: SqliteConnection, name: str) -> str:
     names = table_names(connection)
     return resolve("table", name if name in names else name.removeprefix("main."), names)
+
+
+def triggers(connection: SqliteConnection, table: Name, verb: Verb) -> Iterator[str]:
+    for type_, _, sql in connection.run(_OWN_SCHEMA, [table.name]).fetchall():
+        words = words_of(sql, DIALECT.tokens) if type_ == "trigger" else ()
+        if next((word.keyword for word in words if word.keyword in WRITES), None) == verb:
+            yield sql
 
 
 class Description:

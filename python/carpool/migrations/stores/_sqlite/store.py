@@ -8,13 +8,13 @@ from typing import Any
 from carpool.migrations._model.errors import SetupError
 from carpool.migrations._model.state import StateTable
 from carpool.migrations.stores._lag import Primary, Replica
-from carpool.migrations.stores._protocol import Found, Mode, ReadBudget
+from carpool.migrations.stores._protocol import Found, Mode, ReadBudget, Verb
 from carpool.migrations.stores._settings import StoreSettings, has_no_schemas
 from carpool.migrations.stores._sql.connection import threaded
 from carpool.migrations.stores._sql.pages import Pager
 from carpool.migrations.stores._sql.store import SqlStore
-from carpool.migrations.stores._sql.subqueries import Name
 from carpool.migrations.stores._sql.text import command_of, only_reads
+from carpool.migrations.stores._sql.words import Name
 from carpool.migrations.stores._sqlite import catalog, vacuum
 from carpool.migrations.stores._sqlite.connection import SqliteConnection, paged
 from carpool.migrations.stores._sqlite.exact import SqliteExactTable
@@ -71,6 +71,9 @@ class SqliteStore(SqlStore):
         wanted = {each.name.casefold() for each in views}
         found = self.connection.run("SELECT name, sql FROM sqlite_master WHERE type = 'view'")
         return [sql for name, sql in found if name.casefold() in wanted]
+
+    def _triggers(self, table: Name, verb: Verb) -> Iterable[str]:
+        return catalog.triggers(self.connection, table, verb)
 
     def _has_table(self, name: str) -> bool:
         return name in catalog.table_names(self.connection)

@@ -14,9 +14,9 @@ from carpool.migrations.stores._protocol import Key, Selection, WriteIgnoredErro
 from carpool.migrations.stores._sql.dialect import Params
 from carpool.migrations.stores._sql.pages import Pager, Pages, by_column
 from carpool.migrations.stores._sql.schema import Column, Index, Ordered
-from carpool.migrations.stores._sql.subqueries import Name
 from carpool.migrations.stores._sql.table import Intent, Rows, SqlTable, Targets
 from carpool.migrations.stores._sql.text import where
+from carpool.migrations.stores._sql.words import Name
 from carpool.migrations.stores._sqlite.catalog import Description
 from carpool.migrations.stores._sqlite.connection import SqliteConnection, paged
 from carpool.migrations.stores._sqlite.dialect import DIALECT
