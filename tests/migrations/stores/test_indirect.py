@@ -80,7 +80,7 @@ def test_a_trigger_that_inserts_under_a_random_key(postgres, kind):
         migrations.define("m", "items")(increment)
     else:
         migrations.update("m", "items", set="n = n + 1")
-    failure(migrations, match="a trigger or rule on 'items' may insert", fixed_batch_size=2)
+    failure(migrations, match="a write to 'items' may insert", fixed_batch_size=2)
     assert postgres.column() == [0] * 9
 
 
@@ -111,8 +111,82 @@ def test_a_trigger_on_a_table_that_ctx_writes_to(sql_db):
     async def logged(ctx, row):
         await ctx.insert("log", {"id": row["id"]})
 
-    failure(migrations, match="a trigger or rule on 'log' may insert", fixed_batch_size=2)
+    failure(migrations, match="a write to 'log' may insert", fixed_batch_size=2)
     assert sql_db.rows("items") == before
+
+
+@pytest.mark.parametrize("how", ["insert", "execute"])
+def test_a_write_through_a_view(postgres, how):
+    before = spaced(postgres)
+    postgres.sql("CREATE VIEW shown AS SELECT * FROM items")
+    migrations = unhurried(postgres.url)
+
+    @migrations.define("m", "items")
+    async def each(ctx, row):
+        if how == "insert":
+            await ctx.insert("shown", {"id": row["id"] + 25})
+        else:
+            await ctx.execute("UPDATE shown SET id = id + 25 WHERE id = %s", [row["id"]])
+
+    failure(migrations, match="may insert|may change 'id'", fixed_batch_size=2)
+    assert postgres.rows("items") == before
+
+
+def test_a_function_that_set_calls(postgres):
+    before = spaced(postgres)
+    body = "INSERT INTO items VALUES ($1 + 25, 0) RETURNING 1"
+    postgres.sql(f"CREATE FUNCTION twin(int) RETURNS int LANGUAGE sql AS '{body}'")
+    migrations = unhurried(postgres.url)
+    migrations.update("m", "items", set="n = n + twin(id)")
+    failure(migrations, match="may insert a row", fixed_batch_size=2)
+    assert postgres.rows("items") == before
+
+
+@pytest.mark.parametrize(
+    ("where", "left"),
+    [
+        ("(SELECT count(*) FROM kids) > 3", None),
+        ("id IN (SELECT a.item FROM kids a JOIN kids b ON a.item <> b.item)", None),
+        ("NOT EXISTS (SELECT 1 FROM kids WHERE item = items.id)", [1, 2, 3, 4, 5, 6]),
+        ("id IN (SELECT item FROM kids)", [7, 8, 9]),
+    ],
+)
+def test_a_cascade_into_what_a_subquery_reads(sql_db, where, left):
+    sql_db.items(9)
+    key = "FOREIGN KEY (item) REFERENCES items (id) ON DELETE CASCADE"
+    sql_db.sql(f"CREATE TABLE kids (item INTEGER PRIMARY KEY, {key})")
+    sql_db.insert("kids", [{"item": key} for key in range(1, 7)])
+    migrations = unhurried(sql_db.url)
+    migrations.delete("m", "items", where=where)
+    if left is None:
+        failure(migrations, match="may change 'kids', which a subquery", fixed_batch_size=2)
+    else:
+        migrations.run_sync(fixed_batch_size=2)
+    assert sql_db.column("id") == (left or list(range(1, 10)))
+
+
+@pytest.mark.parametrize("column", ["code", "n"])
+def test_a_cascade_into_what_the_scan_is_ordered_by(sql_db, column):
+    sql_db.sql("CREATE TABLE shops (id INTEGER PRIMARY KEY, n INTEGER, code INTEGER)")
+    sql_db.insert("shops", [{"id": key, "code": key} for key in range(1, 5)])
+    sql_db.index("shops", "by_code", "code", unique=True)
+    key = "FOREIGN KEY (shop) REFERENCES shops (code) ON UPDATE CASCADE"
+    sql_db.sql(f"CREATE TABLE items (id INTEGER PRIMARY KEY, n INTEGER, shop INTEGER, {key})")
+    sql_db.index("items", "by_shop", "shop", "id")
+    sql_db.insert("items", [{"id": key, "n": 0, "shop": key} for key in range(1, 5)])
+    migrations = unhurried(sql_db.url)
+
+    @migrations.define("m", "items", ranges=Range("by_shop"))
+    async def each(ctx, row):
+        await ctx.upsert("shops", {"code": 1, "n": 1}, on="code")
+        await ctx.patch("shops", 4, {"id": 4, column: -row["id"]})
+        return increment(ctx, row)
+
+    if column == "code":
+        failure(migrations, match="may change 'shop'", fixed_batch_size=2)
+    else:
+        migrations.run_sync(fixed_batch_size=2)
+    assert sql_db.column() == [int(column == "n")] * 4
 
 
 @pytest.mark.parametrize(
@@ -176,6 +250,6 @@ def test_a_command_on_mongodb(mongo, command, message):
     ],
 )
 def test_the_writes_that_a_text_names(sql, expected):
-    writes = IndirectWrites(TOKENS, lambda *_: [], lambda *_: []).of_statement(sql)
+    writes = IndirectWrites(TOKENS, *[lambda *_: []] * 3).of_statement(sql)
     found = [" ".join([w.verb[0], w.table.name, *sorted(w.columns or ())]) for w in writes]
     assert sorted(found) == expected

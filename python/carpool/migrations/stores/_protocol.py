@@ -154,12 +154,12 @@ class Written(NamedTuple):
 
 
 class IndirectWrite(NamedTuple):
-    """What a trigger, or a statement of the user's, may do to rows that carpool cannot name."""
+    """What a trigger, a cascade or the user's SQL may do to rows that carpool cannot name."""
 
     verb: Verb
     table: str
     is_scanned: bool
-    columns: Collection[str] | None  # those of the scanned table that it names; None for all
+    columns: Collection[str] | None  # those of the scanned table that it names, if that is known
     is_read: bool = False  # a subquery in `where` or `set` may read what it writes
 
 
@@ -259,8 +259,10 @@ class Scan(Protocol):
     async def statement_writes(self, statement: Any) -> Sequence[IndirectWrite]:
         """All that a statement which `raw` has taken may write."""
 
-    async def trigger_writes(self, table: Table, verb: Verb) -> Sequence[IndirectWrite]:
-        """All that the triggers and rules of any table may write, when that is done to it."""
+    async def set_off_by(
+        self, table: Table, verb: Verb, columns: frozenset[str]
+    ) -> Sequence[IndirectWrite]:
+        """All that a write to these columns of any table may lead to, and that `set` may."""
 
     async def estimate(self) -> int:
         """Roughly how many rows the range holds. It is quick, however large the table."""

@@ -127,10 +127,12 @@ class Guard:
             writes = await self.ahead[0][0].statement_writes(statement)
             await self._check_indirect("a statement given to ctx", writes)
 
-    async def check_triggers(self, table: Table, verb: Verb) -> None:
-        if self.ahead and table.has_triggers:
-            writes = await self.ahead[0][0].trigger_writes(table, verb)
-            await self._check_indirect(f"a trigger or rule on {table.name!r}", writes)
+    async def check_set_off(self, table: Table, verb: Verb, columns: Iterable[str]) -> None:
+        # A patch may repeat the key, but never changes it.
+        named = frozenset(columns).difference(table.key if verb == "UPDATE" else ())
+        if self.ahead and (writes := await self.ahead[0][0].set_off_by(table, verb, named)):
+            cause = f"through a trigger, cascade, view or function, a write to {table.name!r}"
+            await self._check_indirect(cause, writes)
 
     async def _check_indirect(self, cause: str, writes: Iterable[IndirectWrite]) -> None:
         """These have no keys to look for afterwards, so they are judged by all that they may do."""
@@ -152,7 +154,7 @@ class Guard:
             if write.verb == "INSERT" and not await self._comes_last(named):
                 raise RefusedError(
                     f"{cause} may insert a row into {table.name!r} within what is being scanned, "
-                    f"so it could be migrated too. ctx.insert() checks each row instead. {_ADVICE}"
+                    f"so it could be migrated too. {_ADVICE}"
                 )
 
     async def _comes_last(self, named: set[str]) -> bool:

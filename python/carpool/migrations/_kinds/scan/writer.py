@@ -77,7 +77,8 @@ class Writer:
         job, places = self._job, sorted(by_place)
         refs = page_refs if len(places) == len(page_refs) else [page_refs[at] for at in places]
         writes = list(map(by_place.__getitem__, places))
-        moved = self._check_patches(refs, writes)
+        names = set[str]().union(*(write for write in writes if type(write) is dict))
+        moved = self._check_patches(refs, writes, names)
         keys = list(map(self._scan.key, refs)) if self._preview.is_open else []
         before = await self._preview.rows(self._scan.table, keys)
         self._meter.add(queries=1)
@@ -98,11 +99,8 @@ class Writer:
                 self._guard.check_other_rows()
             self.outdated_rows = True
         await self._check_order(refs, writes, moved)
-        if self._scan.table.has_triggers:
-            verbs: set[Verb] = {"DELETE" if each is DELETE else "UPDATE" for each in writes}
-            with blaming(self._store, refs[:1]):
-                for verb in verbs:
-                    await self._guard.check_triggers(self._scan.table, verb)
+        with blaming(self._store, refs[:1]):
+            await self._check_set_off(writes, names)
         await self._show(keys, writes, before)
 
     async def write_window(self, window: Window, write: Write) -> None:
@@ -111,6 +109,8 @@ class Writer:
         self._has_written = True
         with blaming(self._store, ()):
             count = await statement(self._position, window.end)
+            if count:
+                await self._check_set_off([write], set())
         self._meter.add(rows_written=count)
         self._changed, self._selected = self._changed + count, self._selected + count
         self._move_past(window.scanned, window.repeats, window.end, False)
@@ -138,19 +138,28 @@ class Writer:
         self._position = end if scanned else self._position
         self._done = exhausted or self._position == self._job.request.upto
 
-    def _check_patches(self, refs: Sequence[Ref], writes: Sequence[Any]) -> set[int]:
+    def _check_patches(
+        self, refs: Sequence[Ref], writes: Sequence[Any], names: set[str]
+    ) -> set[int]:
         """The patches that may move their rows into a later range. Raises if one is refused."""
         if self._guard.read is not None and DELETE in writes:
             with blaming(self._store, [refs[writes.index(DELETE)]]):
                 self._guard.check_deleted()
-        patches = [write for write in writes if type(write) is dict]
         moved = set()
-        if self._guard.watches(set().union(*patches)):
+        if self._guard.watches(names):
             for at, (ref, patch) in enumerate(zip(refs, writes, strict=True)):
                 with blaming(self._store, [ref]):
                     if type(patch) is dict and self._guard.check(self._scan.original(ref), patch):
                         moved.add(at)
         return moved
+
+    async def _check_set_off(self, writes: Sequence[Any], names: set[str]) -> None:
+        """`names` are those in the patches."""
+        scan, guard = self._scan, self._guard
+        if DELETE in writes:
+            await guard.check_set_off(scan.table, "DELETE", ())
+        if names or writes[0] is APPLY_SET:
+            await guard.check_set_off(scan.table, "UPDATE", names or scan.assigned)
 
     async def _check_order(
         self, refs: Sequence[Ref], writes: Sequence[Any], moved: set[int]
@@ -244,7 +253,8 @@ class Writer:
         guard = self._guard.for_other_row(table)
         wanted = [tuple(row[name] for name in on) for row in rows]
         before = await self._before(table, on, wanted, guarded=guard.checks_upserts)
-        await self._begin_write(table, rows, "INSERT", "UPDATE")
+        await self._begin_write(table, rows, "INSERT")
+        await self._guard.check_set_off(table, "UPDATE", set().union(*rows).difference(on))
         keys = await self._writing(table).upsert_many(rows, on)
         patched = []
         for key, row, old in zip(keys, rows, before, strict=False):
@@ -309,9 +319,8 @@ class Writer:
     def _writing(self, table: Table) -> Table | JournaledTable:
         return self._journal.of(table) if self._journal else table
 
-    async def _begin_write(self, table: Table, rows: Sequence[Row], *verbs: Verb) -> None:
-        for verb in verbs:
-            await self._guard.check_triggers(table, verb)
+    async def _begin_write(self, table: Table, rows: Sequence[Row], verb: Verb) -> None:
+        await self._guard.check_set_off(table, verb, set().union(*rows))
         self._has_written = True
         self.outdated_rows |= table is self._scan.table or table.has_side_effects
         if table.has_triggers:

@@ -107,7 +107,9 @@ class MongoScan(ABC):
     async def statement_writes(self, statement: Row) -> list[IndirectWrite]:
         return list(commands.writes_to(self.table.name, statement))
 
-    async def trigger_writes(self, table: Table, verb: Verb) -> list[IndirectWrite]:
+    async def set_off_by(
+        self, table: Table, verb: Verb, columns: frozenset[str]
+    ) -> list[IndirectWrite]:
         return []
 
     def misses(self) -> Self:

@@ -11,6 +11,7 @@ from carpool.migrations.stores._mysql.columns import MysqlColumn, column_of
 from carpool.migrations.stores._mysql.session import Session
 from carpool.migrations.stores._mysql.text import quote
 from carpool.migrations.stores._protocol import Verb
+from carpool.migrations.stores._sql.schema import Reference
 from carpool.migrations.stores._sql.words import Name
 
 _TABLES = """
@@ -22,6 +23,15 @@ SELECT unique_constraint_schema, referenced_table_name, update_rule IN ('CASCADE
 FROM information_schema.referential_constraints
 WHERE (update_rule IN ('CASCADE', 'SET NULL') OR delete_rule IN ('CASCADE', 'SET NULL'))
   AND constraint_schema = {} AND {} = {}"""
+_REFERENCES = """
+SELECT k.table_schema, k.table_name, k.constraint_name, r.delete_rule, r.update_rule,
+  k.column_name, k.referenced_column_name
+FROM information_schema.referential_constraints AS r
+JOIN information_schema.key_column_usage AS k ON k.constraint_schema = r.constraint_schema
+  AND k.table_name = r.table_name AND k.constraint_name = r.constraint_name
+WHERE k.referenced_table_schema = {0} AND k.referenced_table_name = {1}
+  AND r.unique_constraint_schema = {0} AND r.referenced_table_name = {1}{2}
+ORDER BY 1, 2, 3, k.ordinal_position"""
 _VIEWS = "SELECT table_name, view_definition FROM information_schema.views WHERE table_schema = "
 _FUNCTIONS = """
 SELECT routine_name, routine_definition FROM information_schema.routines WHERE routine_schema = """
@@ -155,6 +165,18 @@ def triggers(session: Session, table: Place | Name, verb: Verb | None = None) ->
         f"WHERE event_object_schema = {database} AND event_object_table = {name}"
     )
     return sorted(body or "" for event, body in rows if verb in (None, event))
+
+
+def references(session: Session, table: Name, *, anywhere: bool = False) -> list[Reference]:
+    """Without `anywhere`, only those in the table's own database, which is far quicker."""
+    database, name = map(session.syntax.string, table)
+    nearby = f" AND r.constraint_schema = {database} AND k.table_schema = {database}"
+    rows, found = session.rows(_REFERENCES.format(database, name, "" if anywhere else nearby)), []
+    for (schema, child, _, *rules), group in itertools.groupby(rows, itemgetter(0, 1, 2, 3, 4)):
+        columns, targets = zip(*(row[5:] for row in group), strict=True)
+        sql = f"{quote(schema)}.{quote(child)}"
+        found.append(Reference(Name(schema, child), sql, columns, targets, *rules))
+    return found
 
 
 def bodies(session: Session, views: Set[Name], functions: Set[Name]) -> Iterator[str]:

@@ -6,7 +6,6 @@ import json
 import re
 from collections.abc import Callable, Iterator, Sequence
 from decimal import Decimal
-from operator import itemgetter
 from typing import Any, cast
 
 import pymysql
@@ -14,25 +13,15 @@ from pymysql import converters
 
 from carpool.migrations._model.deltas import Columns, Delta, picked
 from carpool.migrations._model.errors import RefusedError
-from carpool.migrations.stores._mysql import keys
+from carpool.migrations.stores._mysql import catalog, keys
 from carpool.migrations.stores._mysql.bulk import in_packets
 from carpool.migrations.stores._mysql.columns import MysqlColumn
 from carpool.migrations.stores._mysql.table import MysqlTable
 from carpool.migrations.stores._mysql.zone import spans
-from carpool.migrations.stores._sql.exact import Reference, SqlExactTable
+from carpool.migrations.stores._sql.exact import SqlExactTable
 from carpool.migrations.stores._sql.pages import Pages
-from carpool.migrations.stores._sql.schema import Column
+from carpool.migrations.stores._sql.schema import Column, Reference
 from carpool.migrations.stores._sql.text import where
-
-_REFERENCES = """
-SELECT k.table_schema, k.table_name, k.constraint_name, r.delete_rule, r.update_rule,
-  k.column_name, k.referenced_column_name
-FROM information_schema.referential_constraints AS r
-JOIN information_schema.key_column_usage AS k ON k.constraint_schema = r.constraint_schema
-  AND k.table_name = r.table_name AND k.constraint_name = r.constraint_name
-WHERE k.referenced_table_schema = {0} AND k.referenced_table_name = {1}
-  AND r.unique_constraint_schema = {0} AND r.referenced_table_name = {1}
-ORDER BY 1, 2, 3, k.ordinal_position"""
 
 _IDS_AT_ONCE = 500
 # A CASE is searched from its start for each row.
@@ -155,17 +144,12 @@ class MysqlExactTable(SqlExactTable):
         set_to(mode, zone)
 
     def _read_references(self) -> list[Reference]:
-        session, place = self._table.connection.session, self._table.place
-        rows = session.rows(_REFERENCES.format(*map(session.syntax.string, place[:2])))
-        own = {name.casefold(): name for name in self._table.columns}
-        references = []
-        for (schema, name, _, *rules), group in itertools.groupby(rows, itemgetter(0, 1, 2, 3, 4)):
-            columns, targets = zip(
-                *((row[5], own[row[6].casefold()]) for row in group), strict=True
-            )
-            sql = f"{self._quote(schema)}.{self._quote(name)}"
-            references.append(Reference(name, sql, columns, targets, *rules))
-        return references
+        table = self._table
+        own = {name.casefold(): name for name in table.columns}
+        return [
+            each._replace(targets=[own[name.casefold()] for name in each.targets])
+            for each in catalog.references(table.connection.session, table.names[0], anywhere=True)
+        ]
 
     def _decode(self, column: Column, values: Sequence[Any]) -> Sequence[Any]:
         own = cast(MysqlColumn, column)

@@ -18,6 +18,7 @@ from carpool.migrations.stores._protocol import Found, ReadBudget, Verb
 from carpool.migrations.stores._settings import StoreSettings
 from carpool.migrations.stores._sql.connection import threaded
 from carpool.migrations.stores._sql.pages import Pager, Pages
+from carpool.migrations.stores._sql.schema import Reference
 from carpool.migrations.stores._sql.store import SqlStore
 from carpool.migrations.stores._sql.words import Name
 from carpool.migrations.stores._urls import UrlSource
@@ -102,8 +103,13 @@ class MysqlStore(SqlStore):
         return catalog.bodies(self.connection.session, views, functions)
 
     def _triggers(self, table: Name, verb: Verb) -> Iterable[str]:
-        session = self.connection.session
-        return catalog.triggers(session, Name(table.schema or session.database, table.name), verb)
+        return catalog.triggers(self.connection.session, self._qualified(table), verb)
+
+    def _references(self, table: Name) -> Iterable[Reference]:
+        return catalog.references(self.connection.session, self._qualified(table))
+
+    def _qualified(self, table: Name) -> Name:
+        return Name(table.schema or self.connection.session.database, table.name)
 
     def _has_table(self, name: str) -> bool:
         place = catalog.named_place(self.connection.session, name, self._home)

@@ -1,6 +1,5 @@
 """What PostgreSQL's catalog says of a table, and whether that still holds."""
 
-from collections.abc import Iterator, Sequence, Set
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -9,7 +8,6 @@ import psycopg
 from carpool.migrations.stores._postgres.compound import PostgresColumn, describe
 from carpool.migrations.stores._postgres.connection import PostgresConnection
 from carpool.migrations.stores._postgres.dialect import DIALECT, quoted
-from carpool.migrations.stores._protocol import Verb
 from carpool.migrations.stores._sql.schema import Column, Ordered
 from carpool.migrations.stores._sql.words import Name
 
@@ -27,27 +25,6 @@ WITH RECURSIVE above (relid) AS (
 SELECT nspname, relname FROM pg_catalog.pg_class c
 JOIN pg_catalog.pg_namespace n ON n.oid = relnamespace
 WHERE c.oid = ANY ({tree} || ARRAY(SELECT relid FROM above))"""
-
-_VIEWS = """
-SELECT pg_get_viewdef(c.oid) FROM pg_catalog.pg_class c
-JOIN pg_catalog.pg_namespace n ON n.oid = relnamespace
-WHERE relname IN ({names}) AND relkind = 'v'
-  AND (nspname IN ({schemas}) OR pg_table_is_visible(c.oid))"""
-_FUNCTIONS = """
-SELECT CASE prosrc WHEN '' THEN pg_get_functiondef(p.oid) ELSE prosrc END FROM pg_catalog.pg_proc p
-JOIN pg_catalog.pg_namespace n ON n.oid = pronamespace AND nspname <> 'pg_catalog'
-WHERE proname IN ({names}) AND (nspname IN ({schemas}) OR pg_function_is_visible(p.oid))"""
-_TRIGGERS = """
-WITH written AS (
-  SELECT c.oid FROM pg_catalog.pg_class c JOIN pg_catalog.pg_namespace n ON n.oid = relnamespace
-  WHERE relname IN ({names}) AND (nspname IN ({schemas}) OR pg_table_is_visible(c.oid)))
-SELECT prosrc FROM written JOIN pg_catalog.pg_trigger ON tgrelid = written.oid
-JOIN pg_catalog.pg_proc p ON p.oid = tgfoid
-WHERE NOT tgisinternal AND tgenabled <> 'D' AND tgtype & {bit} <> 0
-UNION ALL SELECT pg_get_ruledef(r.oid) FROM written
-JOIN pg_catalog.pg_rewrite r ON ev_class = written.oid AND ev_type = '{event}'"""
-# Each one's bit in pg_trigger, and its number in pg_rewrite.
-_EVENTS = {"INSERT": (4, 3), "DELETE": (8, 4), "UPDATE": (16, 2)}
 
 # DDL writes a new version of some catalog row, which has another xmin. The last value is true if
 # the table was rewritten after this transaction's snapshot, in which it would then look empty.
@@ -256,25 +233,6 @@ class Description:
         cursor.nextset()
         version = cursor.fetchall()
         return columns == self._shape and version == self._version and not version[0][-1]
-
-
-def _listed(spellings: Sequence[str]) -> str:
-    return ", ".join(map(quoted, {*spellings, *map(str.lower, spellings)}))
-
-
-def triggers(connection: PostgresConnection, table: Name, verb: Verb) -> list[str]:
-    (bit, event), schemas, names = _EVENTS[verb], _listed([table.schema]), _listed([table.name])
-    query = _TRIGGERS.format(names=names, schemas=schemas, bit=bit, event=event)
-    return [sql for (sql,) in connection.run(query)]
-
-
-def bodies(connection: PostgresConnection, views: Set[Name], functions: Set[Name]) -> Iterator[str]:
-    for wanted, query in (views, _VIEWS), (functions, _FUNCTIONS):
-        if wanted:
-            schemas, names = map(_listed, zip(*wanted, strict=True))
-            yield from (
-                sql for (sql,) in connection.run(query.format(names=names, schemas=schemas))
-            )
 
 
 def _btrees(rows: list[Any], columns: dict[int, Column]) -> dict[str, BTree | str]:

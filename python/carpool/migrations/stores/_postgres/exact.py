@@ -9,25 +9,14 @@ from carpool.migrations._model.deltas import Columns, Delta
 from carpool.migrations._model.errors import RefusedError
 from carpool.migrations._model.values import Row
 from carpool.migrations.stores._exact import CHANGED
-from carpool.migrations.stores._postgres import settings
+from carpool.migrations.stores._postgres import effects, settings
 from carpool.migrations.stores._postgres.dialect import DIALECT, quoted
 from carpool.migrations.stores._postgres.table import PostgresTable
-from carpool.migrations.stores._sql.exact import Reference, SqlExactTable
+from carpool.migrations.stores._sql.exact import SqlExactTable
 from carpool.migrations.stores._sql.pages import Pages, by_column
-from carpool.migrations.stores._sql.schema import Column
+from carpool.migrations.stores._sql.schema import Column, Reference
 from carpool.migrations.stores._sql.text import where
 
-_NAMES = """ARRAY(SELECT attname::text FROM unnest({0}key) WITH ORDINALITY AS u (number, place)
-  JOIN pg_catalog.pg_attribute ON attrelid = {0}relid AND attnum = number ORDER BY place)"""
-_REFERENCES = f"""
-SELECT n.nspname, c.relname, {_NAMES.format("con")}, {_NAMES.format("conf")},
-  confdeltype, confupdtype,
-  row_security_active(c.oid) OR NOT has_any_column_privilege(c.oid, 'SELECT')
-FROM pg_catalog.pg_constraint JOIN pg_catalog.pg_class c ON c.oid = conrelid
-JOIN pg_catalog.pg_namespace n ON n.oid = c.relnamespace
-WHERE contype = 'f' AND (conparentid = 0 OR NOT c.relispartition) AND (confrelid = $1::regclass
-  OR conparentid = 0 AND confrelid IN (SELECT relid FROM pg_partition_tree($1::regclass)))"""
-_RULES = {"c": "CASCADE", "n": "SET NULL", "d": "SET DEFAULT"}
 _HAS_HEIRS = """
 SELECT FROM pg_catalog.pg_inherits JOIN pg_catalog.pg_class c ON c.oid = inhrelid
 WHERE inhparent = {}::regclass AND NOT c.relispartition LIMIT 1"""
@@ -206,16 +195,4 @@ class PostgresExactTable(SqlExactTable):
         return super()._lossy_references(columns)
 
     def _read_references(self) -> list[Reference]:
-        rows = self._table.connection.run(_REFERENCES, [self._table.sql])
-        return [
-            Reference(
-                name,
-                f"{self._quote(schema)}.{self._quote(name)}",
-                columns,
-                targets,
-                _RULES.get(on_delete, ""),
-                _RULES.get(on_update, ""),
-                is_hidden,
-            )
-            for schema, name, columns, targets, on_delete, on_update, is_hidden in rows
-        ]
+        return effects.references(self._table.connection, self._table.sql)

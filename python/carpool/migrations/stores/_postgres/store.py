@@ -12,7 +12,7 @@ import psycopg
 from carpool.migrations._model.errors import SetupError
 from carpool.migrations._model.state import STATE_FIELDS, StateTable
 from carpool.migrations.stores._lag import Primary, Replica
-from carpool.migrations.stores._postgres import catalog, lag, names, setup
+from carpool.migrations.stores._postgres import catalog, effects, lag, names, setup
 from carpool.migrations.stores._postgres.connection import PostgresConnection
 from carpool.migrations.stores._postgres.exact import PostgresExactTable
 from carpool.migrations.stores._postgres.table import PostgresTable
@@ -21,6 +21,7 @@ from carpool.migrations.stores._settings import StoreSettings
 from carpool.migrations.stores._sql.connection import threaded
 from carpool.migrations.stores._sql.pages import Pager, Pages
 from carpool.migrations.stores._sql.scan import SqlScan
+from carpool.migrations.stores._sql.schema import Reference
 from carpool.migrations.stores._sql.store import SqlStore
 from carpool.migrations.stores._sql.text import WRITES, command_of, fragment, has_any, only_reads
 from carpool.migrations.stores._sql.words import Name
@@ -123,10 +124,15 @@ class PostgresStore(SqlStore):
             )
 
     def _definitions(self, views: Set[Name], functions: Set[Name]) -> Iterable[str]:
-        return catalog.bodies(self.connection, views, functions)
+        return effects.bodies(self.connection, views, functions)
 
     def _triggers(self, table: Name, verb: Verb) -> Iterable[str]:
-        return catalog.triggers(self.connection, table, verb)
+        oids = effects.oids(self.connection, table)
+        return [sql for oid in oids for sql in effects.triggers(self.connection, oid, verb)]
+
+    def _references(self, table: Name) -> Iterable[Reference]:
+        oids = effects.oids(self.connection, table)
+        return [each for oid in oids for each in effects.references(self.connection, oid)]
 
     def _has_table(self, name: str) -> bool:
         return names.oid_of(self.connection, name) is not None

@@ -6,7 +6,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Sequence
 from operator import itemgetter
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 from carpool.migrations._model.deltas import Columns, Delta, picked
 from carpool.migrations._model.errors import RefusedError, SetupError
@@ -18,7 +18,7 @@ from carpool.migrations.stores._sql.keyed import KeyedTable
 from carpool.migrations.stores._sql.pages import Pages, by_column
 from carpool.migrations.stores._sql.patches import places_by
 from carpool.migrations.stores._sql.scan import SqlScan
-from carpool.migrations.stores._sql.schema import Column
+from carpool.migrations.stores._sql.schema import Column, Reference
 from carpool.migrations.stores._sql.table import Intent
 from carpool.migrations.stores._sql.text import assigned_columns
 
@@ -26,25 +26,6 @@ _R = TypeVar("_R")
 
 # How many rows of each restore are watched, to learn which columns triggers set.
 _WATCHED_ROWS = 4
-
-
-class Reference(NamedTuple):
-    """A foreign key that points at the table."""
-
-    name: str  # of the table that has it
-    sql: str
-    columns: Sequence[str]
-    targets: Sequence[str]
-    on_delete: str  # such as CASCADE or SET NULL
-    on_update: str
-    is_hidden: bool = False  # its rows may be there though this role cannot see them
-    is_enforced: bool = True
-
-    def loses_data(self, columns: Collection[str] | None) -> bool:
-        """Once these columns change, or with None the row is deleted."""
-        if columns is None:
-            return self.on_delete.startswith(("CASCADE", "SET"))
-        return self.on_update.startswith("SET") and any(name in columns for name in self.targets)
 
 
 class SqlExactTable(ABC):
@@ -229,7 +210,7 @@ class SqlExactTable(ABC):
 
     @threaded
     def referrers(self) -> set[str]:
-        return {each.name for each in self._references if each.is_enforced}
+        return {each.table.name for each in self._references if each.is_enforced}
 
     @threaded
     def refuse_cascade(self, ids: Columns, columns: Sequence[str] | None) -> None:
@@ -238,9 +219,9 @@ class SqlExactTable(ABC):
             if columns is not None:
                 write, rule = ("write", f"UPDATE {reference.on_update}")
             raise RefusedError(
-                f"the {write} cascades to rows of {reference.name!r} (ON {rule}), which an undo "
-                "could not bring back. Delete or patch those rows first, through ctx or in an "
-                "earlier migration, or do without reversible=True."
+                f"the {write} cascades to rows of {reference.table.name!r} (ON {rule}), which "
+                "an undo could not bring back. Delete or patch those rows first, through ctx or in "
+                "an earlier migration, or do without reversible=True."
             )
 
     # Undoing.
@@ -331,6 +312,6 @@ def _without(delta: Delta, left: Collection[int]) -> Delta:
 
 def _in_use(referred: dict[int, Reference]) -> dict[int, str]:
     return {
-        at: f"a row of {each.name!r} {'may refer' if each.is_hidden else 'refers'} to it"
+        at: f"a row of {each.table.name!r} {'may refer' if each.is_hidden else 'refers'} to it"
         for at, each in referred.items()
     }

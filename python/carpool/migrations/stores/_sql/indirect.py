@@ -1,4 +1,4 @@
-"""What users' SQL may write, also through the functions and triggers that it sets off.
+"""What users' SQL may write, also through the functions, triggers, views and cascades.
 
 It goes by the text, and takes every branch for one that runs.
 """
@@ -10,6 +10,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple, TypeAlias
 
 from carpool.migrations.stores._protocol import Verb
+from carpool.migrations.stores._sql.schema import Reference
+from carpool.migrations.stores._sql.subqueries import tables_in
 from carpool.migrations.stores._sql.words import Definitions, Name, Word, called, words_of
 
 _VERBS: dict[str, tuple[Verb, ...]] = {
@@ -34,9 +36,12 @@ Triggers: TypeAlias = Callable[[Name, Verb], Iterable[str]]
 
 
 class NamedWrite(NamedTuple):
+    """Its columns' names are case folded."""
+
     verb: Verb
     table: Name
-    columns: frozenset[str] | None = None  # case folded; None for the whole row
+    columns: frozenset[str] | None = None  # None for the whole row
+    link: frozenset[str] | None = None  # the foreign key that carries it, if it is a cascade
 
 
 class _Text(NamedTuple):
@@ -47,29 +52,62 @@ class _Text(NamedTuple):
 class IndirectWrites:
     """It asks the catalog about each name only once."""
 
-    def __init__(self, tokens: re.Pattern[str], definitions: Definitions, triggers: Triggers):
+    def __init__(
+        self,
+        tokens: re.Pattern[str],
+        definitions: Definitions,
+        triggers: Triggers,
+        references: Callable[[Name], Iterable[Reference]],
+    ) -> None:
+        def behind(view: Name) -> set[Name]:
+            return tables_in(words_of(";".join(definitions({view}, set())), tokens))
+
         read = functools.partial(_read, tokens)
         self._read = functools.lru_cache(maxsize=32)(read)
         self._function = functools.cache(lambda name: [*map(read, definitions(set(), {name}))])
         self._triggers = functools.cache(lambda *write: [*map(read, triggers(*write))])
+        self._references = functools.cache(lambda table: [*references(table)])
+        self._behind = functools.cache(behind)
 
-    def calls_a_writer(self, sql: str) -> bool:
-        return bool(self._following([_Text(frozenset(), self._read(sql).calls)]))
+    def of_calls(self, sql: str) -> set[NamedWrite]:
+        """What the functions that it calls may write."""
+        return self._following(_Text(frozenset(), self._read(sql).calls))
 
     def of_statement(self, sql: str) -> set[NamedWrite]:
         block = _BLOCK.match(sql)
-        return self._following([self._read(block[2] if block else sql)])
+        return self._following(self._read(block[2] if block else sql))
 
-    def of_triggers(self, names: Sequence[Name], verb: Verb) -> set[NamedWrite]:
-        return self._following([text for name in names for text in self._triggers(name, verb)])
+    def set_off_by(self, write: NamedWrite) -> set[NamedWrite]:
+        return self._following(*self._next(write))
 
-    def _following(self, texts: Iterable[_Text]) -> set[NamedWrite]:
-        pending, seen = set(texts), set[_Text]()
+    def _following(self, *first: NamedWrite | _Text) -> set[NamedWrite]:
+        pending, seen = set(first), set[NamedWrite | _Text]()
         while pending:
-            seen.add(text := pending.pop())
-            set_off = [self._triggers(write.table, write.verb) for write in text.writes]
-            pending |= set(itertools.chain(*set_off, *map(self._function, text.calls))) - seen
-        return {write for text in seen for write in text.writes}
+            seen.add(cause := pending.pop())
+            pending |= set(self._next(cause)) - seen
+        return {each for each in seen if isinstance(each, NamedWrite)}
+
+    def _next(self, cause: NamedWrite | _Text) -> Iterator[NamedWrite | _Text]:
+        if isinstance(cause, _Text):
+            yield from itertools.chain(cause.writes, *map(self._function, cause.calls))
+            return
+        # A view's triggers and rules take the place of the write.
+        yield from self._triggers(cause.table, cause.verb) or (
+            cause._replace(table=table) for table in self._behind(cause.table)
+        )
+        if cause.verb != "INSERT":
+            yield from _cascades(cause, self._references(cause.table))
+
+
+def _cascades(write: NamedWrite, references: Iterable[Reference]) -> Iterator[NamedWrite]:
+    for each in references:
+        link, is_delete = frozenset(map(str.casefold, each.columns)), write.verb == "DELETE"
+        if write.columns is None or not write.columns.isdisjoint(map(str.casefold, each.targets)):
+            rule = each.on_delete if is_delete else each.on_update
+            if is_delete and rule == "CASCADE":
+                yield NamedWrite("DELETE", each.table, None, link)
+            elif rule.startswith(("CASCADE", "SET")):
+                yield NamedWrite("UPDATE", each.table, link, link)
 
 
 def _read(tokens: re.Pattern[str], sql: str) -> _Text:

@@ -59,9 +59,13 @@ def open_scans(
     walks = [Walk(table.sql, range_, selection.to_stored) for range_ in selection.ranges or [None]]
     for walk in walks:
         _check(table.sql, selection, walk)
-    sql = ", ".join(f"({each}\n)" for each in (selection.where, selection.set) if each is not None)
-    subqueries = Subqueries(sql, table.sql.connection.dialect.tokens, definitions, selection.parts)
+    tokens = table.sql.connection.dialect.tokens
+    subqueries = Subqueries(_own_sql(selection), tokens, definitions, selection.parts)
     return [SqlScan(table, selection, subqueries, indirect, walks, at) for at in range(len(walks))]
+
+
+def _own_sql(selection: Selection) -> str:
+    return ", ".join(f"({each}\n)" for each in (selection.where, selection.set) if each is not None)
 
 
 def _check(table: SqlTable, selection: Selection, walk: Walk) -> None:
@@ -160,10 +164,17 @@ class SqlScan:
     async def statement_writes(self, statement: str) -> list[IndirectWrite]:
         return await self._writes(statement, lambda: self._indirect.of_statement(statement))
 
-    async def trigger_writes(self, table: Table, verb: Verb) -> list[IndirectWrite]:
-        assert isinstance(table, KeyedTable)
-        names = table.sql.names
-        return await self._writes((table, verb), lambda: self._indirect.of_triggers(names, verb))
+    async def set_off_by(
+        self, table: Table, verb: Verb, columns: frozenset[str]
+    ) -> list[IndirectWrite]:
+        def find() -> set[NamedWrite]:
+            assert isinstance(table, KeyedTable)
+            named = None if verb == "DELETE" else frozenset(str(c).casefold() for c in columns)
+            writes = (NamedWrite(verb, name, named) for name in table.sql.names)
+            own = self._indirect.of_calls(_own_sql(self._selection))
+            return own.union(*map(self._indirect.set_off_by, writes))
+
+        return await self._writes((table, verb, columns), find)
 
     async def _writes(
         self, cause: object, find: Callable[[], set[NamedWrite]]
@@ -176,9 +187,10 @@ class SqlScan:
         return self._writes_of[cause]
 
     def _judged(self, write: NamedWrite) -> IndirectWrite:
-        verb, name, named = write
+        verb, name, named, link = write
         own, is_scanned = self._sql, any(map(name.may_be, self._sql.names))
-        read = self._subqueries.read(own.names if is_scanned else [name], named or ())
+        names, link = (own.names, None) if is_scanned else ([name], link)
+        read = self._subqueries.read(names, named or (), link)
         is_read = read is not None and (verb != "UPDATE" or named is None or bool(read))
         columns = [each.name for each in own.visible]
         if named is not None:

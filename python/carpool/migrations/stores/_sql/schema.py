@@ -1,7 +1,10 @@
 """Columns and indexes, as the catalogs of all SQL databases describe them."""
 
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
+
+from carpool.migrations.stores._sql.words import Name
 
 
 @dataclass(frozen=True)
@@ -30,3 +33,22 @@ class Index(NamedTuple):
     source: str  # what to put after FROM to walk it
     order: list[Ordered]
     ties: list[Ordered]  # what orders the rows that are equal in the index
+
+
+class Reference(NamedTuple):
+    """A foreign key that points at the table."""
+
+    table: Name  # that has it
+    sql: str
+    columns: Sequence[str]
+    targets: Sequence[str]
+    on_delete: str  # such as CASCADE or SET NULL
+    on_update: str
+    is_hidden: bool = False  # its rows may be there though this role cannot see them
+    is_enforced: bool = True
+
+    def loses_data(self, columns: Collection[str] | None) -> bool:
+        """Once these columns change, or with None the row is deleted."""
+        if columns is None:
+            return self.on_delete.startswith(("CASCADE", "SET"))
+        return self.on_update.startswith("SET") and any(name in columns for name in self.targets)

@@ -12,6 +12,7 @@ from carpool.migrations.stores._sql.exact import SqlExactTable
 from carpool.migrations.stores._sql.indirect import IndirectWrites
 from carpool.migrations.stores._sql.keyed import KeyedTable
 from carpool.migrations.stores._sql.scan import SqlScan, open_scans
+from carpool.migrations.stores._sql.schema import Reference
 from carpool.migrations.stores._sql.state import SqlStateStore
 from carpool.migrations.stores._sql.table import SqlTable
 from carpool.migrations.stores._sql.words import Name
@@ -23,7 +24,7 @@ class SqlStore(SqlStateStore):
     def __init__(self, connection: SqlConnection, settings: StoreSettings) -> None:
         super().__init__(connection, settings.home)
         self.settings = settings
-        self._indirect = IndirectWrites(self.dialect.tokens, self._definitions, self._triggers)
+        self._indirect = self._new_indirect()
         self._by_name: dict[str, KeyedTable] = {}
         self._by_sql: dict[str, KeyedTable] = {}
 
@@ -40,10 +41,18 @@ class SqlStore(SqlStateStore):
         """The SQL of the triggers and rules that such a write sets off, if this role may see it."""
 
     @abstractmethod
+    def _references(self, table: Name) -> Iterable[Reference]: ...
+
+    @abstractmethod
     def _has_table(self, name: str) -> bool: ...
 
     @abstractmethod
     def _raw(self, statement: Any, params: Any, budget: ReadBudget | None) -> Found: ...
+
+    def _new_indirect(self) -> IndirectWrites:
+        return IndirectWrites(
+            self.dialect.tokens, self._definitions, self._triggers, self._references
+        )
 
     def _check_state_schema(self, name: str, schema: str, bare_name: str) -> None:
         """A state for each tenant, and one table found for all, would change it once for each."""
@@ -84,7 +93,7 @@ class SqlStore(SqlStateStore):
         return self._by_name[name]
 
     def forget_tables(self) -> None:
-        self._indirect = IndirectWrites(self.dialect.tokens, self._definitions, self._triggers)
+        self._indirect = self._new_indirect()
         self._by_name.clear()
         self._by_sql.clear()
 
@@ -107,6 +116,6 @@ class SqlStore(SqlStateStore):
     def raw(self, statement: Any, params: Any, budget: ReadBudget | None) -> Found:
         found = self._raw(statement, params, budget)
         is_text = isinstance(statement, str)
-        if found.written is None and is_text and self._indirect.calls_a_writer(statement):
+        if found.written is None and is_text and self._indirect.of_calls(statement):
             return found._replace(written=0)
         return found

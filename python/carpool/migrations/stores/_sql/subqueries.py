@@ -5,7 +5,7 @@ name that could be a table's column is taken for one.
 """
 
 import re
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence, Set
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -51,8 +51,14 @@ class Subqueries:
     def _tables(self) -> set[Name]:
         return {source.table for _, sources in self._queries for source in sources}
 
-    def read(self, names: Collection[Name], columns: Collection[str]) -> frozenset[str] | None:
-        """Which columns they read of the table with these names. None if they do not read it."""
+    def read(
+        self, names: Collection[Name], columns: Collection[str], link: Set[str] | None = None
+    ) -> frozenset[str] | None:
+        """Which columns they read of the table with these names. None if they do not read it.
+
+        A single reading that names the columns of `link`, a foreign key, does not count. It is
+        taken to be of each row's own children.
+        """
         mentioned: list[set[str]] = [
             _mentioned(words, source, sources)
             for words, sources in self._queries
@@ -60,10 +66,15 @@ class Subqueries:
             if any(map(source.table.may_be, names))
         ]
         is_part = any(part.may_be(name) for part in self._parts for name in names)
-        if not mentioned or (is_part and len(mentioned) == 1):
+        is_own = len(mentioned) == 1 and (is_part or (link is not None and link <= mentioned[0]))
+        if not mentioned or is_own:
             return None
         folded = set().union(*mentioned)
         return frozenset(each for each in columns if {"*", each.casefold()} & folded)
+
+
+def tables_in(words: Sequence[Word]) -> set[Name]:
+    return {source.table for source in _sources(words)}
 
 
 def _subqueries(words: Sequence[Word]) -> Iterator[Sequence[Word]]:

@@ -2,11 +2,12 @@
 
 import itertools
 from collections.abc import Iterator
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 from carpool.migrations._model.errors import resolve
 from carpool.migrations.stores._protocol import Verb
-from carpool.migrations.stores._sql.schema import Column, Index, Ordered
+from carpool.migrations.stores._sql.schema import Column, Index, Ordered, Reference
 from carpool.migrations.stores._sql.text import WRITES
 from carpool.migrations.stores._sql.words import Name, words_of
 from carpool.migrations.stores._sqlite import vacuum
@@ -18,6 +19,13 @@ _CASCADES = """
 SELECT 1 FROM pragma_foreign_keys, sqlite_master, pragma_foreign_key_list(name)
 WHERE foreign_keys AND [table] = ? COLLATE NOCASE
   AND (on_delete <> 'NO ACTION' OR on_update <> 'NO ACTION')"""
+# A key that names no columns points at the primary key.
+_REFERENCES = """
+SELECT m.name, f.id, iif(foreign_keys, on_delete, ''), iif(foreign_keys, on_update, ''), [from],
+  (SELECT name FROM pragma_table_xinfo(:table) AS c
+   WHERE iif([to] IS NULL, c.pk = f.seq + 1, c.name = [to] COLLATE NOCASE))
+FROM pragma_foreign_keys, sqlite_master AS m, pragma_foreign_key_list(m.name) AS f
+WHERE m.type = 'table' AND [table] = :table COLLATE NOCASE ORDER BY m.name, f.id, f.seq"""
 _ROWID_NAMES = "rowid", "_rowid_", "oid"
 # What stands for a column's number in an index's entry.
 _ROWID, _EXPRESSION = -1, -2
@@ -53,6 +61,16 @@ def triggers(connection: SqliteConnection, table: Name, verb: Verb) -> Iterator[
         words = words_of(sql, DIALECT.tokens) if type_ == "trigger" else ()
         if next((word.keyword for word in words if word.keyword in WRITES), None) == verb:
             yield sql
+
+
+def references(connection: SqliteConnection, table: str) -> list[Reference]:
+    rows, found = connection.run(_REFERENCES, {"table": table}).fetchall(), []
+    for (name, _, *rules), group in itertools.groupby(rows, itemgetter(0, 1, 2, 3)):
+        columns, targets = zip(*(row[4:] for row in group), strict=True)
+        if None not in targets:
+            reference = Reference(Name("main", name), DIALECT.quote(name), columns, targets, *rules)
+            found.append(reference._replace(is_enforced=bool(reference.on_delete)))
+    return found
 
 
 class Description:

@@ -4,26 +4,18 @@ import functools
 import itertools
 import sqlite3
 from collections.abc import Collection, Sequence
-from operator import itemgetter
 from typing import Any
 
 from carpool.migrations._model.deltas import Columns, Delta
-from carpool.migrations.stores._sql.exact import Reference, SqlExactTable
+from carpool.migrations.stores._sql.exact import SqlExactTable
 from carpool.migrations.stores._sql.pages import Pages
-from carpool.migrations.stores._sql.schema import Column
+from carpool.migrations.stores._sql.schema import Column, Reference
 from carpool.migrations.stores._sql.text import where
-from carpool.migrations.stores._sqlite import vacuum
+from carpool.migrations.stores._sqlite import catalog, vacuum
 from carpool.migrations.stores._sqlite.connection import paged
 from carpool.migrations.stores._sqlite.dialect import DIALECT
 from carpool.migrations.stores._sqlite.table import SqliteTable
 
-# A key that names no columns points at the primary key.
-_REFERENCES = """
-SELECT m.name, f.id, iif(foreign_keys, on_delete, ''), iif(foreign_keys, on_update, ''), [from],
-  (SELECT name FROM pragma_table_xinfo(:table) AS c
-   WHERE iif([to] IS NULL, c.pk = f.seq + 1, c.name = [to] COLLATE NOCASE))
-FROM pragma_foreign_keys, sqlite_master AS m, pragma_foreign_key_list(m.name) AS f
-WHERE m.type = 'table' AND [table] = :table COLLATE NOCASE ORDER BY m.name, f.id, f.seq"""
 _IDS_AT_ONCE = 256
 
 
@@ -117,14 +109,7 @@ class SqliteExactTable(SqlExactTable):
         return self._hidden_rowid()
 
     def _read_references(self) -> list[Reference]:
-        rows = self._table.seek(_REFERENCES, {"table": self._table.name})
-        references = []
-        for (name, _, *rules), group in itertools.groupby(rows, itemgetter(0, 1, 2, 3)):
-            columns, targets = zip(*(row[4:] for row in group), strict=True)
-            if None not in targets:
-                reference = Reference(name, self._quote(name), columns, targets, *rules)
-                references.append(reference._replace(is_enforced=bool(reference.on_delete)))
-        return references
+        return catalog.references(self._table.connection, self._table.name)
 
     def _decode(self, column: Column, values: Sequence[Any]) -> Sequence[Any]:
         return values

@@ -12,6 +12,7 @@ from carpool.migrations.stores._protocol import Found, Mode, ReadBudget, Verb
 from carpool.migrations.stores._settings import StoreSettings, has_no_schemas
 from carpool.migrations.stores._sql.connection import threaded
 from carpool.migrations.stores._sql.pages import Pager
+from carpool.migrations.stores._sql.schema import Reference
 from carpool.migrations.stores._sql.store import SqlStore
 from carpool.migrations.stores._sql.text import command_of, only_reads
 from carpool.migrations.stores._sql.words import Name
@@ -74,6 +75,9 @@ class SqliteStore(SqlStore):
 
     def _triggers(self, table: Name, verb: Verb) -> Iterable[str]:
         return catalog.triggers(self.connection, table, verb)
+
+    def _references(self, table: Name) -> Iterable[Reference]:
+        return catalog.references(self.connection, table.name)
 
     def _has_table(self, name: str) -> bool:
         return name in catalog.table_names(self.connection)
