@@ -45,6 +45,9 @@ def settings_of(connection: BaseDatabaseWrapper) -> ConnectionSettings:
         is_switched = database != connection.settings_dict["NAME"]
         return ConnectionSettings(schema=database if is_switched else None, time_zone=zone)
     path, is_switched, first, role, zone = found
+    if role == "none":
+        # Through a pooler, Django's SET ROLE may have gone to another of the server's sessions.
+        role = connection.settings_dict["OPTIONS"].get("assume_role") or role
     tenant = first if is_switched and first != "public" else None
     return ConnectionSettings(schema=tenant, search_path=path, role=role, time_zone=zone)
 
