@@ -69,7 +69,8 @@ class Round:
                 if self.random.random() < 0.5:
                     crew.expect_batch()
                 crew.keep_one_running()
-                time.sleep(self.random.uniform(0, 0.02))
+                # Early in a batch, or at any time up to its commit.
+                time.sleep(self.random.uniform(0, self.random.choice([0.02, 0.06])))
                 self._strike(first_faults)
             if crew.complaints:
                 return False

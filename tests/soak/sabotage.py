@@ -21,7 +21,7 @@ def checkpoint_after_commit():
     async def commit_apart(store, mode, time_limit, apply, save):
         async with transaction(store, mode, time_limit):
             result = await apply()
-        time.sleep(0.005)  # so that a short campaign is enough to strike here
+        time.sleep(0.02)  # so that a short campaign is enough to strike here
         async with transaction(store, mode, time_limit):
             return await save(result)
 
