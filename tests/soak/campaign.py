@@ -94,6 +94,9 @@ class Round:
         if self._scenario.recurring:  # A rival may have begun another round, and been killed.
             self.operator.run_sync(NAME)
         (status,) = self.operator.status_sync(NAME)
+        if (status.state, self.crew.ending) == ("cancelled", "partial"):
+            # A rival had begun to try the skipped rows again when a cancel reached it.
+            (status,) = self.operator.run_sync(NAME, check=False)
         if status.state == "running":
             # The last runner was killed, or cut off, before it could give its lease back.
             time.sleep(1.1 * LEASE_SECONDS)
