@@ -1,5 +1,6 @@
 """What an undo does on every store."""
 
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import pytest
@@ -16,6 +17,7 @@ from carpool.migrations import (
     SetupError,
 )
 from carpool.migrations._engine.undo import UndoRunner
+from carpool.migrations._kinds.undo.log import UndoLog
 from tests.migrations.helpers import (
     AMPLE,
     failure,
@@ -188,6 +190,28 @@ def test_an_undo_stops_resumes_and_pauses(db):
     migrations.resume_sync("m")
     migrations.undo_sync("m", max_rows=13)
     assert db.column() == [0] * 20
+
+
+def test_a_frozen_undo_that_a_rival_has_finished_does_not_fail(mysql, monkeypatch):
+    mysql.items(3)
+    migrations, records = reversible(mysql), UndoLog.records
+    migrations.run_sync()
+
+    def take_over():
+        while mysql.rows("carpool_migrations"):
+            mysql.sql("UPDATE carpool_migrations SET lease_expires = 0")
+            unhurried(mysql.url).undo_sync("m", check=False)
+
+    async def freezing(*arguments, **options):
+        monkeypatch.setattr(UndoLog, "records", records)
+        async for record in records(*arguments, **options):
+            with ThreadPoolExecutor() as rival:
+                rival.submit(take_over).result()
+            yield record
+
+    monkeypatch.setattr(UndoLog, "records", freezing)
+    assert migrations.undo_sync("m").state == "not_started"
+    assert mysql.column() == [0] * 3
 
 
 @pytest.mark.parametrize("landed", [False, True])

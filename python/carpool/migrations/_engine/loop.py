@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from carpool.migrations._engine.checkpoints import Attempt, Superseded, TooManySkipped
 from carpool.migrations._engine.database import HELD_UP, POLL_SECONDS, Database, transaction
+from carpool.migrations._engine.lease import LeaseLost
 from carpool.migrations._engine.run import MOST_SCHEMA_CHANGES, Run
 from carpool.migrations._engine.sizing import Sizing
 from carpool.migrations._engine.throttle import Throttle
@@ -162,10 +163,18 @@ class BatchLoop:
             try:
                 await self._recover(failed, request, batch)
             except FatalError:
-                with contextlib.suppress(Exception):
-                    await self._reread_checkpoint()
+                await self._before_failing()
                 raise
         return None
+
+    async def _before_failing(self) -> None:
+        """Store the failed attempts. An error after a takeover may be the rival's doing."""
+        try:
+            await self._reread_checkpoint()
+        except LeaseLost:
+            raise
+        except Exception:
+            return
 
     def _request(self) -> Request:
         run, checkpoint, sizing = self._run, self._checkpoint, self._sizing
