@@ -4,6 +4,8 @@ import socket
 
 import dns.asyncresolver
 import pytest
+from pymongo.asynchronous.client_session import AsyncClientSession
+from pymongo.errors import ConfigurationError
 
 from carpool import CarpoolError
 from carpool.migrations import Migrations, Range
@@ -154,3 +156,21 @@ def test_an_srv_url(mongo, monkeypatch):
     records.clear()
     with pytest.raises(ConnectionError, match=r"cannot connect to mongodb\+srv.*does not exist"):
         migrations.status_sync()
+
+
+def test_a_connection_from_before_the_server_was_ready_is_made_anew(mongo, monkeypatch):
+    mongo.items(3)
+    commit = AsyncClientSession.commit_transaction
+
+    async def without_sessions(self):
+        monkeypatch.setattr(AsyncClientSession, "commit_transaction", commit)
+        raise ConfigurationError("Sessions are not supported by this MongoDB deployment")
+
+    def on_batch(status):
+        if status.processed == 1:
+            monkeypatch.setattr(AsyncClientSession, "commit_transaction", without_sessions)
+
+    migrations = Migrations(mongo.url)
+    migrations.define("m", "items")(increment)
+    migrations.run_sync(fixed_batch_size=1, on_batch=on_batch)
+    assert mongo.column() == [1] * 3

@@ -1,6 +1,12 @@
 """What each of MongoDB's errors calls for."""
 
-from pymongo.errors import ConnectionFailure, DocumentTooLarge, OperationFailure, PyMongoError
+from pymongo.errors import (
+    ConfigurationError,
+    ConnectionFailure,
+    DocumentTooLarge,
+    OperationFailure,
+    PyMongoError,
+)
 
 from carpool.migrations._model.errors import SchemaChanged, SetupError, UnreachableError
 from carpool.migrations.stores._protocol import ErrorClass
@@ -18,6 +24,8 @@ _CURSOR_LOST = 43, 237
 _LOGIN_EXPIRED = 18  # on a new connection of a client that had logged in
 _OVERLOADED = 462
 _OUT_OF_SPACE = 12501, 14031
+# The driver says this of a connection that it made before the server had joined its replica set.
+_STILL_STARTING = "Sessions are not supported"
 _WAIT_LABELS = "UnknownTransactionCommitResult", "SystemOverloadedError"
 _ERROR_CLASSES = {
     **dict.fromkeys([50, 290], ErrorClass.TIMEOUT),
@@ -55,6 +63,8 @@ def classify(error: BaseException) -> ErrorClass:
     if not isinstance(error, PyMongoError):
         return ErrorClass.FATAL
     if isinstance(error, ConnectionFailure) or any(map(error.has_error_label, _WAIT_LABELS)):
+        return ErrorClass.RECONNECT
+    if isinstance(error, ConfigurationError) and str(error).startswith(_STILL_STARTING):
         return ErrorClass.RECONNECT
     if isinstance(error, OperationFailure) and error.code in _ERROR_CLASSES:
         return _ERROR_CLASSES[error.code]
